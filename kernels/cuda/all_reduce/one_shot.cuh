@@ -1,0 +1,33 @@
+// One-shot: every rank reads and sums every input. One hop, but W times the traffic.
+//
+//   1. Publish the input and pass the entry barrier. Its acquire covers the reads of step 2.
+//   2. Sum the span over all ranks into the local output.
+//   3. On the caller's buffers, pass the exit barrier: the caller may overwrite its input as soon
+//      as the kernel ends. A staged copy needs none, being reused only two epochs later.
+//
+// In place, step 2 would overwrite what peers are still reading, so the plan stages such a call.
+#pragma once
+
+#include "all_reduce/operands.cuh"
+#include "prims/barrier.cuh"
+#include "prims/multicast.cuh"
+
+namespace symheap {
+
+template <class T, class Fabric, class Operands>
+SYMHEAP_DEVICE bool one_shot(const Round& round) {
+  const Operands operands{round};
+  operands.publish_input();
+  if (!barrier<Fabric, Operands::kEntryOrder>(round, kEntry)) return false;
+
+  // A staged round has no exit barrier to be late for, so its straggler reads late instead.
+  if constexpr (Operands::kStaged) round.delay_before(kExit);
+  const Tensor<T> output = round.output<T>();
+  transform(operands.whole(round.span()), Fabric::template load_reduce<T>(operands.inputs()),
+            output.sink());
+  operands.reduce_tail(round.span(), [&](u32 i, const Vec& sum, u32) { output.store(i, sum); });
+
+  return Operands::kStaged || barrier<Fabric>(round, kExit);
+}
+
+}  // namespace symheap

@@ -1,0 +1,37 @@
+// Two-shot: each rank reduces its own shard and writes it to every rank. The least traffic.
+//
+//   1. Publish the input and pass the entry barrier. It also says that outputs may be overwritten.
+//   2. Sum the own shard over all ranks, and store it to all ranks' outputs. One thread reads and
+//      then writes each vector, and no other rank touches it, so this is safe in place.
+//   3. Pass the exit barrier. Its release covers step 2, so the output is whole and the input free.
+//   4. If staged, copy the result out. The copy is reused two epochs later.
+#pragma once
+
+#include "all_reduce/operands.cuh"
+#include "prims/barrier.cuh"
+#include "prims/multicast.cuh"
+
+namespace symheap {
+
+template <class T, class Fabric, class Operands>
+SYMHEAP_DEVICE bool two_shot(const Round& round) {
+  const Operands operands{round};
+  operands.publish_input();
+  if (!barrier<Fabric, Operands::kEntryOrder>(round, kEntry)) return false;
+
+  const Range shard = round.shard(round.args.rank);
+  transform(operands.whole(shard), Fabric::template load_reduce<T>(operands.inputs()),
+            Fabric::store(operands.outputs()));
+  operands.reduce_tail(shard, [&](u32 i, const Vec& sum, u32 bytes) {
+#pragma unroll 1
+    for (u32 peer = 0; peer < kRanks; ++peer) {
+      store_partial<T>(operands.outputs().on(peer, i), sum, bytes);
+    }
+  });
+
+  if (!barrier<Fabric>(round, kExit)) return false;
+  operands.collect_output();
+  return true;
+}
+
+}  // namespace symheap

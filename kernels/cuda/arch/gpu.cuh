@@ -1,0 +1,155 @@
+// The machine layer on a GPU: all of the project's PTX.
+#pragma once
+
+#define SYMHEAP_DEVICE __device__ __forceinline__
+
+// Opens a kernel that takes one struct, `args`. Two blocks of `max_threads` fit on an SM, so a
+// dependent launch or a second communicator never keeps a block from becoming resident.
+#define SYMHEAP_KERNEL(name, Args, max_threads)                \
+  extern "C" __global__ void __launch_bounds__(max_threads, 2) \
+      name(const __grid_constant__ Args args)
+
+namespace symheap {
+
+// A poll takes about half a microsecond, so a wait looks at its deadline every half millisecond.
+constexpr u32 kSpinsPerCheck = 1024;
+
+template <class T>
+SYMHEAP_DEVICE T& shared_memory() {
+  extern __shared__ __align__(128) char block_memory[];
+  return *reinterpret_cast<T*>(block_memory);
+}
+
+// ---- Time and scheduling
+
+SYMHEAP_DEVICE u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+// Called after each failed poll; `spins` counts them from 1.
+SYMHEAP_DEVICE void spin_hint(u32 /*spins*/) {}
+
+// Programmatic dependent launch. Both do nothing in a kernel that was launched without it.
+SYMHEAP_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+SYMHEAP_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// ---- Data. These accesses are weak: a flag must order them. Each byte is read once, so not via L1.
+
+SYMHEAP_DEVICE Vec load_vec(const void* from) {
+  Vec v;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+SYMHEAP_DEVICE void store_vec(void* to, const Vec& v) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]), "r"(v.word[1]),
+               "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
+}
+
+template <class T>
+SYMHEAP_DEVICE T load_scalar(const void* from) {
+  return *static_cast<const T*>(from);
+}
+
+template <class T>
+SYMHEAP_DEVICE void store_scalar(void* to, T value) {
+  *static_cast<T*>(to) = value;
+}
+
+// ---- Flags
+
+template <Order kOrder>
+SYMHEAP_DEVICE u64 load_flag(const u64* flag) {
+  static_assert(kOrder != Order::kRelease);
+  u64 value;
+  if constexpr (kOrder == Order::kAcquire) {
+    asm volatile("ld.acquire.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  } else {
+    asm volatile("ld.relaxed.sys.global.b64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  }
+  return value;
+}
+
+template <Order kOrder>
+SYMHEAP_DEVICE void store_flag(u64* flag, u64 value) {
+  static_assert(kOrder != Order::kAcquire);
+  if constexpr (kOrder == Order::kRelease) {
+    asm volatile("st.release.sys.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+  } else {
+    asm volatile("st.relaxed.sys.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+  }
+}
+
+// ---- Multicast (sm_90 and later). Undefined on an address that is not a multicast one.
+
+#define SYMHEAP_LOAD_REDUCE(Type, form)                                                \
+  SYMHEAP_DEVICE Vec multimem_load_reduce(Type, const void* from) {                    \
+    Vec v;                                                                             \
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add." form                     \
+                 " {%0, %1, %2, %3}, [%4];"                                            \
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])  \
+                 : "l"(from)                                                           \
+                 : "memory");                                                          \
+    return v;                                                                          \
+  }
+SYMHEAP_LOAD_REDUCE(Bf16, "acc::f32.v4.bf16x2")
+SYMHEAP_LOAD_REDUCE(F16, "acc::f32.v4.f16x2")
+SYMHEAP_LOAD_REDUCE(F32, "v4.f32")
+#undef SYMHEAP_LOAD_REDUCE
+
+// PTX has no untyped vector form; the f32 one moves the bits unchanged.
+SYMHEAP_DEVICE void multimem_store(void* to, const Vec& v) {
+  asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to),
+               "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
+}
+
+template <Order kOrder>
+SYMHEAP_DEVICE void multimem_store_flag(u64* flag, u64 value) {
+  static_assert(kOrder != Order::kAcquire);
+  if constexpr (kOrder == Order::kRelease) {
+    asm volatile("multimem.st.release.sys.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+  } else {
+    asm volatile("multimem.st.relaxed.sys.global.b64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+  }
+}
+
+// Orders accesses that reach the same bytes through a multicast and an ordinary address.
+SYMHEAP_DEVICE void fence_alias() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
+// ---- Conversions. Narrowing rounds to nearest even and turns every NaN into 0x7fff.
+
+SYMHEAP_DEVICE float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+SYMHEAP_DEVICE u32 narrow_pair(F16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+SYMHEAP_DEVICE u32 narrow_pair(Bf16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+}  // namespace symheap

@@ -1,0 +1,225 @@
+// The machine layer on the simulator, and the CUDA built-ins that kernels use.
+//
+// Each CUDA thread is a fiber. Whatever can block calls back into the scheduler, whose side of
+// `Lane` and `Host` is runtime/src/backend/sim/abi.rs. No standard header is included: they would
+// triple the time to compile.
+#pragma once
+
+namespace symheap::sim {
+
+struct Lane;
+
+struct Host {
+  // Waits for the block's live threads; true if `vote` was true in all of them.
+  bool (*sync_block)(Lane*, bool vote);
+  // Waits for the warp's live lanes; returns the value that lane `source` passed.
+  u32 (*shuffle)(Lane*, u32 value, u32 source);
+  void (*spin)(Lane*, u32 spins);
+  u64 (*now_ns)();
+  // The ordinary address behind a multicast one on its `member`th rank; null past the last.
+  char* (*multicast_member)(Lane*, const void* address, u32 member);
+};
+
+struct Dim {
+  u32 x;
+};
+
+struct Lane {
+  const Host* host;
+  char* shared_memory;
+  Dim thread, block, threads, blocks;
+};
+
+// The running fiber. Per OS thread, since one process may run many ranks.
+static thread_local Lane* lane;
+
+// Runs a callback that may switch fibers.
+template <class Callback>
+inline auto suspend(Callback callback) {
+  struct Resume {
+    Lane* self = lane;
+    ~Resume() { lane = self; }
+  } resume;
+  return callback(resume.self);
+}
+
+}  // namespace symheap::sim
+
+#define SYMHEAP_DEVICE inline
+
+#define SYMHEAP_KERNEL(name, Args, max_threads)                       \
+  static void name##_body(const Args& args);                          \
+  extern "C" const symheap::u64 name##_argument_bytes = sizeof(Args); \
+  extern "C" void name(symheap::sim::Lane* lane, const Args* args) {  \
+    symheap::sim::lane = lane;                                        \
+    name##_body(*args);                                               \
+  }                                                                   \
+  static void name##_body(const Args& args)
+
+#define threadIdx (symheap::sim::lane->thread)
+#define blockIdx (symheap::sim::lane->block)
+#define blockDim (symheap::sim::lane->threads)
+#define gridDim (symheap::sim::lane->blocks)
+
+inline int __syncthreads_and(int vote) {
+  return symheap::sim::suspend([=](auto* lane) { return lane->host->sync_block(lane, vote); });
+}
+inline void __syncthreads() { __syncthreads_and(true); }
+
+template <class T>
+inline T __shfl_sync(unsigned /*mask*/, T value, unsigned source) {
+  const auto bits = __builtin_bit_cast(symheap::u32, value);
+  return __builtin_bit_cast(T, symheap::sim::suspend([=](auto* lane) {
+                              return lane->host->shuffle(lane, bits, source % symheap::kWarpLanes);
+                            }));
+}
+template <class T>
+inline T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+template <class T>
+inline T atomicAdd(T* target, T value) {
+  return __atomic_fetch_add(target, value, __ATOMIC_RELAXED);
+}
+template <class T>
+inline T atomicCAS(T* target, T expected, T value) {
+  __atomic_compare_exchange_n(target, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
+}
+template <class T>
+inline T atomicMin(T* target, T value) {
+  T seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (value < seen && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+  return seen;
+}
+
+namespace symheap {
+
+// A poll can cost a sleep here.
+constexpr u32 kSpinsPerCheck = 16;
+
+template <class T>
+inline T& shared_memory() {
+  return *reinterpret_cast<T*>(sim::lane->shared_memory);
+}
+
+// ---- Time and scheduling
+
+inline u64 now_ns() { return sim::lane->host->now_ns(); }
+
+inline void spin_hint(u32 spins) {
+  sim::suspend([=](auto* lane) { lane->host->spin(lane, spins); });
+}
+
+// Kernels on a simulated stream never overlap.
+inline void wait_for_previous_kernel() {}
+inline void release_next_kernel() {}
+
+// ---- Data
+
+// A misaligned access kills a CUDA context, so it must not pass here.
+template <class T>
+inline T* checked(const void* address) {
+  if (reinterpret_cast<u64>(address) % sizeof(T) != 0) __builtin_trap();
+  return static_cast<T*>(const_cast<void*>(address));
+}
+
+template <class T>
+inline T load_scalar(const void* from) {
+  return *checked<T>(from);
+}
+
+template <class T>
+inline void store_scalar(void* to, T value) {
+  *checked<T>(to) = value;
+}
+
+inline Vec load_vec(const void* from) { return *checked<Vec>(from); }
+inline void store_vec(void* to, const Vec& v) { *checked<Vec>(to) = v; }
+
+// ---- Flags
+
+template <Order kOrder>
+inline u64 load_flag(const u64* flag) {
+  static_assert(kOrder != Order::kRelease);
+  return __atomic_load_n(checked<u64>(flag),
+                         kOrder == Order::kAcquire ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED);
+}
+
+template <Order kOrder>
+inline void store_flag(u64* flag, u64 value) {
+  static_assert(kOrder != Order::kAcquire);
+  __atomic_store_n(checked<u64>(flag), value,
+                   kOrder == Order::kRelease ? __ATOMIC_RELEASE : __ATOMIC_RELAXED);
+}
+
+// ---- Conversions
+
+inline float widen_f16(u16 bits) {
+  const u32 sign = u32(bits & 0x8000) << 16;
+  const u32 shifted = u32(bits & 0x7fff) << 13;
+  if ((bits & 0x7c00) == 0x7c00) return __uint_as_float(sign | 0x7f800000 | shifted);
+  // The product re-biases the exponent, and normalises a subnormal.
+  return __uint_as_float(sign | __float_as_uint(__uint_as_float(shifted) * 0x1p112f));
+}
+
+inline u32 narrow(Bf16, float value) {
+  if (value != value) return 0x7fff;
+  const u32 bits = __float_as_uint(value);
+  return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 narrow(F16, float value) {
+  if (value != value) return 0x7fff;
+  const u32 sign = __float_as_uint(value) >> 16 & 0x8000;
+  const float magnitude = __builtin_fabsf(value);
+  if (magnitude >= 65520.0f) return sign | 0x7c00;
+  // Floats near 0.5 are 2^-24 apart, as f16 subnormals are, so the addition does the rounding.
+  if (magnitude < 0x1p-14f) return sign | (__float_as_uint(magnitude + 0.5f) & 0x7ff);
+  const u32 bits = __float_as_uint(magnitude) - (112u << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+template <class T>
+inline u32 narrow_pair(T type, float low, float high) {
+  return narrow(type, low) | narrow(type, high) << 16;
+}
+
+// ---- Multicast, through a simulated switch
+
+template <class Visit>
+inline void for_each_member(const void* address, Visit visit) {
+  sim::Lane* const lane = sim::lane;
+  for (u32 i = 0; char* member = lane->host->multicast_member(lane, address, i); ++i) visit(member);
+}
+
+template <class T>
+struct Sum;
+
+template <class T>
+inline Vec multimem_load_reduce(T, const void* from) {
+  // Negative zero is the identity of addition.
+  Sum<T> sum = Sum<T>::negative_zero();
+  for_each_member(from, [&](char* member) { sum.add(load_vec(member)); });
+  return sum.rounded();
+}
+
+inline void multimem_store(void* to, const Vec& v) {
+  for_each_member(to, [&](char* member) { store_vec(member, v); });
+}
+
+template <Order kOrder>
+inline void multimem_store_flag(u64* flag, u64 value) {
+  for_each_member(flag,
+                  [=](char* member) { store_flag<kOrder>(reinterpret_cast<u64*>(member), value); });
+}
+
+inline void fence_alias() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+}  // namespace symheap

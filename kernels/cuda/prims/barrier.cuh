@@ -1,0 +1,54 @@
+// A barrier between the blocks with one index on all ranks.
+//
+// Each (phase, block, sender) has its own flag on every rank. The sender sets it to the round's
+// token; the receiver polls only its own memory. Flags are never reset.
+#pragma once
+
+#include "prims/call.cuh"
+
+namespace symheap {
+
+SYMHEAP_DEVICE u32 flag_slot(Phase phase, u32 sender) {
+  return (phase * kMaxBlocks + blockIdx.x) * kRanks + sender;
+}
+
+// Tells all ranks that this block has reached `phase`. With `kRelease`, whoever sees that also sees
+// what the block has read and written. `kRelaxed` is for a block that has done neither yet: what
+// earlier kernels wrote is already visible.
+template <class Fabric, Order kOrder>
+SYMHEAP_DEVICE void arrive(const Round& round, Phase phase) {
+  round.delay_before(phase);
+  if constexpr (kOrder == Order::kRelease) __syncthreads();
+  Fabric::template signal<kOrder>(round.current(round.args.flags),
+                                  flag_slot(phase, round.args.rank), round.token());
+}
+
+// This thread waits for the flag of `sender`.
+template <Order kOrder>
+[[nodiscard]] SYMHEAP_DEVICE bool wait_for_flag(const Round& round, Phase phase, u32 sender) {
+  const View flags = round.current(round.args.flags);
+  const u64* flag = flags.on<u64>(round.args.rank, flag_slot(phase, sender));
+  return wait_until(round.args.watch, {round.call, phase}, [&] {
+    const u64 seen = load_flag<kOrder>(flag);
+    return Poll{seen == round.token(), sender, round.token(), seen};
+  });
+}
+
+// The block waits until all ranks have reached `phase`. All its threads get the same answer.
+template <class Fabric>
+[[nodiscard]] SYMHEAP_DEVICE bool wait_for_all(const Round& round, Phase phase) {
+  bool arrived = true;
+  for (u32 sender = threadIdx.x; sender < kRanks && arrived; sender += blockDim.x) {
+    arrived = wait_for_flag<Order::kAcquire>(round, phase, sender);
+    Fabric::after_wait();
+  }
+  return __syncthreads_and(arrived);
+}
+
+template <class Fabric, Order kOrder = Order::kRelease>
+[[nodiscard]] SYMHEAP_DEVICE bool barrier(const Round& round, Phase phase) {
+  arrive<Fabric, kOrder>(round, phase);
+  return wait_for_all<Fabric>(round, phase);
+}
+
+}  // namespace symheap

@@ -1,0 +1,127 @@
+// One collective call: its arguments, its counters, and how its data is cut up.
+//
+// A call runs in rounds. In each, block b takes one span of the message and deals only with block b
+// of the other ranks, so no grid-wide barrier exists.
+//
+// The epoch counts rounds over a communicator's life. It lives in device memory, so a replayed
+// graph moves it on. Flags and scratch space come in two copies, chosen by the epoch's parity. Two
+// suffice because every round hears from every rank: whoever starts epoch e + 2 knows that all
+// ranks have left epoch e. The epoch is 64 bits wide and only compared for equality; wrapping keeps
+// its parity alternating.
+#pragma once
+
+#include "prims/tensor.cuh"
+#include "prims/wait.cuh"
+#include "prims/window.cuh"
+
+namespace symheap {
+
+constexpr u32 kMaxBlocks = 256;
+
+// Each block has its own copy, so that reading and advancing them needs no atomics.
+struct alignas(16) Counters {
+  u64 call;
+  u64 epoch;
+};
+
+// Part of the workspace: two copies, `stride` bytes apart.
+struct Area {
+  u64 offset, stride;
+};
+
+// Mirrored by kernels/src/abi.rs.
+struct CallArgs {
+  Watch watch;
+  Counters* counters;
+  u64 fingerprint;  // a hash of the arguments on which all ranks must agree
+  char* input;
+  char* output;
+  u64 bytes;
+  u32 rank;
+  u32 rounds;
+  u32 span;   // vectors that a block takes in a round
+  u32 shard;  // vectors of a span that one rank reduces
+  u32 delay_phase;
+  u32 delay_us;
+  Area flags, staging;
+  Window workspace;
+  Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly
+};
+
+// Mirrored by `Phase` in kernels/src/abi.rs.
+enum Phase : u32 {
+  kEntry,  // inputs are ready
+  kExit,   // peers are done with this rank's memory
+  kPhases,
+};
+
+class Round {
+ public:
+  SYMHEAP_DEVICE Round(const CallArgs& args, Counters at_start, u32 index)
+      : args(args), call(at_start.call), epoch(at_start.epoch + index), index(index) {}
+
+  const CallArgs& args;
+  const u64 call, epoch;
+  const u32 index;
+
+  // Where this block's span starts in the message, and its length; past the end it is empty.
+  SYMHEAP_DEVICE u64 first_byte() const {
+    return (u64(index) * gridDim.x + blockIdx.x) * args.span * sizeof(Vec);
+  }
+  SYMHEAP_DEVICE u32 bytes() const {
+    return u32(least<u64>(args.bytes - least(first_byte(), args.bytes), args.span * sizeof(Vec)));
+  }
+  SYMHEAP_DEVICE Range span() const { return {0, u32((bytes() + sizeof(Vec) - 1) / sizeof(Vec))}; }
+  SYMHEAP_DEVICE Range shard(u32 rank) const { return span().part(rank, args.shard); }
+
+  template <class T>
+  SYMHEAP_DEVICE Tensor<T> input() const {
+    return {args.input + first_byte(), bytes()};
+  }
+  template <class T>
+  SYMHEAP_DEVICE Tensor<T> output() const {
+    return {args.output + first_byte(), bytes()};
+  }
+
+  // This epoch's copy of `area`.
+  SYMHEAP_DEVICE View current(const Area& area) const {
+    return {args.workspace, area.offset + (epoch & 1) * area.stride};
+  }
+
+  // This block's `vectors` of it.
+  SYMHEAP_DEVICE View scratch(const Area& area, u32 vectors) const {
+    return current(area).skip(u64(blockIdx.x) * vectors);
+  }
+
+  // The value of this round's flags. Ranks that disagree about a call never see each other's.
+  SYMHEAP_DEVICE u64 token() const { return args.fingerprint + epoch; }
+
+  // Makes this rank a straggler, if the caller asked for that before `phase`.
+  SYMHEAP_DEVICE void delay_before(Phase phase) const {
+    if (args.delay_us == 0 || args.delay_phase != phase || index != 0) return;
+    if (threadIdx.x == 0) idle_for(args.delay_us * u64(1000), [] { return false; });
+    __syncthreads();
+  }
+};
+
+// Runs `body(round)` for each round until one returns false, in all threads of the block alike.
+template <class Body>
+SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const Counters counters = args.counters[blockIdx.x];
+  const u64 poison = load_flag<Order::kRelaxed>(args.watch.poison);
+  // This call's own poison is ignored here: it could reach some of the block's threads only.
+  if (poison != 0 && poison != counters.call + 1) return;
+  __syncthreads();
+  // Blocks that this launch lacks must find their counters in step when a larger one comes.
+  for (u32 b = blockIdx.x + threadIdx.x * gridDim.x; b < kMaxBlocks; b += blockDim.x * gridDim.x) {
+    args.counters[b] = {counters.call + 1, counters.epoch + args.rounds};
+  }
+#pragma unroll 1
+  for (u32 index = 0; index < args.rounds; ++index) {
+    if (!body(Round(args, counters, index))) return;
+  }
+}
+
+}  // namespace symheap

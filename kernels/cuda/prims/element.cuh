@@ -1,0 +1,82 @@
+// Arithmetic on vectors of elements: widen to f32, add, round once.
+#pragma once
+
+#include "arch/arch.cuh"
+
+namespace symheap {
+
+template <class T>
+struct Element;
+
+template <>
+struct Element<Bf16> {
+  using Bits = u16;
+  static SYMHEAP_DEVICE void widen(u32 word, float* to) {
+    to[0] = __uint_as_float(word << 16);
+    to[1] = __uint_as_float(word & 0xffff0000u);
+  }
+  static SYMHEAP_DEVICE u32 narrow(const float* from) {
+    return narrow_pair(Bf16{}, from[0], from[1]);
+  }
+};
+
+template <>
+struct Element<F16> {
+  using Bits = u16;
+  static SYMHEAP_DEVICE void widen(u32 word, float* to) {
+    to[0] = widen_f16(u16(word));
+    to[1] = widen_f16(u16(word >> 16));
+  }
+  static SYMHEAP_DEVICE u32 narrow(const float* from) {
+    return narrow_pair(F16{}, from[0], from[1]);
+  }
+};
+
+template <>
+struct Element<F32> {
+  using Bits = u32;
+  static SYMHEAP_DEVICE void widen(u32 word, float* to) { to[0] = __uint_as_float(word); }
+  // A NaN that no addition touched (one rank) must come out canonical too.
+  static SYMHEAP_DEVICE u32 narrow(const float* from) {
+    return from[0] != from[0] ? 0x7fffffffu : __float_as_uint(from[0]);
+  }
+};
+
+// The f32 accumulators of one vector.
+template <class T>
+struct Sum {
+  static constexpr u32 kPerWord = 4 / sizeof(typename Element<T>::Bits);
+  static constexpr u32 kLanes = 4 * kPerWord;
+
+  float lane[kLanes];
+
+  // Starting from the first term, not from +0, keeps the sign of a sum of negative zeros.
+  static SYMHEAP_DEVICE Sum of(const Vec& first) {
+    Sum sum;
+#pragma unroll
+    for (u32 w = 0; w < 4; ++w) Element<T>::widen(first.word[w], sum.lane + w * kPerWord);
+    return sum;
+  }
+
+  static SYMHEAP_DEVICE Sum negative_zero() {
+    Sum sum;
+#pragma unroll
+    for (u32 i = 0; i < kLanes; ++i) sum.lane[i] = -0.0f;
+    return sum;
+  }
+
+  SYMHEAP_DEVICE void add(const Vec& term) {
+    const Sum wide = of(term);
+#pragma unroll
+    for (u32 i = 0; i < kLanes; ++i) lane[i] += wide.lane[i];
+  }
+
+  SYMHEAP_DEVICE Vec rounded() const {
+    Vec v;
+#pragma unroll
+    for (u32 w = 0; w < 4; ++w) v.word[w] = Element<T>::narrow(lane + w * kPerWord);
+    return v;
+  }
+};
+
+}  // namespace symheap

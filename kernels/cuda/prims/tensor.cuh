@@ -1,0 +1,77 @@
+// The caller's memory, seen as vectors, at any element-aligned address and of any length.
+#pragma once
+
+#include "prims/transform.cuh"
+
+namespace symheap {
+
+// The first `bytes` of a vector, an element at a time; the rest is zero.
+template <class T>
+SYMHEAP_DEVICE Vec load_partial(const void* from, u32 bytes) {
+  using Bits = typename Element<T>::Bits;
+  Vec v = {};
+#pragma unroll
+  for (u32 at = 0; at < sizeof(Vec); at += sizeof(Bits)) {
+    if (at < bytes) {
+      v.word[at / 4] |= u32(load_scalar<Bits>(static_cast<const char*>(from) + at)) << at % 4 * 8;
+    }
+  }
+  return v;
+}
+
+template <class T>
+SYMHEAP_DEVICE void store_partial(void* to, const Vec& v, u32 bytes) {
+  using Bits = typename Element<T>::Bits;
+#pragma unroll
+  for (u32 at = 0; at < sizeof(Vec); at += sizeof(Bits)) {
+    if (at < bytes) store_scalar(static_cast<char*>(to) + at, Bits(v.word[at / 4] >> at % 4 * 8));
+  }
+}
+
+// One block's span of a tensor. The last vector may be partial.
+template <class T>
+class Tensor {
+ public:
+  SYMHEAP_DEVICE Tensor(char* start, u32 bytes)
+      : start_(start),
+        bytes_(bytes),
+        fast_(reinterpret_cast<u64>(start) % sizeof(Vec) == 0 ? bytes / sizeof(Vec) : 0) {}
+
+  SYMHEAP_DEVICE Vec load(u32 i) const {
+    return i < fast_ ? load_vec(at(i)) : load_partial<T>(at(i), bytes_ - i * sizeof(Vec));
+  }
+
+  SYMHEAP_DEVICE void store(u32 i, const Vec& v) const {
+    if (i < fast_) {
+      store_vec(at(i), v);
+    } else {
+      store_partial<T>(at(i), v, bytes_ - i * sizeof(Vec));
+    }
+  }
+
+  SYMHEAP_DEVICE auto sink() const {
+    return [*this](u32 i, const Vec& v) { store(i, v); };
+  }
+
+  // Feeds `range` to `sink`. Vector i goes to the thread that `transform` would give it.
+  template <class Sink>
+  SYMHEAP_DEVICE void send(Range range, const Sink& sink) const {
+    // Two loops, so that the element-wise path takes no registers from the 16-byte one.
+    transform({range.begin, least(range.end, fast_)}, read_from(reinterpret_cast<Vec*>(start_)),
+              sink);
+    if (range.end <= fast_) return;
+#pragma unroll 1
+    for (u32 i = range.begin + threadIdx.x; i < range.end; i += blockDim.x) {
+      if (i >= fast_) sink(i, load(i));
+    }
+  }
+
+ private:
+  SYMHEAP_DEVICE char* at(u32 i) const { return start_ + u64(i) * sizeof(Vec); }
+
+  char* start_;
+  u32 bytes_;
+  u32 fast_;  // vectors that one 16-byte access can move
+};
+
+}  // namespace symheap

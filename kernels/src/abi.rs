@@ -1,0 +1,103 @@
+//! The structs and constants that host and device share. The headers named here explain the
+//! fields, and tests/abi.rs holds the two sides together.
+#![allow(missing_docs)]
+
+use bytemuck::{Pod, Zeroable};
+
+/// Bytes in the unit of every bulk access.
+pub const VECTOR_BYTES: usize = 16;
+pub const WARP_LANES: u32 = 32;
+/// The largest grid of a collective.
+pub const MAX_BLOCKS: u32 = 256;
+/// The largest block of a collective.
+pub const MAX_THREADS: u32 = 512;
+/// The most ranks that can map each other's memory: an NVL72 rack.
+pub const MAX_DOMAIN_RANKS: usize = 72;
+/// What `Status::call` holds when the wait was in a user's kernel.
+pub const USER_KERNEL_CALL: u64 = u64::MAX - 1;
+
+/// prims/call.cuh
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Entry,
+    Exit,
+}
+
+impl Phase {
+    pub const ALL: &[Self] = &[Self::Entry, Self::Exit];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Entry => "entry",
+            Self::Exit => "exit",
+        }
+    }
+}
+
+/// prims/wait.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Status {
+    pub timeout_ns: u64,
+    pub abort: u64,
+    pub expired: u64,
+    pub call: u64,
+    pub phase: u64,
+    pub peer: u64,
+    pub block: u64,
+    pub expected: u64,
+    pub seen: u64,
+}
+
+/// prims/wait.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Watch {
+    pub poison: u64,
+    pub status: u64,
+}
+
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Counters {
+    pub call: u64,
+    pub epoch: u64,
+}
+
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Area {
+    pub offset: u64,
+    pub stride: u64,
+}
+
+/// prims/call.cuh, up to its three windows, whose size depends on the number of ranks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CallArgs {
+    pub watch: Watch,
+    pub counters: u64,
+    pub fingerprint: u64,
+    pub input: u64,
+    pub output: u64,
+    pub bytes: u64,
+    pub rank: u32,
+    pub rounds: u32,
+    pub span: u32,
+    pub shard: u32,
+    pub delay_phase: u32,
+    pub delay_us: u32,
+    pub flags: Area,
+    pub staging: Area,
+}
+
+/// stream/hold.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct HoldArgs {
+    pub released: u64,
+    pub ticket: u64,
+    pub limit_ns: u64,
+}

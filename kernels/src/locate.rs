@@ -1,0 +1,241 @@
+//! Finds NVIDIA's libraries, headers and tools: through their `_HOME` variable, then in
+//! `SYMHEAP_WHEELS`, the loader's path, the usual system folders and Python's wheels.
+
+use std::{
+    env,
+    ffi::OsString,
+    fmt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    sync::OnceLock,
+};
+
+/// Where one NVIDIA product gets installed.
+#[derive(Debug)]
+struct Product {
+    home_variable: &'static str,
+    /// Prefixes of system installations.
+    prefixes: &'static [&'static str],
+    /// Folders that Debian's and Red Hat's packages use, below `lib` or `include`.
+    package_folders: &'static [&'static str],
+    /// Prefixes of its wheels, below `site-packages`.
+    wheel_prefixes: &'static [&'static str],
+}
+
+const CUDA: Product = Product {
+    home_variable: "CUDA_HOME",
+    prefixes: &["/usr/local/cuda", "/opt/cuda"],
+    package_folders: &[],
+    wheel_prefixes: &["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cuda_runtime"],
+};
+
+const NVSHMEM: Product = Product {
+    home_variable: "NVSHMEM_HOME",
+    prefixes: &["/usr/local/nvshmem", "/opt/nvshmem"],
+    package_folders: &["nvshmem/13", "nvshmem/12", "nvshmem_13", "nvshmem_12"],
+    wheel_prefixes: &["nvidia/nvshmem"],
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Library,
+    Header,
+    Tool,
+}
+
+/// A file that symheap needs from NVIDIA.
+#[derive(Debug)]
+pub struct Component {
+    title: &'static str,
+    product: &'static Product,
+    kind: Kind,
+    /// Acceptable file names, the preferred one first.
+    files: &'static [&'static str],
+    wheel: &'static str,
+}
+
+/// NVSHMEM's host library.
+pub const NVSHMEM_LIBRARY: Component = Component {
+    title: "NVSHMEM",
+    product: &NVSHMEM,
+    kind: Kind::Library,
+    files: &["libnvshmem_host.so.3"],
+    wheel: "nvidia-nvshmem-cu13",
+};
+
+/// NVSHMEM's main host header.
+pub const NVSHMEM_HEADER: Component = Component {
+    title: "NVSHMEM's headers",
+    kind: Kind::Header,
+    files: &["nvshmem_host.h"],
+    ..NVSHMEM_LIBRARY
+};
+
+/// The run-time compiler.
+pub const NVRTC_LIBRARY: Component = Component {
+    title: "NVRTC",
+    product: &CUDA,
+    kind: Kind::Library,
+    files: &["libnvrtc.so.13", "libnvrtc.so.12"],
+    wheel: "nvidia-cuda-nvrtc",
+};
+
+/// The CUDA runtime's main header.
+pub const CUDA_HEADER: Component = Component {
+    title: "CUDA's headers",
+    product: &CUDA,
+    kind: Kind::Header,
+    files: &["cuda_runtime.h"],
+    wheel: "nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
+};
+
+/// The disassembler's front end.
+pub const CUOBJDUMP: Component = Component {
+    title: "cuobjdump",
+    product: &CUDA,
+    kind: Kind::Tool,
+    files: &["cuobjdump"],
+    wheel: "nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm",
+};
+
+/// A component is in none of the places where it could be.
+#[derive(Debug, thiserror::Error)]
+pub struct NotFound {
+    component: &'static Component,
+    searched: Vec<PathBuf>,
+}
+
+impl fmt::Display for NotFound {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Component { title, product, files, wheel, .. } = self.component;
+        writeln!(f, "cannot find {title} ({}). Looked in:", files.join(" or "))?;
+        for folder in &self.searched {
+            writeln!(f, "  {}", folder.display())?;
+        }
+        write!(f, "Install it with `pip install {wheel}`, or set {}.", product.home_variable)
+    }
+}
+
+impl Component {
+    /// The file's path.
+    pub fn find(&'static self) -> Result<PathBuf, NotFound> {
+        self.find_with(|name| env::var_os(name), python_paths)
+    }
+
+    fn find_with<'a>(
+        &'static self,
+        variable: impl Fn(&str) -> Option<OsString>,
+        python_paths: impl Fn() -> &'a [PathBuf],
+    ) -> Result<PathBuf, NotFound> {
+        let paths = |name| -> Vec<PathBuf> {
+            let list = variable(name).unwrap_or_default();
+            env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
+        };
+        let home = paths(self.product.home_variable);
+        let loader = if self.kind == Kind::Library { paths("LD_LIBRARY_PATH") } else { Vec::new() };
+        let folders = (home.iter().flat_map(|prefix| self.below(prefix)))
+            .chain(self.in_wheels(&paths("SYMHEAP_WHEELS")))
+            .chain(loader)
+            .chain(self.system_folders())
+            // Last and lazily, because asking Python costs a process.
+            .chain(std::iter::once(()).flat_map(|()| self.in_wheels(python_paths())));
+
+        let mut searched = Vec::new();
+        for folder in folders {
+            let mut candidates = self.files.iter().map(|file| folder.join(file));
+            if let Some(found) = candidates.find(|path| path.is_file()) {
+                return Ok(found);
+            }
+            if !searched.contains(&folder) {
+                searched.push(folder);
+            }
+        }
+        Err(NotFound { component: self, searched })
+    }
+
+    fn below(&self, prefix: &Path) -> Vec<PathBuf> {
+        let folders: &[&str] = match self.kind {
+            Kind::Library => &["lib", "lib64"],
+            Kind::Header => &["include"],
+            Kind::Tool => &["bin"],
+        };
+        folders.iter().map(|folder| prefix.join(folder)).collect()
+    }
+
+    fn in_wheels(&self, sites: &[PathBuf]) -> Vec<PathBuf> {
+        (sites.iter())
+            .flat_map(|site| self.product.wheel_prefixes.iter().map(|prefix| site.join(prefix)))
+            .map(|prefix| self.below(&prefix).swap_remove(0))
+            .collect()
+    }
+
+    fn system_folders(&self) -> Vec<PathBuf> {
+        let mut roots = self.below(Path::new("/usr"));
+        if self.kind == Kind::Library {
+            roots.push(format!("/usr/lib/{}-linux-gnu", env::consts::ARCH).into());
+        }
+        let packaged = (roots.iter())
+            .flat_map(|root| self.product.package_folders.iter().map(|folder| root.join(folder)));
+        (self.product.prefixes.iter().flat_map(|prefix| self.below(Path::new(prefix))))
+            .chain(packaged)
+            .chain(roots.iter().cloned())
+            .collect()
+    }
+}
+
+/// The folders from which `python3` imports; none without Python.
+fn python_paths() -> &'static [PathBuf] {
+    static PATHS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+    PATHS.get_or_init(|| {
+        let output = Command::new("python3")
+            .args(["-c", "import sys; print('\\n'.join(sys.path))"])
+            .stdin(Stdio::null())
+            .output();
+        let text = output.map(|output| output.stdout).unwrap_or_default();
+        let paths = String::from_utf8_lossy(&text);
+        paths.lines().map(PathBuf::from).filter(|path| path.is_dir()).collect()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A name that no machine has installed, so that system folders cannot answer.
+    const LIBRARY: Component = Component { files: &["libsymheap_probe.so"], ..NVSHMEM_LIBRARY };
+
+    fn install(folder: &Path) -> PathBuf {
+        std::fs::create_dir_all(folder).unwrap();
+        let file = folder.join(LIBRARY.files[0]);
+        std::fs::write(&file, "").unwrap();
+        file
+    }
+
+    #[test]
+    fn the_home_variable_wins_over_a_wheel() {
+        let root = tempfile::tempdir().unwrap();
+        let in_home = install(&root.path().join("my home/lib64"));
+        let in_wheel = install(&root.path().join("site/nvidia/nvshmem/lib"));
+        let sites = [root.path().join("site")];
+        let home =
+            |name: &str| (name == "NVSHMEM_HOME").then(|| root.path().join("my home").into());
+        assert_eq!(LIBRARY.find_with(home, || &sites).unwrap(), in_home);
+        assert_eq!(LIBRARY.find_with(|_| None, || &sites).unwrap(), in_wheel);
+    }
+
+    #[test]
+    fn a_missing_library_says_where_it_was_sought_and_how_to_get_it() {
+        let home = |name: &str| (name == "NVSHMEM_HOME").then(|| "/nowhere".into());
+        let sites = [PathBuf::from("/site")];
+        let message = LIBRARY.find_with(home, || &sites).unwrap_err().to_string();
+        for part in [
+            "/nowhere/lib",
+            "/usr/local/nvshmem/lib",
+            "/site/nvidia/nvshmem/lib",
+            "pip install nvidia-nvshmem-cu13",
+            "NVSHMEM_HOME",
+        ] {
+            assert!(message.contains(part), "{part} is not in: {message}");
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! A translation unit, and the embedded headers that it may include.
+
+use include_dir::{Dir, DirEntry, include_dir};
+
+use crate::Fabric;
+
+static CUDA: Dir<'static> = include_dir!("$CARGO_MANIFEST_DIR/cuda");
+
+/// CUDA C++ source that is ready for either compiler.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Program {
+    /// Names the program in messages and in the cache.
+    pub name: String,
+    /// The translation unit.
+    pub source: String,
+    /// Every header that it can include, as (path, text).
+    pub headers: Vec<(String, String)>,
+}
+
+impl Program {
+    /// Specialises `source` for a domain of `ranks` and its kind of multicast.
+    pub fn new(name: &str, source: &str, ranks: usize, multicast: Fabric) -> Self {
+        let source = format!(
+            "#define SYMHEAP_RANKS {ranks}\n#define SYMHEAP_MULTICAST {multicast:?}\n#line 1\n{source}"
+        );
+        let mut headers = Vec::new();
+        collect_headers(&CUDA, &mut headers);
+        headers.sort();
+        Self { name: name.to_owned(), source, headers }
+    }
+
+    /// The kernel `hold`, which keeps a stream busy.
+    pub fn hold() -> Self {
+        Self::new("hold", "#include \"stream/hold.cuh\"\n", 1, Fabric::Unicast)
+    }
+}
+
+fn collect_headers(folder: &Dir<'_>, headers: &mut Vec<(String, String)>) {
+    for entry in folder.entries() {
+        match entry {
+            DirEntry::Dir(inner) => collect_headers(inner, headers),
+            DirEntry::File(file) => headers.push((
+                file.path().to_string_lossy().into_owned(),
+                String::from_utf8_lossy(file.contents()).into_owned(),
+            )),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Descriptions of the collective kernels: a protocol, composed with policies.
+
+use crate::{Dtype, Program, abi::MAX_THREADS};
+
+/// One file of cuda/all_reduce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Protocol {
+    /// Every rank reads and sums every input.
+    OneShot,
+    /// Each rank reduces a shard and writes it to every rank.
+    TwoShot,
+}
+
+impl Protocol {
+    /// The name of its file and of its function.
+    const fn name(self) -> &'static str {
+        match self {
+            Self::OneShot => "one_shot",
+            Self::TwoShot => "two_shot",
+        }
+    }
+}
+
+/// How a kernel reaches all ranks at once. The names are those of prims/multicast.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fabric {
+    /// Peer pointers, summing in rank order.
+    Unicast,
+    /// Peer pointers that stand in for a switch.
+    Emulated,
+    /// `multimem` instructions.
+    Hardware,
+}
+
+/// Everything that a collective kernel is specialised for. The element count is not among it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KernelSpec {
+    /// The algorithm.
+    pub protocol: Protocol,
+    /// How it reaches all ranks.
+    pub fabric: Fabric,
+    /// Whether data passes through the workspace, so that peers need not map the caller's buffers.
+    pub staged: bool,
+    /// The element type.
+    pub dtype: Dtype,
+    /// Ranks in the domain.
+    pub ranks: usize,
+}
+
+impl KernelSpec {
+    /// The kernel's symbol, as profilers show it.
+    pub fn name(&self) -> String {
+        let Self { protocol, fabric, dtype, ranks, .. } = self;
+        format!("symheap_{}_{fabric:?}_{}_{dtype}_x{ranks}", protocol.name(), self.operands())
+            .to_lowercase()
+    }
+
+    /// The translation unit that defines it.
+    pub fn program(&self) -> Program {
+        let (name, protocol, operands) = (self.name(), self.protocol.name(), self.operands());
+        let (element, fabric) = (self.dtype.cuda_name(), self.fabric);
+        let source = format!(
+            "#include \"all_reduce/{protocol}.cuh\"
+using namespace symheap;
+SYMHEAP_KERNEL({name}, CallArgs, {MAX_THREADS}) {{
+  run_rounds(args, [](const Round& round) {{
+    return {protocol}<{element}, {fabric:?}, {operands}<{element}>>(round);
+  }});
+}}
+"
+        );
+        Program::new(&name, &source, self.ranks, fabric)
+    }
+
+    fn operands(&self) -> &'static str {
+        if self.staged { "Staged" } else { "Direct" }
+    }
+}

@@ -1,0 +1,53 @@
+//! The Rust mirrors of the device's structs match the headers, field by field.
+
+use std::mem::offset_of;
+
+use symheap_kernels::{Compiler, Fabric, HostCompiler, Program, abi};
+
+macro_rules! layout {
+    ($name:ident: $($field:ident),*) => {
+        vec![$(format!(
+            "__builtin_offsetof({}, {}) == {}",
+            stringify!($name), stringify!($field), offset_of!(abi::$name, $field)
+        )),*]
+    };
+}
+
+fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
+    let mut source = String::from(
+        "#include \"prims/call.cuh\"\n#include \"stream/hold.cuh\"\nusing namespace symheap;\n",
+    );
+    source.extend(claims.iter().map(|claim| format!("static_assert({claim});\n")));
+    HostCompiler::new()?.compile(&Program::new("abi", &source, 3, Fabric::Unicast))
+}
+
+#[test]
+fn host_and_device_agree_on_every_field() {
+    let claims = [
+        layout!(Status: timeout_ns, abort, expired, call, phase, peer, block, expected, seen),
+        layout!(Watch: poison, status),
+        layout!(Counters: call, epoch),
+        layout!(Area: offset, stride),
+        layout!(HoldArgs: released, ticket, limit_ns),
+        layout!(CallArgs: watch, counters, fingerprint, input, output, bytes, rank, rounds, span,
+            shard, delay_phase, delay_us, flags, staging),
+        abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
+        vec![
+            format!("__builtin_offsetof(CallArgs, workspace) == {}", size_of::<abi::CallArgs>()),
+            format!("sizeof(Status) == {}", size_of::<abi::Status>()),
+            format!("sizeof(Counters) == {}", size_of::<abi::Counters>()),
+            format!("sizeof(Vec) == {}", abi::VECTOR_BYTES),
+            format!("kMaxBlocks == {}", abi::MAX_BLOCKS),
+            format!("kPhases == {}", abi::Phase::ALL.len()),
+        ],
+    ];
+    if let Err(error) = compile(&claims.concat()) {
+        panic!("{error}");
+    }
+}
+
+#[test]
+fn a_false_claim_is_rejected_with_the_compilers_message() {
+    let message = compile(&["sizeof(Vec) == 8".into()]).unwrap_err().to_string();
+    assert!(message.contains("static assert") || message.contains("static_assert"), "{message}");
+}

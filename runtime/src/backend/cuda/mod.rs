@@ -1,0 +1,199 @@
+//! The GPU back end: the CUDA driver through cudarc, and NVSHMEM for the heap.
+
+mod nvshmem;
+mod queue;
+
+use std::{ffi::CString, fmt::Write, mem::ManuallyDrop, ptr};
+
+use cudarc::driver::{
+    result,
+    sys::{self, CUdevice_attribute as Attribute, CUresult},
+};
+use parking_lot::Mutex;
+use symheap_kernels::{Compiled, Compiler, Nvrtc, abi};
+
+use super::{Device, DeviceInfo, Event, Function, Heap, HeapRequest, MemoryKind, Queue};
+use crate::{Error, Result, bootstrap::Exchange};
+
+const OLDEST_SM: u32 = 80;
+/// `cuFuncGetParamInfo` arrived in CUDA 12.4.
+const OLDEST_DRIVER: i32 = 12_040;
+
+/// Whether the machine lacks an NVIDIA driver or device, as opposed to having a broken one.
+pub(super) fn is_absent() -> bool {
+    // SAFETY: `cuInit` is reached only once the library is known to load.
+    unsafe {
+        !sys::is_culib_present()
+            || matches!(
+                sys::cuInit(0),
+                CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY
+            )
+    }
+}
+
+/// Turns the driver's status into ours. `action` completes "cannot ...".
+fn check<T>(action: &str, outcome: Result<T, result::DriverError>) -> Result<T> {
+    outcome.map_err(|error| {
+        let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
+        Error::System(format!("cannot {action}: {meaning} ({:?})", error.0))
+    })
+}
+
+/// The device's primary context, which NVSHMEM and frameworks use too. It is never released.
+#[derive(Clone, Copy, Debug)]
+struct Context(usize);
+
+impl Context {
+    /// Runs a driver call with this context current on the calling thread.
+    fn call<T>(
+        self,
+        action: &str,
+        call: impl FnOnce() -> Result<T, result::DriverError>,
+    ) -> Result<T> {
+        // SAFETY: the context is retained for the life of the process.
+        check(action, unsafe { result::ctx::set_current(self.0 as _) }.and_then(|()| call()))
+    }
+}
+
+pub(crate) struct Gpu {
+    context: Context,
+    info: DeviceInfo,
+    driver_version: i32,
+    /// Unloading NVRTC at exit races with its own destructors.
+    compiler: ManuallyDrop<Nvrtc>,
+    modules: Mutex<Vec<usize>>,
+}
+
+impl Gpu {
+    /// Opens device `ordinal`, or else the one that `local_rank` gets when they are dealt in turn.
+    pub fn open(ordinal: Option<usize>, local_rank: usize) -> Result<Self> {
+        if is_absent() {
+            return Err(Error::System("this machine has no NVIDIA driver or no GPU".into()));
+        }
+        check("initialise CUDA", result::init())?;
+        let mut driver_version = 0;
+        // SAFETY: the pointer is to a live local.
+        let status = unsafe { sys::cuDriverGetVersion(&mut driver_version) };
+        check("read the driver's version", status.result())?;
+        if driver_version < OLDEST_DRIVER {
+            return Err(Error::Unsupported("symheap needs a driver for CUDA 12.4 or later".into()));
+        }
+        let count = check("count GPUs", result::device::get_count())? as usize;
+        let ordinal = ordinal.unwrap_or(local_rank % count.max(1));
+        if ordinal >= count {
+            return Err(Error::invalid("device", format!("{ordinal}, but {count} are visible")));
+        }
+        let device = check("open the GPU", result::device::get(ordinal as i32))?;
+        // SAFETY: the driver has just returned `device`.
+        let context = check("open the GPU", unsafe { result::primary_ctx::retain(device) })?;
+        let context = Context(context as usize);
+        let info = describe(context, device, ordinal)?;
+        if info.sm < OLDEST_SM {
+            let DeviceInfo { name, sm, .. } = info;
+            return Err(Error::Unsupported(format!("{name} is sm_{sm}; sm_80 or later is needed")));
+        }
+        let compiler = ManuallyDrop::new(Nvrtc::new(info.sm)?);
+        Ok(Self { context, info, driver_version, compiler, modules: Mutex::default() })
+    }
+
+    /// Wraps a stream that the caller keeps alive.
+    pub fn borrow_queue(&self, stream: usize) -> Box<dyn Queue> {
+        Box::new(queue::CudaQueue::borrowed(self.context, stream))
+    }
+}
+
+fn describe(context: Context, device: sys::CUdevice, ordinal: usize) -> Result<DeviceInfo> {
+    // SAFETY: `device` came from the driver.
+    let attribute = |name| unsafe { result::device::get_attribute(device, name).map(|n| n as u32) };
+    let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
+    context.call("describe the GPU", || {
+        let mut uuid = String::new();
+        for byte in result::device::get_uuid(device)?.bytes {
+            let _ = write!(uuid, "{byte:02x}");
+        }
+        Ok(DeviceInfo {
+            name: result::device::get_name(device)?,
+            uuid,
+            ordinal,
+            sm: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            block_threads: abi::MAX_THREADS,
+            mps_percent: percent.and_then(|text| text.parse::<f32>().ok()).map(|p| p.ceil() as u32),
+        })
+    })
+}
+
+impl Device for Gpu {
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    fn versions(&self) -> Vec<(String, String)> {
+        let driver = format!("{}.{}", self.driver_version / 1000, self.driver_version % 1000 / 10);
+        vec![("cuda_driver".into(), driver), ("compiler".into(), self.compiler.version().into())]
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &*self.compiler
+    }
+
+    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function> {
+        let symbol = CString::new(name).map_err(|_| Error::invalid("name", "it holds a NUL"))?;
+        // SAFETY: the image is a whole cubin, by its checksum, and the pointers are to live locals.
+        self.context.call(&format!("load kernel {name}"), || unsafe {
+            let module = result::module::load_data(compiled.image.as_ptr().cast())?;
+            self.modules.lock().push(module as usize);
+            let function = result::module::get_function(module, symbol)?;
+            let (mut offset, mut argument_bytes) = (0, 0);
+            sys::cuFuncGetParamInfo(function, 0, &mut offset, &mut argument_bytes).result()?;
+            Ok(Function { handle: function as usize, argument_bytes })
+        })
+    }
+
+    fn alloc(&self, bytes: usize, kind: MemoryKind) -> Result<u64> {
+        // SAFETY: the memory is handed out as an address; nothing reads it here.
+        self.context.call(&format!("allocate {bytes} bytes"), || unsafe {
+            match kind {
+                MemoryKind::Device => result::malloc_sync(bytes),
+                MemoryKind::Mapped => result::malloc_host(bytes, sys::CU_MEMHOSTALLOC_DEVICEMAP)
+                    .map(|address| address as u64),
+            }
+        })
+    }
+
+    unsafe fn free(&self, address: u64, kind: MemoryKind) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context.call("free memory", || unsafe {
+            match kind {
+                MemoryKind::Device => result::free_sync(address),
+                MemoryKind::Mapped => {
+                    result::free_host(ptr::with_exposed_provenance_mut(address as _))
+                }
+            }
+        })
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::CudaQueue::new(self.context)?))
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(queue::CudaEvent::new(self.context)?))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.context.call("wait for the GPU", result::ctx::synchronize)
+    }
+
+    fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>> {
+        Ok(Box::new(nvshmem::NvshmemHeap::open(self.context, world, request)?))
+    }
+
+    unsafe fn unload_all(&self) -> Result<()> {
+        self.modules.lock().drain(..).try_for_each(|module| {
+            // SAFETY: the caller's promise.
+            self.context.call("unload a kernel", || unsafe { result::module::unload(module as _) })
+        })
+    }
+}

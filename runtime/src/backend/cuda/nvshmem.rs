@@ -1,0 +1,248 @@
+//! The symmetric heap on NVSHMEM.
+//!
+//! NVSHMEM exits the process on most misuse, so each step is checked and voted on before the next.
+
+use std::{env, ffi::c_void, sync::OnceLock};
+
+use nvshmem_sys::{self as sys, Nvshmem};
+use parking_lot::{Mutex, MutexGuard};
+use symheap_kernels::locate;
+
+use super::Context;
+use crate::{
+    Error, Result,
+    backend::{Heap, HeapRequest},
+    bootstrap::Exchange,
+};
+
+/// The library is one to a process, is never unloaded, and takes one caller at a time.
+fn library() -> Result<MutexGuard<'static, Nvshmem>> {
+    static LIBRARY: OnceLock<Result<Mutex<Nvshmem>>> = OnceLock::new();
+    let loaded = LIBRARY.get_or_init(|| {
+        // A copy that another library has loaded must be shared: two would fight over the GPU.
+        // SAFETY: the file is NVSHMEM, whose ABI nvshmem-sys tests.
+        let nvshmem = unsafe {
+            let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD;
+            match libloading::os::unix::Library::open(Some("libnvshmem_host.so.3"), flags) {
+                Ok(loaded) => Nvshmem::from_library(loaded),
+                Err(_) => Nvshmem::new(locate::NVSHMEM_LIBRARY.find().map_err(not_found)?),
+            }
+        };
+        nvshmem.map(Mutex::new).map_err(Error::system("load NVSHMEM 3.4 or later"))
+    });
+    loaded.as_ref().map(Mutex::lock).map_err(Error::clone)
+}
+
+fn not_found(missing: locate::NotFound) -> Error {
+    Error::System(missing.to_string())
+}
+
+fn check(function: &str, status: i32) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => {
+            Err(Error::System(format!("{function} returned {status}; NVSHMEM_DEBUG=INFO says why")))
+        }
+    }
+}
+
+pub(super) struct NvshmemHeap {
+    context: Context,
+    bases: Vec<Option<u64>>,
+    local: u64,
+    has_multicast: bool,
+    version: String,
+    /// False if another library initialised NVSHMEM, and so will finalise it.
+    initialised_here: bool,
+    teams: Mutex<Vec<sys::nvshmem_team_t>>,
+}
+
+impl NvshmemHeap {
+    pub fn open(context: Context, world: &Exchange, request: &HeapRequest) -> Result<Self> {
+        let nvshmem =
+            world.confirm("load NVSHMEM", context.call("use the GPU", || Ok(())).and(library()))?;
+        let version = version(&nvshmem);
+        world.agree("NVSHMEM's version", version.clone())?;
+        let initialised_here = !is_ready(&nvshmem);
+        world.agree("whether NVSHMEM is already running", !initialised_here)?;
+        if initialised_here {
+            check_placement(request.hosts)?;
+            set_defaults(request);
+            initialise(&nvshmem, world)?;
+        }
+        world.confirm("join NVSHMEM", check_numbering(&nvshmem, world))?;
+
+        // SAFETY: NVSHMEM is ready, and all ranks ask for the same size.
+        let local = unsafe { nvshmem.nvshmem_malloc(request.bytes) };
+        let reserved = match local.is_null() {
+            true => Err(Error::System(format!("nvshmem_malloc found no {} bytes", request.bytes))),
+            false => Ok(()),
+        };
+        world.confirm("reserve the symmetric heap", reserved)?;
+        let address = |pointer: *mut c_void| (!pointer.is_null()).then_some(pointer as u64);
+        // SAFETY: `local` is in the heap, and the ranks and teams exist.
+        let (bases, has_multicast) = unsafe {
+            let ranks = 0..world.members().len() as i32;
+            let teams = [sys::NVSHMEM_TEAM_SHARED, sys::NVSHMEMX_TEAM_NODE];
+            (
+                ranks.map(|rank| address(nvshmem.nvshmem_ptr(local, rank))).collect(),
+                teams.iter().any(|&team| !nvshmem.nvshmemx_mc_ptr(team, local).is_null()),
+            )
+        };
+        let (local, teams) = (local as u64, Mutex::default());
+        Ok(Self { context, bases, local, has_multicast, version, initialised_here, teams })
+    }
+
+    fn enter(&self) -> Result<MutexGuard<'static, Nvshmem>> {
+        self.context.call("use the GPU", || Ok(())).and(library())
+    }
+
+    /// A team of exactly `members`. Collective over them.
+    fn team_of(&self, nvshmem: &Nvshmem, members: &Exchange) -> Result<sys::nvshmem_team_t> {
+        let size = members.members().len();
+        if size == self.bases.len() {
+            return Ok(sys::NVSHMEM_TEAM_WORLD);
+        }
+        let mut config = sys::nvshmem_team_config_t::initializer();
+        let status = match members.index() {
+            // SAFETY: the pointer is to a live local.
+            0 => unsafe { nvshmem.nvshmemx_team_get_uniqueid(&mut config.uniqueid) },
+            _ => 0,
+        };
+        let id = check("nvshmemx_team_get_uniqueid", status).map(|()| config.uniqueid);
+        config.uniqueid = members.vote("name a multicast team", id)?[0];
+        let (mut team, mask) = (sys::NVSHMEM_TEAM_INVALID, sys::NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
+        let (size, index) = (size as i32, members.index() as i32);
+        // SAFETY: the pointers are to live locals, and every member makes this call.
+        let status =
+            unsafe { nvshmem.nvshmemx_team_init(&mut team, &mut config, mask.into(), size, index) };
+        members.confirm("create a multicast team", check("nvshmemx_team_init", status))?;
+        self.teams.lock().push(team);
+        Ok(team)
+    }
+}
+
+impl Heap for NvshmemHeap {
+    fn base_of(&self, rank: usize) -> Option<u64> {
+        self.bases[rank]
+    }
+
+    fn has_multicast(&self) -> bool {
+        self.has_multicast
+    }
+
+    fn map_multicast(&self, members: &Exchange) -> Result<u64> {
+        let nvshmem = members.confirm("use NVSHMEM", self.enter())?;
+        let team = self.team_of(&nvshmem, members)?;
+        // SAFETY: the team exists, and the address is in the heap.
+        let address = match unsafe { nvshmem.nvshmemx_mc_ptr(team, self.local as _) } as u64 {
+            0 => Err(Error::System("NVSHMEM gave the team no multicast address".into())),
+            address => Ok(address),
+        };
+        members.confirm("map the heap for multicast", address)
+    }
+
+    fn versions(&self) -> Vec<(String, String)> {
+        vec![("nvshmem".into(), self.version.clone())]
+    }
+
+    fn close(&self) -> Result<()> {
+        let nvshmem = self.enter()?;
+        // SAFETY: all ranks are here with idle devices, and the runtime closes its heap only once.
+        unsafe {
+            self.teams.lock().drain(..).for_each(|team| nvshmem.nvshmem_team_destroy(team));
+            nvshmem.nvshmem_free(self.local as _);
+            if self.initialised_here {
+                nvshmem.nvshmemx_hostlib_finalize();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn version(nvshmem: &Nvshmem) -> String {
+    let (mut major, mut minor, mut patch) = (0, 0, 0);
+    // SAFETY: the pointers are to live locals.
+    unsafe { nvshmem.nvshmemx_vendor_get_version_info(&mut major, &mut minor, &mut patch) };
+    format!("{major}.{minor}.{patch}")
+}
+
+fn is_ready(nvshmem: &Nvshmem) -> bool {
+    // SAFETY: allowed at any time.
+    unsafe { nvshmem.nvshmemx_init_status() >= sys::NVSHMEM_STATUS_IS_INITIALIZED as i32 }
+}
+
+/// NVSHMEM requires the same number of ranks on every host.
+fn check_placement(hosts: &[String]) -> Result<()> {
+    let ranks_on = |host: &String| hosts.iter().filter(|other| *other == host).count();
+    let first = &hosts[0];
+    match hosts.iter().find(|host| ranks_on(host) != ranks_on(first)) {
+        None => Ok(()),
+        Some(other) => Err(Error::invalid(
+            "placement",
+            format!("{first} has {} ranks but {other} has {}", ranks_on(first), ranks_on(other)),
+        )),
+    }
+}
+
+/// NVSHMEM takes its settings only from the environment. The user's own values win.
+fn set_defaults(request: &HeapRequest) {
+    let one_host = request.hosts.iter().all(|host| *host == request.hosts[0]);
+    let defaults = [
+        // NCCL would serve only NVSHMEM's own collectives, and costs memory and seconds.
+        (true, "NVSHMEM_DISABLE_NCCL", "1"),
+        (one_host, "NVSHMEM_REMOTE_TRANSPORT", "none"),
+        (one_host, "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo"),
+        // Before 3.8 NVSHMEM tries to make a multicast group of one GPU repeated, and fails.
+        (request.shared_gpu, "NVSHMEM_DISABLE_NVLS", "1"),
+    ];
+    for (applies, name, value) in defaults {
+        if applies && env::var_os(name).is_none() {
+            // SAFETY: `RuntimeBuilder::init` tells callers to keep other threads off the
+            // environment meanwhile, or to set these themselves.
+            unsafe { env::set_var(name, value) };
+        }
+    }
+}
+
+fn initialise(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
+    let mut id = sys::nvshmemx_uniqueid_t::initializer();
+    let status = match world.index() {
+        // SAFETY: the pointer is to a live local.
+        0 => unsafe { nvshmem.nvshmemx_get_uniqueid(&mut id) },
+        _ => 0,
+    };
+    let own = check("nvshmemx_get_uniqueid", status).map(|()| id.internal.to_vec());
+    id.internal.copy_from_slice(&world.vote("create NVSHMEM's job id", own)?[0]);
+
+    let mut attributes = sys::nvshmemx_init_attr_t::initializer();
+    let (rank, ranks) = (world.index() as i32, world.members().len() as i32);
+    // SAFETY: `attributes` points to `id`, and both outlive the initialisation.
+    let started = unsafe {
+        let status = nvshmem.nvshmemx_set_attr_uniqueid_args(rank, ranks, &id, &mut attributes);
+        check("nvshmemx_set_attr_uniqueid_args", status).and_then(|()| {
+            let flags = sys::NVSHMEMX_INIT_WITH_UNIQUEID as u32;
+            let status = nvshmem.nvshmemx_hostlib_init_attr(flags, &mut attributes);
+            check("nvshmemx_hostlib_init_attr", status)
+        })
+    };
+    // 3.4 reports success even when it could not set up the GPU or a transport.
+    let ready = started.and_then(|()| match is_ready(nvshmem) {
+        true => Ok(()),
+        false => {
+            Err(Error::System("its GPU or transport failed; NVSHMEM_DEBUG=INFO says why".into()))
+        }
+    });
+    world.confirm("initialise NVSHMEM", ready)
+}
+
+/// A running NVSHMEM, or one whose bootstrap outlived an earlier job, may number ranks otherwise.
+fn check_numbering(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
+    // SAFETY: NVSHMEM is ready.
+    let (pe, pes) = unsafe { (nvshmem.nvshmem_my_pe() as usize, nvshmem.nvshmem_n_pes() as usize) };
+    let (rank, ranks) = (world.index(), world.members().len());
+    if (pe, pes) == (rank, ranks) {
+        return Ok(());
+    }
+    Err(Error::System(format!("it is PE {pe} of {pes} there, but rank {rank} of {ranks} here")))
+}

@@ -1,0 +1,164 @@
+//! What the runtime needs from a machine, and the two machines that provide it.
+//!
+//! Addresses are plain `u64`s here. The layers above own the memory and check the bounds.
+
+pub(crate) mod cuda;
+pub(crate) mod sim;
+
+use std::{any::Any, fmt, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use symheap_kernels::{Compiled, Compiler};
+
+use crate::{LaunchShape, Result, bootstrap::Exchange};
+
+/// Where kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// An NVIDIA GPU, with NVSHMEM.
+    Cuda,
+    /// The CPU, running the same kernel source lane by lane. Its timings mean nothing.
+    Sim,
+}
+
+impl Backend {
+    /// [`Sim`](Self::Sim) only where no NVIDIA driver or device exists. A broken GPU still gives
+    /// [`Cuda`](Self::Cuda), so that set-up fails instead of passing on the simulator.
+    pub fn detect() -> Self {
+        if cuda::is_absent() { Self::Sim } else { Self::Cuda }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cuda => "cuda",
+            Self::Sim => "sim",
+        })
+    }
+}
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        ([Self::Cuda, Self::Sim].into_iter())
+            .find(|backend| text.trim().eq_ignore_ascii_case(&backend.to_string()))
+            .ok_or_else(|| format!("unknown back end '{text}'; they are cuda and sim"))
+    }
+}
+
+/// One rank's device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// The same for ranks that share a GPU, and otherwise different.
+    pub uuid: String,
+    /// The device's number on its host.
+    pub ordinal: usize,
+    /// The compute capability, as 90 for 9.0. The simulator claims 90.
+    pub sm: u32,
+    /// The SMs that this rank can see.
+    pub multiprocessors: u32,
+    /// The largest block that collectives launch.
+    pub block_threads: u32,
+    /// The part of the GPU, in percent, to which MPS confines this rank.
+    pub mps_percent: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MemoryKind {
+    Device,
+    /// Host memory that kernels reach at the same address.
+    Mapped,
+}
+
+/// A loaded kernel. It lives until its device's `unload_all`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Function {
+    pub handle: usize,
+    pub argument_bytes: usize,
+}
+
+pub(crate) trait Device: Any + Send + Sync {
+    fn info(&self) -> DeviceInfo;
+    /// Names and versions of the software beneath.
+    fn versions(&self) -> Vec<(String, String)>;
+    fn compiler(&self) -> &dyn Compiler;
+    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function>;
+    /// # Safety
+    /// No kernel is running, and none will be launched again.
+    unsafe fn unload_all(&self) -> Result<()>;
+    fn alloc(&self, bytes: usize, kind: MemoryKind) -> Result<u64>;
+    /// # Safety
+    /// `address` came from `alloc` with this `kind`, and nothing uses it any more.
+    unsafe fn free(&self, address: u64, kind: MemoryKind) -> Result<()>;
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+    fn event(&self) -> Result<Box<dyn Event>>;
+    /// Waits for all queues.
+    fn synchronize(&self) -> Result<()>;
+    /// Reserves `bytes` on every rank and maps the peers' copies. Collective over the whole job.
+    fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>>;
+}
+
+pub(crate) struct HeapRequest<'a> {
+    pub bytes: usize,
+    /// Each rank's host name.
+    pub hosts: &'a [String],
+    pub shared_gpu: bool,
+}
+
+/// The symmetric heap: one block of memory on every rank.
+pub(crate) trait Heap: Send + Sync {
+    /// Where this process maps the copy of `rank`, if it does.
+    fn base_of(&self, rank: usize) -> Option<u64>;
+    /// Whether this rank could join a multicast group.
+    fn has_multicast(&self) -> bool;
+    /// The multicast address of the members' copies. Collective over them.
+    fn map_multicast(&self, members: &Exchange) -> Result<u64>;
+    fn versions(&self) -> Vec<(String, String)>;
+    /// Collective over the whole job, with all devices idle.
+    fn close(&self) -> Result<()>;
+}
+
+/// A stream. Its `unsafe` methods need every address that the work touches to be live until it ends.
+pub(crate) trait Queue: Send + Sync {
+    /// The `CUstream`, or 0 on the simulator.
+    fn raw(&self) -> usize;
+    unsafe fn launch(
+        &self,
+        function: Function,
+        shape: LaunchShape,
+        arguments: &[u64],
+    ) -> Result<()>;
+    unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()>;
+    unsafe fn fill(&self, to: u64, byte: u8, bytes: usize) -> Result<()>;
+    /// Waits for earlier work, and for the copy.
+    unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()>;
+    /// Waits for earlier work, and for the copy.
+    unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()>;
+    fn record(&self, event: &dyn Event) -> Result<()>;
+    fn wait(&self, event: &dyn Event) -> Result<()>;
+    fn synchronize(&self) -> Result<()>;
+    /// Identifies the capture that the queue is in, whoever began it.
+    fn capture_id(&self) -> Result<Option<u64>>;
+    fn begin_capture(&self) -> Result<()>;
+    fn end_capture(&self) -> Result<Box<dyn Graph>>;
+    unsafe fn replay(&self, graph: &dyn Graph) -> Result<()>;
+}
+
+pub(crate) trait Event: Any + Send + Sync {
+    /// Waits for this event, and gives the time from `start` to it.
+    fn since(&self, start: &dyn Event) -> Result<Duration>;
+}
+
+pub(crate) trait Graph: Any + Send + Sync {}
+
+/// A back end's own type behind one of the traits above.
+fn own<'a, T: Any>(object: &'a dyn Any, argument: &str) -> Result<&'a T> {
+    object.downcast_ref().ok_or_else(|| crate::Error::invalid(argument, "it is another back end's"))
+}

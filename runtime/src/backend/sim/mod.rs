@@ -1,0 +1,173 @@
+//! The simulator: runs the kernels' own source on the CPU, lane by lane.
+
+mod abi;
+mod heap;
+mod queue;
+mod scheduler;
+mod switch;
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, OnceLock},
+};
+
+use libloading::Library;
+use memmap2::{MmapMut, MmapRaw};
+use parking_lot::{Condvar, Mutex};
+use symheap_kernels::{Compiled, Compiler, HostCompiler};
+
+use super::{Device, DeviceInfo, Event, Function, Heap, HeapRequest, MemoryKind, Queue};
+use crate::{Error, Result, bootstrap::Exchange};
+
+/// Fills fresh memory, so that reading it unwritten shows. As a float of any width it is huge.
+pub(crate) const POISON: u8 = 0x7b;
+
+/// The simulated device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SimulatedDevice {
+    /// The largest grid.
+    pub multiprocessors: u32,
+    /// The largest block.
+    pub block_threads: u32,
+    /// Whether `multimem` instructions work, through a simulated switch.
+    pub switch: bool,
+}
+
+impl Default for SimulatedDevice {
+    /// Small, so that a fiber has much to do between switches; odd, so that little divides evenly.
+    fn default() -> Self {
+        Self { multiprocessors: 3, block_threads: 64, switch: false }
+    }
+}
+
+/// One rank's state. Each stream's thread holds it too, so nothing vanishes under a running kernel.
+#[derive(Default)]
+struct Machine {
+    mappings: Mutex<HashMap<u64, MmapRaw>>,
+    libraries: Mutex<Vec<Library>>,
+    switch: switch::Switch,
+    /// Work that is queued or running, on any stream.
+    pending: Mutex<usize>,
+    idle: Condvar,
+    /// The first failure of a kernel. As on a GPU, it is sticky.
+    fault: OnceLock<Error>,
+}
+
+impl Machine {
+    fn keep(&self, mapping: MmapRaw) -> u64 {
+        let address = mapping.as_mut_ptr().expose_provenance() as u64;
+        self.mappings.lock().insert(address, mapping);
+        address
+    }
+
+    fn start_work(&self) {
+        *self.pending.lock() += 1;
+    }
+
+    fn finish_work(&self) {
+        let mut pending = self.pending.lock();
+        *pending -= 1;
+        if *pending == 0 {
+            self.idle.notify_all();
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
+/// Linux would grant more memory than it has, and kill some process when that is touched.
+fn check_fits(bytes: usize) -> io::Result<()> {
+    // SAFETY: `sysconf` has no preconditions.
+    let memory = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) };
+    if bytes as u64 <= memory as u64 {
+        return Ok(());
+    }
+    Err(io::Error::other(format!("{bytes} bytes are needed, and this host has {memory}")))
+}
+
+pub(crate) struct Simulator {
+    machine: Arc<Machine>,
+    model: SimulatedDevice,
+    compiler: HostCompiler,
+    rank: usize,
+}
+
+impl Simulator {
+    pub fn open(model: SimulatedDevice, rank: usize) -> Result<Self> {
+        Ok(Self { machine: Arc::default(), model, compiler: HostCompiler::new()?, rank })
+    }
+}
+
+impl Device for Simulator {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo {
+            name: "simulator".into(),
+            uuid: format!("sim-{}", self.rank),
+            ordinal: 0,
+            sm: 90,
+            multiprocessors: self.model.multiprocessors,
+            block_threads: self.model.block_threads,
+            mps_percent: None,
+        }
+    }
+
+    fn versions(&self) -> Vec<(String, String)> {
+        vec![("compiler".into(), self.compiler.version().into())]
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &self.compiler
+    }
+
+    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function> {
+        // SAFETY: the file is our compiler's output, where SYMHEAP_KERNEL gives the symbols these
+        // types. It stays loaded until `unload_all`.
+        let load = || unsafe {
+            let library = Library::new(&compiled.path)?;
+            let entry = *library.get::<abi::Entry>(name.as_bytes())?;
+            let size = library.get::<*const u64>(format!("{name}_argument_bytes").as_bytes())?;
+            let function = Function { handle: entry as usize, argument_bytes: **size as usize };
+            self.machine.libraries.lock().push(library);
+            Ok(function)
+        };
+        load().map_err(Error::system::<libloading::Error>(&format!("load kernel {name}")))
+    }
+
+    unsafe fn unload_all(&self) -> Result<()> {
+        self.machine.libraries.lock().clear();
+        Ok(())
+    }
+
+    fn alloc(&self, bytes: usize, _: MemoryKind) -> Result<u64> {
+        let mapping = check_fits(bytes).and_then(|()| MmapMut::map_anon(bytes));
+        let mut mapping = mapping.map_err(Error::system("allocate simulated device memory"))?;
+        mapping.fill(POISON);
+        Ok(self.machine.keep(mapping.into()))
+    }
+
+    unsafe fn free(&self, address: u64, _: MemoryKind) -> Result<()> {
+        self.machine.mappings.lock().remove(&address);
+        Ok(())
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::SimQueue::new(Arc::clone(&self.machine))?))
+    }
+
+    fn event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(queue::SimEvent::default()))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.machine.idle.wait_while(&mut self.machine.pending.lock(), |pending| *pending > 0);
+        self.machine.check()
+    }
+
+    fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>> {
+        let machine = Arc::clone(&self.machine);
+        Ok(Box::new(heap::SimHeap::open(machine, world, request, self.model.switch)?))
+    }
+}

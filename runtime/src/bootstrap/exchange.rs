@@ -1,0 +1,186 @@
+//! Host-side collectives with deadlines, over any subset of a bootstrap's ranks.
+//!
+//! The first member gathers and then answers everyone. That takes 2(W - 1) messages, and when a
+//! deadline passes it knows exactly who is missing.
+
+use std::{
+    fmt::Debug,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{Bootstrap, Error, Result, backoff::Backoff};
+
+/// What a member sends: the step that it is in, and its value or its failure.
+type Ballot = (String, Result<Vec<u8>>);
+/// What the leader sends back.
+type Tally = Result<Vec<Vec<u8>>>;
+
+pub(crate) struct Exchange {
+    bootstrap: Arc<dyn Bootstrap>,
+    /// Ranks in the whole job, ascending.
+    members: Vec<usize>,
+    index: usize,
+    channel: u16,
+    timeout: Duration,
+    /// Set once a rank went missing: its late message would be taken for a later step's.
+    broken: Mutex<Option<Error>>,
+}
+
+impl Exchange {
+    pub fn world(bootstrap: Arc<dyn Bootstrap>, timeout: Duration) -> Self {
+        let (members, index) = ((0..bootstrap.world_size()).collect(), bootstrap.rank());
+        Self { bootstrap, members, index, channel: 0, timeout, broken: Mutex::default() }
+    }
+
+    /// An exchange among `members`, which include this rank, on a channel that none of them uses.
+    pub fn subset(&self, members: Vec<usize>, channel: u16) -> Self {
+        let index = members.partition_point(|&rank| rank < self.bootstrap.rank());
+        let bootstrap = Arc::clone(&self.bootstrap);
+        Self { bootstrap, members, index, channel, timeout: self.timeout, broken: Mutex::default() }
+    }
+
+    pub fn members(&self) -> &[usize] {
+        &self.members
+    }
+
+    /// This rank's place among the members.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Gives every member all the values, or every member the first failure. `step` completes the
+    /// sentence "rank 3 failed to ...".
+    pub fn vote<T: Serialize + DeserializeOwned>(
+        &self,
+        step: &str,
+        own: Result<T>,
+    ) -> Result<Vec<T>> {
+        self.vote_within(self.timeout, step, own)
+    }
+
+    /// A vote on a step whose result stays with each rank.
+    pub fn confirm<T>(&self, step: &str, own: Result<T>) -> Result<T> {
+        self.vote(step, own.as_ref().map(drop).map_err(Error::clone))?;
+        own
+    }
+
+    /// Fails on every member unless all pass the same value.
+    pub fn agree<T>(&self, what: &str, own: T) -> Result<()>
+    where
+        T: Serialize + DeserializeOwned + PartialEq + Debug,
+    {
+        let values = self.vote(&format!("agree on {what}"), Ok(own))?;
+        match values.iter().position(|value| *value != values[0]) {
+            None => Ok(()),
+            Some(other) => Err(Error::Mismatch(format!(
+                "ranks disagree on {what}: rank {} has {:?}, rank {} has {:?}",
+                self.members[0], values[0], self.members[other], values[other]
+            ))),
+        }
+    }
+
+    pub fn vote_within<T: Serialize + DeserializeOwned>(
+        &self,
+        timeout: Duration,
+        step: &str,
+        own: Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut broken = self.broken.lock();
+        if let Some(error) = &*broken {
+            return Err(error.clone());
+        }
+        let ballot = (step.to_owned(), own.and_then(|value| encode(&value)));
+        let tally = if self.index == 0 {
+            self.lead(timeout, ballot)
+        } else {
+            self.follow(timeout, &ballot)
+        };
+        if let Err(error @ Error::RanksMissing { .. }) = &tally {
+            *broken = Some(error.clone());
+        }
+        tally?.iter().map(|bytes| decode(bytes)).collect()
+    }
+
+    fn lead(&self, timeout: Duration, own: Ballot) -> Tally {
+        let step = own.0.clone();
+        let mut ballots: Vec<Option<Ballot>> = self.members.iter().map(|_| None).collect();
+        ballots[0] = Some(own);
+        poll(timeout, || {
+            for (ballot, &rank) in ballots.iter_mut().zip(&self.members) {
+                if ballot.is_none() {
+                    *ballot = self.receive(rank)?;
+                }
+            }
+            Ok(ballots.iter().all(Option::is_some).then_some(()))
+        })?;
+
+        let absent = ballots.iter().zip(&self.members).filter(|(ballot, _)| ballot.is_none());
+        let ranks: Vec<usize> = absent.map(|(_, &rank)| rank).collect();
+        // A missing rank will not take its answer either.
+        let patience = if ranks.is_empty() { timeout } else { timeout.min(ANSWER_MARGIN) };
+        let tally = if ranks.is_empty() {
+            let ballots = ballots.into_iter().flatten().zip(&self.members);
+            ballots.map(|(ballot, &rank)| self.count(&step, rank, ballot)).collect()
+        } else {
+            Err(Error::RanksMissing { ranks, step, waited: timeout })
+        };
+        let answer = encode(&tally)?;
+        for &rank in &self.members[1..] {
+            self.bootstrap.send(rank, self.channel, &answer)?;
+        }
+        poll(patience, || Ok(self.bootstrap.try_flush()?.then_some(())))?;
+        tally
+    }
+
+    fn count(&self, step: &str, rank: usize, (their_step, value): Ballot) -> Result<Vec<u8>> {
+        match value {
+            Ok(_) if their_step != step => Err(Error::Mismatch(format!(
+                "rank {} came to {step}, but rank {rank} came to {their_step}",
+                self.members[0]
+            ))),
+            Err(Error::System(cause)) => Err(Error::Setup { rank, step: their_step, cause }),
+            other => other,
+        }
+    }
+
+    fn follow(&self, timeout: Duration, own: &Ballot) -> Tally {
+        let leader = self.members[0];
+        self.bootstrap.send(leader, self.channel, &encode(own)?)?;
+        // The leader's deadline must pass first, or it would be blamed for whoever it waits for.
+        let waited = timeout + ANSWER_MARGIN;
+        let tally = poll(waited, || self.bootstrap.try_flush().and_then(|_| self.receive(leader)))?;
+        tally.unwrap_or_else(|| {
+            Err(Error::RanksMissing { ranks: vec![leader], step: own.0.clone(), waited })
+        })
+    }
+
+    fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<Option<T>> {
+        self.bootstrap.try_receive(from, self.channel)?.map(|bytes| decode(&bytes)).transpose()
+    }
+}
+
+const ANSWER_MARGIN: Duration = Duration::from_secs(1);
+
+/// Repeats `attempt` until it gives a value or the time is up.
+fn poll<T>(timeout: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+    let (start, mut backoff) = (Instant::now(), Backoff::default());
+    loop {
+        let value = attempt()?;
+        if value.is_some() || start.elapsed() >= timeout {
+            return Ok(value);
+        }
+        backoff.pause();
+    }
+}
+
+fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(Error::system("encode a bootstrap message"))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(Error::system("decode a bootstrap message"))
+}

@@ -1,0 +1,127 @@
+//! Bootstrap over MPI.
+
+use std::{mem, sync::Arc};
+
+use mpi::{
+    Threading,
+    environment::Universe,
+    request::{Request, StaticScope},
+    topology::SimpleCommunicator,
+    traits::{Communicator, Destination, Source},
+};
+use parking_lot::Mutex;
+
+use crate::{Bootstrap, Error, Result};
+
+/// A job started by `mpirun` or `srun`. Clones share one MPI session.
+///
+/// Dropping it calls nothing collective. End with [`finalize`](Self::finalize) or
+/// [`abort`](Self::abort).
+#[derive(Clone)]
+pub struct MpiBootstrap {
+    rank: usize,
+    world_size: usize,
+    session: Arc<Mutex<Slot>>,
+}
+
+/// Empty once finalised.
+struct Slot(Option<Session>);
+
+struct Session {
+    /// Present if this library initialised MPI.
+    universe: Option<Universe>,
+    /// A private copy, so that our tags never meet the application's.
+    world: SimpleCommunicator,
+    sends: Vec<PendingSend>,
+}
+
+struct PendingSend {
+    request: Request<'static, [u8]>,
+    _message: Box<[u8]>,
+}
+
+// SAFETY: MPI runs at MPI_THREAD_SERIALIZED or above, and the mutex serialises our calls.
+unsafe impl Send for Slot {}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // The destructors of the mpi crate are collective.
+        mem::forget(self.0.take());
+    }
+}
+
+impl MpiBootstrap {
+    /// Initialises MPI, or joins it if the application already has. Collective over all ranks.
+    pub fn new() -> Result<Self> {
+        let universe = mpi::initialize_with_threading(Threading::Serialized).map(|(own, _)| own);
+        let needed = if universe.is_some() { Threading::Serialized } else { Threading::Multiple };
+        if mpi::environment::threading_support() < needed {
+            mem::forget(universe);
+            return Err(Error::System(format!("MPI runs below the thread level {needed:?}")));
+        }
+        let world = SimpleCommunicator::world().duplicate();
+        let (rank, world_size) = (world.rank() as usize, world.size() as usize);
+        let session = Session { universe, world, sends: Vec::new() };
+        Ok(Self { rank, world_size, session: Arc::new(Mutex::new(Slot(Some(session)))) })
+    }
+
+    /// Leaves MPI, finalising it if [`new`](Self::new) initialised it. Waits for all ranks.
+    pub fn finalize(self) {
+        if let Some(Session { universe, world, sends }) = self.session.lock().0.take() {
+            // Whatever is still unsent has no receiver.
+            mem::forget(sends);
+            drop(world);
+            drop(universe);
+        }
+    }
+
+    /// Ends every rank of the job with exit code `code`.
+    pub fn abort(&self, code: i32) -> ! {
+        let _serialized = self.session.lock();
+        SimpleCommunicator::world().abort(code)
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Session) -> T) -> Result<T> {
+        let mut slot = self.session.lock();
+        slot.0.as_mut().map(action).ok_or_else(|| Error::System("MPI has been finalised".into()))
+    }
+}
+
+impl Bootstrap for MpiBootstrap {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn send(&self, to: usize, channel: u16, message: &[u8]) -> Result<()> {
+        self.with(|session| {
+            let message: Box<[u8]> = message.into();
+            // SAFETY: the box is kept beside the request, and freed only after that has completed.
+            let bytes = unsafe { &*std::ptr::from_ref::<[u8]>(&message) };
+            let receiver = session.world.process_at_rank(to as i32);
+            let request = receiver.immediate_send_with_tag(StaticScope, bytes, channel.into());
+            session.sends.push(PendingSend { request, _message: message });
+        })
+    }
+
+    fn try_receive(&self, from: usize, channel: u16) -> Result<Option<Vec<u8>>> {
+        self.with(|session| {
+            let sender = session.world.process_at_rank(from as i32);
+            let probed = sender.immediate_matched_probe_with_tag(channel.into())?;
+            Some(mpi::point_to_point::MatchedReceiveVec::matched_receive_vec(probed).0)
+        })
+    }
+
+    fn try_flush(&self) -> Result<bool> {
+        self.with(|session| {
+            let still_pending = |PendingSend { request, _message }| {
+                request.test().err().map(|request| PendingSend { request, _message })
+            };
+            session.sends = session.sends.drain(..).filter_map(still_pending).collect();
+            session.sends.is_empty()
+        })
+    }
+}

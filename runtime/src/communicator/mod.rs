@@ -1,0 +1,179 @@
+//! Communicators: request -> plan -> launch.
+
+mod builder;
+mod monitor;
+
+use std::{collections::HashMap, sync::Arc};
+
+pub use builder::CommunicatorBuilder;
+use monitor::Monitor;
+use parking_lot::Mutex;
+use symheap_kernels::{
+    KernelSpec,
+    abi::{CallArgs, MAX_DOMAIN_RANKS, Phase, Watch},
+};
+
+use crate::{
+    AllReduce, DelayPoint, Dtype, Error, Group, LaunchShape, Method, Plan, Result, Stream,
+    SymmetricBuffer, backend::Function, plan::Planner, stream::StreamOrder,
+};
+
+const HEAD_WORDS: usize = size_of::<CallArgs>() / size_of::<u64>();
+/// `CallArgs`, then its three windows.
+const MAX_ARGUMENT_WORDS: usize = HEAD_WORDS + 3 * (1 + MAX_DOMAIN_RANKS);
+
+/// Runs collectives over a group, in a workspace of fixed size.
+///
+/// All members must make the same calls in the same order. Calls run one after another, even when
+/// they are queued on different streams; separate communicators run concurrently.
+///
+/// Dropping it waits for nobody, and so leaves the workspace taken until the runtime is destroyed.
+pub struct Communicator {
+    group: Group,
+    planner: Planner,
+    workspace: SymmetricBuffer<u8>,
+    monitor: Arc<Monitor>,
+    order: Arc<StreamOrder>,
+    kernels: Mutex<HashMap<KernelSpec, Function>>,
+    has_pdl: bool,
+}
+
+impl Communicator {
+    /// The ranks that take part.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// The largest grid that is sure to be resident at once, on every member.
+    pub fn max_blocks(&self) -> u32 {
+        self.planner.max_blocks
+    }
+
+    /// How `call` would run, or why it would not. Local, and the same on all ranks.
+    pub fn supports(&self, call: &AllReduce<'_>) -> Result<Plan> {
+        self.planner.plan(&call.request(&self.group)?)
+    }
+
+    /// Why `method` cannot run here, whatever the operands; nothing if it can.
+    pub fn why_unsupported(&self, method: Method) -> Option<String> {
+        self.planner.kernels(method, Dtype::Bf16).err().map(|reason| reason.to_string())
+    }
+
+    /// Compiles and loads every kernel that `methods` may need for `dtypes`. Collective.
+    ///
+    /// Otherwise a call compiles its kernel on first use, while its peers' deadlines run.
+    pub fn prepare(&self, methods: &[Method], dtypes: &[Dtype]) -> Result<()> {
+        let load_all = || {
+            let mut specs = Vec::new();
+            for (&method, &dtype) in methods.iter().flat_map(|m| dtypes.iter().map(move |d| (m, d)))
+            {
+                specs.extend(self.planner.kernels(method, dtype)?);
+            }
+            // Ranks start at different kernels, so that they share the compiling.
+            let first = self.group.rank() * specs.len() / self.group.size();
+            specs.rotate_left(first);
+            specs.iter().try_for_each(|spec| self.function(spec).map(drop))
+        };
+        self.group.vote("prepare its kernels", load_all())
+    }
+
+    /// Queues an all-reduce on `stream`. It waits for nothing and allocates nothing, so it can be
+    /// captured in a graph. A call that returns an error queues nothing.
+    pub fn all_reduce(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
+        let _open = self.group.context().enter()?;
+        stream.check_owner(self.group.context())?;
+        self.poll_error().map_or(Ok(()), Err)?;
+        let plan = self.supports(call)?;
+        let function = self.function(&plan.kernel)?;
+        let mut words = [0; MAX_ARGUMENT_WORDS];
+        let arguments = self.arguments(call, &plan, &mut words)?;
+        debug_assert_eq!(size_of_val(arguments), function.argument_bytes);
+
+        let _turn = self.order.take_turn(stream)?;
+        if let Some((DelayPoint::Launch, duration)) = call.delay {
+            stream.sleep(duration)?;
+        }
+        let shape = LaunchShape { pdl: call.pdl && self.has_pdl, ..plan.shape };
+        // SAFETY: the plan keeps the kernel within the workspace and the operands, all of which
+        // outlive queued work; peers that disagree about the operands never get past its barrier.
+        unsafe { stream.queue().launch(function, shape, arguments) }?;
+        Ok(plan)
+    }
+
+    /// Waits for `stream`, then tells whether the calls on it succeeded.
+    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
+        stream.synchronize()?;
+        self.poll_error().map_or(Ok(()), Err)
+    }
+
+    /// The failure that has ended this communicator, if any. It does not wait.
+    ///
+    /// The outputs of the call that failed, and of all later ones, are undefined.
+    pub fn poll_error(&self) -> Option<Error> {
+        self.monitor.error()
+    }
+
+    /// Makes this rank's kernels stop waiting for peers, and fails all further calls.
+    pub fn abort(&self) {
+        self.monitor.abort();
+    }
+
+    /// Waits for all members' devices, then frees the workspace. Collective. Replaying a graph
+    /// that used the communicator does nothing afterwards.
+    pub fn destroy(self) -> Result<()> {
+        self.workspace.free()?;
+        self.monitor.poison()
+    }
+
+    pub(crate) fn watch(&self) -> Watch {
+        self.monitor.watch()
+    }
+
+    fn function(&self, spec: &KernelSpec) -> Result<Function> {
+        let mut kernels = self.kernels.lock();
+        if let Some(&function) = kernels.get(spec) {
+            return Ok(function);
+        }
+        let function = self.group.context().load(&spec.program(), &spec.name())?;
+        kernels.insert(*spec, function);
+        Ok(function)
+    }
+
+    fn arguments<'w>(
+        &self,
+        call: &AllReduce<'_>,
+        plan: &Plan,
+        words: &'w mut [u64; MAX_ARGUMENT_WORDS],
+    ) -> Result<&'w [u64]> {
+        let (delay_phase, delay) = match call.delay {
+            Some((DelayPoint::Entry, duration)) => (Phase::Entry, duration),
+            Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
+            _ => (Phase::Entry, Default::default()),
+        };
+        let (head, windows) = words.split_at_mut(HEAD_WORDS);
+        head.copy_from_slice(bytemuck::cast_slice(&[CallArgs {
+            watch: self.watch(),
+            counters: self.monitor.counters(),
+            fingerprint: plan.fingerprint(call.input.count()),
+            input: call.input.as_bytes().address(),
+            output: call.output.as_bytes().address(),
+            bytes: call.input.as_bytes().len() as u64,
+            rank: self.group.rank() as u32,
+            rounds: plan.rounds,
+            span: plan.span,
+            shard: plan.shard,
+            delay_phase: delay_phase as u32,
+            delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
+            flags: self.planner.layout.flags,
+            staging: self.planner.layout.staging,
+        }]));
+
+        let window_words = 1 + self.group.size();
+        let offsets = [Some(self.workspace.offset()), plan.shared[0], plan.shared[1]];
+        for (window, offset) in windows.chunks_mut(window_words).zip(offsets) {
+            let Some(offset) = offset else { continue };
+            window.iter_mut().zip(self.group.window(offset)?).for_each(|(word, at)| *word = at);
+        }
+        Ok(&words[..HEAD_WORDS + offsets.len() * window_words])
+    }
+}

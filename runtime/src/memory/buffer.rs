@@ -1,0 +1,139 @@
+//! Owned device memory.
+
+use std::{marker::PhantomData, ops::Range, sync::Arc};
+
+use bytemuck::Pod;
+
+use super::{Arena, DeviceSlice, Origin};
+use crate::{
+    Backend, Error, Group, MAX_HEAP_BYTES, Result,
+    backend::{MemoryKind, sim},
+    context::{Allocation, Context},
+};
+
+fn checked_bytes<T>(len: usize) -> Result<usize> {
+    (len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= MAX_HEAP_BYTES))
+        .ok_or_else(|| Error::invalid("len", format!("{len} elements take more than 1 TiB")))
+}
+
+/// Ordinary device memory, from [`Runtime::alloc`](crate::Runtime::alloc).
+///
+/// It may be dropped while queued work or a graph uses it: it is freed once they are gone.
+pub struct DeviceBuffer<T> {
+    allocation: Allocation,
+    len: usize,
+    _element: PhantomData<T>,
+}
+
+impl<T: Pod> DeviceBuffer<T> {
+    pub(crate) fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+        let allocation = context.allocate(checked_bytes::<T>(len)?, MemoryKind::Device)?;
+        Ok(Self { allocation, len, _element: PhantomData })
+    }
+
+    /// A view of all of it.
+    pub fn as_slice(&self) -> DeviceSlice<'_, T> {
+        DeviceSlice::new(self.allocation.address, self.len, Origin::Local(&self.allocation.context))
+    }
+}
+
+/// Memory at the same place in the heap of every member of a group, from [`Group::alloc`].
+/// Collectives work on it without a copy.
+///
+/// Dropping it waits for nobody, and so leaves its space taken until the runtime is destroyed.
+/// [`free`](Self::free) returns it sooner.
+pub struct SymmetricBuffer<T> {
+    group: Group,
+    block: Range<usize>,
+    len: usize,
+    _element: PhantomData<T>,
+}
+
+impl<T: Pod> SymmetricBuffer<T> {
+    pub(crate) fn new(group: &Group, len: usize) -> Result<Self> {
+        let (context, exchange) = (group.context(), group.exchange());
+        let _open = context.enter()?;
+        let bytes = context.refuse_during_capture("allocate").and(checked_bytes::<T>(len));
+        let bytes = exchange.confirm("allocate symmetric memory", bytes)?;
+        exchange.agree("the bytes to allocate", bytes)?;
+        let size = Arena::block_size(bytes);
+
+        let block = loop {
+            let holes = context.arena.lock().free_ranges();
+            let holes = exchange.vote("find symmetric memory", Ok(holes))?;
+            let offset = Arena::first_common_fit(&holes, size).ok_or_else(|| Error::Setup {
+                rank: group.members()[0],
+                step: "allocate symmetric memory".into(),
+                cause: format!(
+                    "the heap of {} bytes has no room for {bytes} more; raise heap_bytes",
+                    context.arena.lock().capacity()
+                ),
+            })?;
+            // Another thread may have taken the place since, for another group.
+            let taken = context.arena.lock().take(offset..offset + size);
+            if exchange.vote("take symmetric memory", Ok(taken))?.iter().all(|&taken| taken) {
+                break offset..offset + size;
+            }
+            if taken {
+                context.arena.lock().give_back(offset..offset + size);
+            }
+        };
+        let buffer = Self { group: group.clone(), block, len, _element: PhantomData };
+        if context.backend == Backend::Sim {
+            // SAFETY: the block is this buffer's, in a heap that `_open` keeps mapped.
+            let poisoned = unsafe { context.service.fill(buffer.address(), sim::POISON, size) };
+            exchange.confirm("poison fresh memory", poisoned.and(context.service.synchronize()))?;
+        }
+        Ok(buffer)
+    }
+
+    /// A view of all of it.
+    pub fn as_slice(&self) -> DeviceSlice<'_, T> {
+        let origin = Origin::Symmetric { group: &self.group, offset: self.block.start };
+        DeviceSlice::new(self.address(), self.len, origin)
+    }
+
+    /// The address at which this rank reaches member `rank`'s copy; none outside its domain.
+    pub fn peer_address(&self, rank: usize) -> Option<u64> {
+        let base = self.group.context().heap.base_of(*self.group.members().get(rank)?)?;
+        Some(base + self.block.start as u64)
+    }
+
+    /// The address that `multimem` instructions take; none without hardware multicast.
+    pub fn multicast_address(&self) -> Option<u64> {
+        self.group.multicast_base().map(|base| base + self.block.start as u64)
+    }
+
+    /// Waits for all members' devices, then returns the space to the heap. Collective. Graphs that
+    /// use the buffer must not be replayed afterwards.
+    pub fn free(self) -> Result<()> {
+        let (context, exchange) = (self.group.context(), self.group.exchange());
+        let _open = context.enter()?;
+        let idle =
+            context.refuse_during_capture("free").and_then(|()| context.device.synchronize());
+        exchange.confirm("free symmetric memory", idle)?;
+        exchange.agree("the buffer to free", self.block.clone())?;
+        context.arena.lock().give_back(self.block);
+        Ok(())
+    }
+
+    pub(crate) fn offset(&self) -> usize {
+        self.block.start
+    }
+
+    fn address(&self) -> u64 {
+        self.peer_address(self.group.rank()).expect("a rank maps its own heap")
+    }
+}
+
+impl<'a, T: Pod> From<&'a DeviceBuffer<T>> for DeviceSlice<'a, T> {
+    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
+        buffer.as_slice()
+    }
+}
+
+impl<'a, T: Pod> From<&'a SymmetricBuffer<T>> for DeviceSlice<'a, T> {
+    fn from(buffer: &'a SymmetricBuffer<T>) -> Self {
+        buffer.as_slice()
+    }
+}

@@ -1,0 +1,14 @@
+//! Device memory: owned buffers, and the views that operations take.
+//!
+//! Like a `Cell`, it is written through shared references, and the host only ever sees copies.
+
+mod arena;
+mod buffer;
+mod mapped;
+mod view;
+
+pub(crate) use arena::Arena;
+pub use buffer::{DeviceBuffer, SymmetricBuffer};
+pub(crate) use mapped::Mapped;
+pub(crate) use view::Origin;
+pub use view::{DeviceSlice, Element, Tensor};

@@ -1,0 +1,218 @@
+//! Borrowed views of device memory.
+
+use std::{
+    marker::PhantomData,
+    ops::{Bound, RangeBounds},
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::{DeviceBuffer, Dtype, Error, Group, Result, SymmetricBuffer, context::Context};
+
+/// A Rust type that collectives can sum.
+pub trait Element: Pod + sealed::Sealed {
+    /// Its name at run time.
+    const DTYPE: Dtype;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: Dtype = Dtype::$dtype;
+        }
+    )*};
+}
+elements!(bf16 => Bf16, f16 => Fp16, f32 => Fp32);
+
+/// Whose memory a view is of.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    /// The caller vouches for it.
+    Foreign,
+    Local(&'a Arc<Context>),
+    /// `offset` bytes into the heaps of `group`.
+    Symmetric {
+        group: &'a Group,
+        offset: usize,
+    },
+}
+
+/// Consecutive elements of device memory.
+#[derive(Clone, Copy)]
+pub struct DeviceSlice<'a, T> {
+    address: u64,
+    len: usize,
+    pub(crate) origin: Origin<'a>,
+    _element: PhantomData<T>,
+}
+
+impl<'a, T: Pod> DeviceSlice<'a, T> {
+    pub(crate) fn new(address: u64, len: usize, origin: Origin<'a>) -> Self {
+        Self { address, len, origin, _element: PhantomData }
+    }
+
+    /// A view of memory that symheap did not allocate, such as a framework's tensor.
+    ///
+    /// # Safety
+    /// `len` elements at `address` must be memory of this rank's device (host memory, on the
+    /// simulator) until all work that is queued or captured with the view has ended.
+    pub unsafe fn from_raw(address: u64, len: usize) -> Result<Self> {
+        let end = (len.checked_mul(size_of::<T>())).and_then(|n| address.checked_add(n as u64));
+        if end.is_none() || (address == 0 && len > 0) {
+            return Err(Error::invalid(
+                "address",
+                format!("{len} elements cannot be at {address:#x}"),
+            ));
+        }
+        Self::new(address, len, Origin::Foreign).cast()
+    }
+
+    /// The device address.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// A part of it.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let reason = format!("{start}..{end} is not within {} elements", self.len);
+            return Err(Error::invalid("range", reason));
+        }
+        let skipped = start * size_of::<T>();
+        let mut origin = self.origin;
+        if let Origin::Symmetric { offset, .. } = &mut origin {
+            *offset += skipped;
+        }
+        Ok(Self::new(self.address + skipped as u64, end - start, origin))
+    }
+
+    /// The same bytes as elements of another type.
+    pub fn cast<U: Pod>(self) -> Result<DeviceSlice<'a, U>> {
+        self.check_holds(size_of::<U>(), align_of::<U>())?;
+        Ok(DeviceSlice::new(self.address, self.bytes() / size_of::<U>(), self.origin))
+    }
+
+    /// The same bytes as elements of a type that is chosen at run time.
+    pub fn typed(self, dtype: Dtype) -> Result<Tensor<'a>> {
+        self.check_holds(dtype.size(), dtype.size())?;
+        Ok(Tensor { bytes: self.as_bytes(), dtype })
+    }
+
+    /// The same bytes, untyped.
+    pub fn as_bytes(self) -> DeviceSlice<'a, u8> {
+        DeviceSlice::new(self.address, self.bytes(), self.origin)
+    }
+
+    /// The same memory, treated as ordinary. Symmetric views must cover the same range on all
+    /// ranks; ordinary ones are staged, and so may lie anywhere.
+    pub fn as_ordinary(self) -> Self {
+        match self.origin {
+            Origin::Symmetric { group, .. } => {
+                Self { origin: Origin::Local(group.context()), ..self }
+            }
+            _ => self,
+        }
+    }
+
+    fn check_holds(&self, size: usize, alignment: usize) -> Result<()> {
+        let (address, bytes) = (self.address, self.bytes());
+        if size > 0 && bytes.is_multiple_of(size) && address.is_multiple_of(alignment as u64) {
+            return Ok(());
+        }
+        let reason =
+            format!("{bytes} bytes at {address:#x} are not aligned elements of {size} bytes");
+        Err(Error::invalid("slice", reason))
+    }
+
+    /// Another runtime's memory could be freed, or lie on another device.
+    pub(crate) fn check_owner(&self, context: &Arc<Context>, argument: &str) -> Result<()> {
+        let owner = match self.origin {
+            Origin::Foreign => context,
+            Origin::Local(owner) => owner,
+            Origin::Symmetric { group, .. } => group.context(),
+        };
+        if Arc::ptr_eq(owner, context) {
+            return Ok(());
+        }
+        Err(Error::invalid(argument, "it belongs to another runtime"))
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let end = |view: &Self| view.address + view.bytes() as u64;
+        self.address.max(other.address) < end(self).min(end(other))
+    }
+}
+
+/// An operand of a collective: device memory with an element type.
+#[derive(Clone, Copy)]
+pub struct Tensor<'a> {
+    bytes: DeviceSlice<'a, u8>,
+    dtype: Dtype,
+}
+
+impl<'a> Tensor<'a> {
+    /// The element type.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    /// Its memory.
+    pub fn as_bytes(&self) -> DeviceSlice<'a, u8> {
+        self.bytes
+    }
+}
+
+impl<'a, T: Element> From<DeviceSlice<'a, T>> for Tensor<'a> {
+    fn from(slice: DeviceSlice<'a, T>) -> Self {
+        Self { bytes: slice.as_bytes(), dtype: T::DTYPE }
+    }
+}
+
+impl<'a, T: Element> From<&'a DeviceBuffer<T>> for Tensor<'a> {
+    fn from(buffer: &'a DeviceBuffer<T>) -> Self {
+        buffer.as_slice().into()
+    }
+}
+
+impl<'a, T: Element> From<&'a SymmetricBuffer<T>> for Tensor<'a> {
+    fn from(buffer: &'a SymmetricBuffer<T>) -> Self {
+        buffer.as_slice().into()
+    }
+}

@@ -1,0 +1,257 @@
+//! Start-up and teardown of one rank.
+
+use std::{any::Any, path::PathBuf, sync::Arc, time::Duration};
+
+use bytemuck::Pod;
+use symheap_kernels::{Cache, Program};
+
+use crate::{
+    Backend, Bootstrap, DeviceBuffer, Error, Event, Group, MulticastMode, RankInfo, Result, Stream,
+    Topology,
+    backend::{Device, Heap, HeapRequest, cuda::Gpu, sim},
+    bootstrap::Exchange,
+    context::Context,
+    memory::Arena,
+    topology::any_shared,
+};
+
+/// The largest symmetric heap: 1 TiB a rank.
+pub const MAX_HEAP_BYTES: usize = 1 << 40;
+
+/// Options for [`Runtime`]. Except for the device and the cache, all ranks must pass the same.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RuntimeBuilder {
+    backend: Option<Backend>,
+    device: Option<usize>,
+    heap_bytes: usize,
+    timeout: Duration,
+    setup_timeout: Duration,
+    multicast: MulticastMode,
+    cache: Option<PathBuf>,
+    simulated_device: sim::SimulatedDevice,
+}
+
+impl RuntimeBuilder {
+    /// Where kernels run. The default is [`Backend::detect`].
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend: Some(backend), ..self }
+    }
+
+    /// The GPU's ordinal. By default a host's ranks take its GPUs in turn.
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: Some(ordinal), ..self }
+    }
+
+    /// The size of the symmetric heap on each rank; 256 MiB by default. It never grows, and holds
+    /// all symmetric buffers and workspaces.
+    pub fn heap_bytes(self, heap_bytes: usize) -> Self {
+        Self { heap_bytes, ..self }
+    }
+
+    /// The longest that a collective waits for another rank; 30 s by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// The same for set-up and teardown, where ranks may be compiling; 120 s by default.
+    pub fn setup_timeout(self, setup_timeout: Duration) -> Self {
+        Self { setup_timeout, ..self }
+    }
+
+    /// Which multicast to use.
+    pub fn multicast(self, multicast: MulticastMode) -> Self {
+        Self { multicast, ..self }
+    }
+
+    /// Where compiled kernels are kept. The default is `SYMHEAP_CACHE_DIR`, or `~/.cache/symheap`.
+    pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Some(folder.into()), ..self }
+    }
+
+    /// The device that the simulator imitates.
+    #[cfg(feature = "testing")]
+    pub fn simulated_device(self, simulated_device: sim::SimulatedDevice) -> Self {
+        Self { simulated_device, ..self }
+    }
+
+    /// Starts this rank. Collective over the job: if one rank fails, all get its error.
+    ///
+    /// On a GPU it may set the `NVSHMEM_*` variables that docs/library.md lists. Unless you have set
+    /// them, no other thread may read the environment from C meanwhile.
+    pub fn init(self, bootstrap: impl Bootstrap + 'static) -> Result<Runtime> {
+        let world = Exchange::world(Arc::new(bootstrap), self.setup_timeout);
+        let rank = world.index();
+        let backend = self.backend.unwrap_or_else(Backend::detect);
+        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        let hosts = world.vote("start", self.validate().map(|()| host))?;
+        let settings = (backend, self.heap_bytes, self.multicast);
+        world.agree("(back end, heap bytes, multicast)", settings)?;
+
+        let local_rank = hosts[..rank].iter().filter(|host| **host == hosts[rank]).count();
+        let device =
+            world.confirm("open its device", self.open_device(backend, rank, local_rank))?;
+        let devices = world.vote("describe its device", Ok(device.info()))?;
+        let cache = self.cache.clone().map_or_else(Cache::from_environment, Cache::at);
+        // The first kernel also shows that the compiler and the cache work, before NVSHMEM starts.
+        let prepared = (cache.get(device.compiler(), &Program::hold()).map_err(Error::from))
+            .and_then(|compiled| Ok((device.load(&compiled, "hold")?, device.queue()?)));
+        let (hold_kernel, service) = world.confirm("compile a kernel", prepared)?;
+
+        let arena = Arena::new(self.heap_bytes);
+        let shared_gpu = any_shared(devices.iter());
+        let request = HeapRequest { bytes: arena.capacity(), hosts: &hosts, shared_gpu };
+        let heap = device.open_heap(&world, &request)?;
+        let places = self.find_domains(&world, &*heap).inspect_err(|error| {
+            if !matches!(error, Error::RanksMissing { .. }) {
+                let _ = heap.close();
+            }
+        })?;
+        let ranks = (hosts.into_iter().zip(devices).zip(places)).map(
+            |((host, device), (domain, multicast))| RankInfo { host, device, domain, multicast },
+        );
+
+        let context = Arc::new(Context {
+            backend,
+            device,
+            heap,
+            arena: arena.into(),
+            rank,
+            topology: Topology::new(ranks.collect()),
+            cache,
+            timeout: self.timeout,
+            multicast_mode: self.multicast,
+            service,
+            hold_kernel,
+            next_channel: 1.into(),
+            lifetimes: Default::default(),
+        });
+        Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })
+    }
+
+    fn validate(&self) -> Result<()> {
+        if !(1..=MAX_HEAP_BYTES).contains(&self.heap_bytes) {
+            let reason = format!("{} is not between 1 and {MAX_HEAP_BYTES}", self.heap_bytes);
+            return Err(Error::invalid("heap_bytes", reason));
+        }
+        if self.timeout.is_zero() {
+            return Err(Error::invalid("timeout", "it is zero"));
+        }
+        Ok(())
+    }
+
+    fn open_device(
+        &self,
+        backend: Backend,
+        rank: usize,
+        local_rank: usize,
+    ) -> Result<Box<dyn Device>> {
+        Ok(match backend {
+            Backend::Cuda => Box::new(Gpu::open(self.device, local_rank)?),
+            Backend::Sim => Box::new(sim::Simulator::open(self.simulated_device, rank)?),
+        })
+    }
+
+    /// Each rank's domain, and whether it has multicast.
+    fn find_domains(&self, world: &Exchange, heap: &dyn Heap) -> Result<Vec<(usize, bool)>> {
+        let first_mapped = (0..world.index()).find(|&rank| heap.base_of(rank).is_some());
+        let own = (first_mapped.unwrap_or(world.index()), heap.has_multicast());
+        let mut places = world.vote("find its domain", Ok(own))?;
+        if self.multicast == MulticastMode::Hardware
+            && let Some(rank) = places.iter().position(|&(_, multicast)| !multicast)
+        {
+            return Err(Error::Unsupported(format!(
+                "hardware multicast was asked for, but rank {rank} has none: it takes two or more \
+                 GPUs of sm_90 or later on an NVSwitch"
+            )));
+        }
+        let mut leaders: Vec<usize> = places.iter().map(|&(leader, _)| leader).collect();
+        leaders.sort_unstable();
+        leaders.dedup();
+        for (leader, _) in &mut places {
+            *leader = leaders.partition_point(|other| other < leader);
+        }
+        Ok(places)
+    }
+}
+
+/// One rank of a job: its device and its symmetric heap.
+///
+/// Dropping it waits for nobody, and so frees nothing that peers map. Call
+/// [`destroy`](Self::destroy) on all ranks, or let the process end.
+pub struct Runtime {
+    context: Arc<Context>,
+    world: Group,
+}
+
+impl Runtime {
+    /// The default options.
+    pub fn builder() -> RuntimeBuilder {
+        RuntimeBuilder {
+            backend: None,
+            device: None,
+            heap_bytes: 256 << 20,
+            timeout: Duration::from_secs(30),
+            setup_timeout: Duration::from_secs(120),
+            multicast: MulticastMode::Auto,
+            cache: None,
+            simulated_device: sim::SimulatedDevice::default(),
+        }
+    }
+
+    /// Where kernels run.
+    pub fn backend(&self) -> Backend {
+        self.context.backend
+    }
+
+    /// All ranks of the job.
+    pub fn world(&self) -> Group {
+        self.world.clone()
+    }
+
+    /// Where the ranks are.
+    pub fn topology(&self) -> &Topology {
+        &self.context.topology
+    }
+
+    /// Names and versions of the libraries in use.
+    pub fn versions(&self) -> Vec<(String, String)> {
+        let own = vec![("symheap".into(), env!("CARGO_PKG_VERSION").into())];
+        [own, self.context.device.versions(), self.context.heap.versions()].concat()
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(&self.context, self.context.device.queue()?)
+    }
+
+    /// Wraps the caller's own `CUstream`.
+    ///
+    /// # Safety
+    /// The stream must belong to this rank's device and outlive the runtime. Whatever is captured
+    /// from it other than by [`Stream::capture`] must not be replayed after its buffers are dropped.
+    pub unsafe fn stream_from_raw(&self, stream: *mut std::ffi::c_void) -> Result<Stream> {
+        let gpu = (&*self.context.device as &dyn Any).downcast_ref::<Gpu>();
+        let gpu =
+            gpu.ok_or_else(|| Error::invalid("stream", "the simulator has no CUDA streams"))?;
+        Stream::new(&self.context, gpu.borrow_queue(stream.expose_provenance()))
+    }
+
+    /// A new event.
+    pub fn event(&self) -> Result<Event> {
+        self.context.device.event().map(Event)
+    }
+
+    /// Ordinary device memory for `len` elements, uninitialised. Local to this rank. If buffers
+    /// were dropped before, it waits for the device and frees them.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        DeviceBuffer::new(&self.context, len)
+    }
+
+    /// Waits for this rank's device, then frees the heap and all that is in it. Collective over the
+    /// job. Handles that are left give [`Error::Closed`].
+    pub fn destroy(self) -> Result<()> {
+        self.world.exchange().confirm("shut down", self.context.close())?;
+        self.context.heap.close()
+    }
+}

@@ -1,0 +1,198 @@
+//! Streams: ordered queues of device work.
+
+mod graph;
+mod order;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use bytemuck::Pod;
+pub use graph::Graph;
+pub(crate) use order::StreamOrder;
+use parking_lot::{Mutex, RwLockReadGuard};
+use symheap_kernels::abi::HoldArgs;
+
+use crate::{
+    DeviceSlice, Error, LaunchShape, Result,
+    backend::{self, Queue},
+    context::Context,
+    memory::Mapped,
+};
+
+/// An ordered queue of device work. Clones are the same stream.
+#[derive(Clone)]
+pub struct Stream(Arc<State>);
+
+struct State {
+    context: Arc<Context>,
+    queue: Box<dyn Queue>,
+    /// The last hold that was let go, where the device can see it.
+    released: Mapped,
+    last_ticket: AtomicU64,
+    /// During [`Stream::capture`], the communicators that the graph uses.
+    capture: Mutex<Option<Vec<Arc<StreamOrder>>>>,
+}
+
+impl Stream {
+    pub(crate) fn new(context: &Arc<Context>, queue: Box<dyn Queue>) -> Result<Self> {
+        Ok(Self(Arc::new(State {
+            released: Mapped::new(context, size_of::<u64>())?,
+            context: Arc::clone(context),
+            queue,
+            last_ticket: 0.into(),
+            capture: Mutex::default(),
+        })))
+    }
+
+    /// The `CUstream`; null on the simulator.
+    pub fn as_raw(&self) -> *mut std::ffi::c_void {
+        std::ptr::with_exposed_provenance_mut(self.queue().raw())
+    }
+
+    /// Copies from the host after the stream's earlier work, and waits for that.
+    pub fn upload<'a, T: Pod>(&self, to: impl Into<DeviceSlice<'a, T>>, from: &[T]) -> Result<()> {
+        let to = to.into();
+        let _open = self.enter_blocking()?;
+        to.check_owner(self.context(), "to")?;
+        check_lengths(to.len(), from.len())?;
+        // SAFETY: the view is live, and as long as the data.
+        unsafe { self.queue().upload(to.address(), bytemuck::cast_slice(from)) }
+    }
+
+    /// Copies to the host after the stream's earlier work, and waits for that.
+    pub fn download<'a, T: Pod>(&self, from: impl Into<DeviceSlice<'a, T>>) -> Result<Vec<T>> {
+        let from = from.into();
+        let _open = self.enter_blocking()?;
+        from.check_owner(self.context(), "from")?;
+        let mut data = vec![T::zeroed(); from.len()];
+        // SAFETY: the view is live, and as long as the data.
+        unsafe { self.queue().download(bytemuck::cast_slice_mut(&mut data), from.address()) }?;
+        Ok(data)
+    }
+
+    /// Queues a copy between two places on this rank's device.
+    pub fn copy<'a, T: Pod>(
+        &self,
+        to: impl Into<DeviceSlice<'a, T>>,
+        from: impl Into<DeviceSlice<'a, T>>,
+    ) -> Result<()> {
+        let (to, from) = (to.into(), from.into());
+        let _open = self.context().enter()?;
+        to.check_owner(self.context(), "to").and(from.check_owner(self.context(), "from"))?;
+        check_lengths(to.len(), from.len())?;
+        if to.overlaps(&from) {
+            return Err(Error::invalid("to", "it overlaps the source"));
+        }
+        // SAFETY: both views are this long, and their memory outlives queued work.
+        unsafe { self.queue().copy(to.address(), from.address(), to.bytes()) }
+    }
+
+    /// Queues setting every byte of `to` to `byte`.
+    pub fn fill<'a, T: Pod>(&self, to: impl Into<DeviceSlice<'a, T>>, byte: u8) -> Result<()> {
+        let to = to.into();
+        let _open = self.context().enter()?;
+        to.check_owner(self.context(), "to")?;
+        // SAFETY: the view's memory outlives queued work.
+        unsafe { self.queue().fill(to.address(), byte, to.bytes()) }
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self, event: &Event) -> Result<()> {
+        let _open = self.enter_blocking()?;
+        self.queue().record(&*event.0)
+    }
+
+    /// Makes later work wait for the event's latest mark.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        let _open = self.enter_blocking()?;
+        self.queue().wait(&*event.0)
+    }
+
+    /// Waits for the queued work. It cannot tell whether a collective gave up:
+    /// [`Communicator::synchronize`](crate::Communicator::synchronize) does.
+    pub fn synchronize(&self) -> Result<()> {
+        let _open = self.enter_blocking()?;
+        self.queue().synchronize()
+    }
+
+    /// Keeps later work from starting until the guard is dropped or `limit` has passed, so that
+    /// calls can be queued and then run back to back. Loading a kernel may wait for the hold.
+    pub fn hold(&self, limit: Duration) -> Result<Hold<'_>> {
+        let _open = self.enter_blocking()?;
+        let ticket = self.0.last_ticket.fetch_add(1, Ordering::Relaxed) + 1;
+        self.occupy(ticket, limit)?;
+        Ok(Hold { stream: self, ticket })
+    }
+
+    /// Queues a kernel that idles for `duration`.
+    pub fn sleep(&self, duration: Duration) -> Result<()> {
+        let _open = self.context().enter()?;
+        self.occupy(u64::MAX, duration)
+    }
+
+    fn occupy(&self, ticket: u64, limit: Duration) -> Result<()> {
+        let limit_ns = limit.as_nanos().try_into().unwrap_or(u64::MAX);
+        let arguments = [HoldArgs { released: self.0.released.address(), ticket, limit_ns }];
+        let (function, shape) = (self.context().hold_kernel, LaunchShape::new(1, 1));
+        // SAFETY: the kernel reads only `released`, which outlives queued work.
+        unsafe { self.queue().launch(function, shape, bytemuck::cast_slice(&arguments)) }
+    }
+
+    /// For operations that have no place in a graph.
+    fn enter_blocking(&self) -> Result<RwLockReadGuard<'_, bool>> {
+        if self.0.capture.lock().is_some() {
+            return Err(Error::invalid("stream", "this cannot be captured in a graph"));
+        }
+        self.context().enter()
+    }
+
+    pub(crate) fn context(&self) -> &Arc<Context> {
+        &self.0.context
+    }
+
+    pub(crate) fn queue(&self) -> &dyn Queue {
+        &*self.0.queue
+    }
+
+    pub(crate) fn check_owner(&self, context: &Arc<Context>) -> Result<()> {
+        if Arc::ptr_eq(self.context(), context) {
+            return Ok(());
+        }
+        Err(Error::invalid("stream", "it belongs to another runtime"))
+    }
+}
+
+fn check_lengths(to: usize, from: usize) -> Result<()> {
+    if to == from {
+        return Ok(());
+    }
+    Err(Error::invalid("to", format!("it has {to} elements, but the source has {from}")))
+}
+
+/// Lets its stream go on when dropped.
+#[must_use = "dropping it lets the stream go on"]
+pub struct Hold<'a> {
+    stream: &'a Stream,
+    ticket: u64,
+}
+
+impl Drop for Hold<'_> {
+    fn drop(&mut self) {
+        self.stream.0.released.word(0).fetch_max(self.ticket, Ordering::Release);
+    }
+}
+
+/// A mark in a stream.
+pub struct Event(pub(crate) Box<dyn backend::Event>);
+
+impl Event {
+    /// Waits for this event, and gives the device time from `start` to it.
+    pub fn since(&self, start: &Event) -> Result<Duration> {
+        self.0.since(&*start.0)
+    }
+}

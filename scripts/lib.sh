@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# What the scripts share: paths, installing what is missing, and launching ranks.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export SYMHEAP_WHEELS=${SYMHEAP_WHEELS:-$root/.deps/wheels}
+
+# The oldest NVSHMEM that symheap supports, and the newest that it knows.
+oldest_nvshmem=nvidia-nvshmem-cu13==3.4.5
+newest_nvshmem=nvidia-nvshmem-cu13==3.9.1
+runtime_wheels=(
+  "$oldest_nvshmem" nvidia-cuda-nvrtc==13.0.88 nvidia-nvjitlink==13.0.88
+  nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
+)
+test_wheels=(nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86)
+
+say() { printf '%s\n' "$*" >&2; }
+have() { command -v "$1" >/dev/null; }
+
+die() {
+  say "error: $*"
+  exit 6
+}
+
+# apt_install PACKAGE...: installs them, or prints the command where this user may not.
+apt_install() {
+  (($#)) || return 0
+  have apt-get || die "install your system's equivalents of these Debian packages: $*"
+  local as_root=()
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null || die "run: sudo apt-get update && sudo apt-get install -y $*"
+    as_root=(sudo -n)
+  fi
+  say "Installing $*"
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
+}
+
+# ensure_commands COMMAND:PACKAGE...: installs the packages whose commands are missing.
+ensure_commands() {
+  local pair missing=()
+  for pair in "$@"; do
+    have "${pair%%:*}" || missing+=("${pair#*:}")
+  done
+  apt_install "${missing[@]}"
+}
+
+ensure_build_tools() {
+  have cargo || PATH=$PATH:$HOME/.cargo/bin
+  have cargo || die "Rust 1.89 or later is needed; https://rustup.rs installs it"
+  ensure_commands c++:g++ mpirun:openmpi-bin mpicc:libopenmpi-dev
+  # The mpi crate runs bindgen, which needs libclang and its headers.
+  [[ -n ${LIBCLANG_PATH:-} ]] || compgen -G '/usr/lib/llvm-*/lib/libclang.so' >/dev/null ||
+    compgen -G '/usr/lib64/libclang.so*' >/dev/null || apt_install libclang-dev
+}
+
+# ensure_wheels FOLDER NAME==VERSION...: unpacks the wheels that FOLDER lacks.
+ensure_wheels() {
+  local folder=$1 wheel name missing=() unpacked
+  shift
+  for wheel in "$@"; do
+    name=${wheel%%==*}
+    [[ -d $folder/${name//-/_}-${wheel#*==}.dist-info ]] || missing+=("$wheel")
+  done
+  ((${#missing[@]})) || return 0
+  python3 -m pip --version &>/dev/null || apt_install python3-pip
+  say "Installing ${missing[*]}"
+  mkdir -p "$folder"
+  # The wheels share folders, which pip would replace instead of merging.
+  unpacked=$(mktemp -d "$folder.XXXXXX")
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --no-deps --no-compile \
+    --target "$unpacked" "${missing[@]}" >&2
+  cp -alf "$unpacked/." "$folder"
+  rm -r "$unpacked"
+}
+
+gpu_count() {
+  if have nvidia-smi; then nvidia-smi -L 2>/dev/null | grep -c '^GPU' || true; else echo 0; fi
+}
+
+# local_mpirun: sets the array `mpirun` to a launcher for ranks on this host, also as root and on
+# too few cores. Ranks stay unbound, because NVSHMEM and the simulator run threads of their own.
+local_mpirun() {
+  mpirun=(mpirun)
+  mpirun --version 2>&1 | grep -q 'Open MPI\|OpenRTE' || return 0
+  mpirun+=(--oversubscribe --bind-to none --mca pml ob1 --mca btl 'self,vader')
+  mpirun+=(--mca oob_tcp_if_include lo --mca btl_vader_single_copy_mechanism none)
+  # stress explains its own exit code; mpirun's paragraphs would bury that.
+  mpirun+=(--quiet)
+  ((EUID != 0)) || mpirun+=(--allow-run-as-root)
+}
+
+export oldest_nvshmem newest_nvshmem runtime_wheels test_wheels
