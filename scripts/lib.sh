@@ -11,7 +11,8 @@ runtime_wheels=(
   "$oldest_nvshmem" nvidia-cuda-nvrtc==13.0.88 nvidia-nvjitlink==13.0.88
   nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
 )
-test_wheels=(nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86)
+# clang-format is pinned because its releases format differently.
+test_wheels=(nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 clang-format==19.1.7)
 
 say() { printf '%s\n' "$*" >&2; }
 have() { command -v "$1" >/dev/null; }
@@ -19,6 +20,15 @@ have() { command -v "$1" >/dev/null; }
 die() {
   say "error: $*"
   exit 6
+}
+
+usage_error() {
+  say "error: $*"
+  exit 2
+}
+
+check_rank_count() {
+  [[ $1 =~ ^[1-9][0-9]{0,3}$ ]] || usage_error "-np needs a number of ranks from 1 to 9999, not '$1'"
 }
 
 # apt_install PACKAGE...: installs them, or prints the command where this user may not.
@@ -71,6 +81,15 @@ ensure_wheels() {
     --target "$unpacked" "${missing[@]}" >&2
   cp -alf "$unpacked/." "$folder"
   rm -r "$unpacked"
+}
+
+# build_stress: builds the program, and sets `stress` to its path.
+build_stress() {
+  local target=${CARGO_TARGET_DIR:-$root/target} quiet=(--quiet)
+  stress=$target/release/stress
+  [[ -x $stress && ! -t 2 ]] || quiet=()
+  cargo build "${quiet[@]}" --locked --release --manifest-path "$root/Cargo.toml" \
+    --target-dir "$target" --bin stress
 }
 
 gpu_count() {

@@ -9,8 +9,9 @@ pub const VECTOR_BYTES: usize = 16;
 pub const WARP_LANES: u32 = 32;
 /// The largest grid of a collective.
 pub const MAX_BLOCKS: u32 = 256;
-/// The largest block of a collective.
-pub const MAX_THREADS: u32 = 512;
+/// The largest block of a collective. Two fit on an SM at 80 registers a thread; at 512 threads the
+/// 64 that are left make some kernels spill.
+pub const MAX_THREADS: u32 = 384;
 /// The most ranks that can map each other's memory: an NVL72 rack.
 pub const MAX_DOMAIN_RANKS: usize = 72;
 /// What `Status::call` holds when the wait was in a user's kernel.

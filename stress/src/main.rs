@@ -1,1 +1,20 @@
-fn main() {}
+//! `stress` checks and times symheap's collectives, and says which rank is at fault when one hangs.
+
+mod app;
+mod apply;
+mod bench;
+mod check;
+mod cli;
+mod console;
+mod failure;
+mod files;
+mod info;
+mod job;
+mod oracle;
+mod report;
+mod session;
+mod tensor_file;
+
+fn main() -> std::process::ExitCode {
+    app::run().into()
+}

@@ -23,8 +23,7 @@ SYMHEAP_DEVICE bool one_shot(const Round& round) {
   // A staged round has no exit barrier to be late for, so its straggler reads late instead.
   if constexpr (Operands::kStaged) round.delay_before(kExit);
   const Tensor<T> output = round.output<T>();
-  transform(operands.whole(round.span()), Fabric::template load_reduce<T>(operands.inputs()),
-            output.sink());
+  output.receive(operands.whole(round.span()), Fabric::template load_reduce<T>(operands.inputs()));
   operands.reduce_tail(round.span(), [&](u32 i, const Vec& sum, u32) { output.store(i, sum); });
 
   return Operands::kStaged || barrier<Fabric>(round, kExit);

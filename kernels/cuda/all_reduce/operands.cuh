@@ -52,7 +52,7 @@ struct Staged {
     round.input<T>().send(round.span(), write_to(inputs().on(round.args.rank)));
   }
   SYMHEAP_DEVICE void collect_output() const {
-    transform(round.span(), read_from(outputs().on(round.args.rank)), round.output<T>().sink());
+    round.output<T>().receive(round.span(), read_from(outputs().on(round.args.rank)));
   }
 
   SYMHEAP_DEVICE Range whole(Range range) const { return range; }

@@ -44,7 +44,8 @@ SYMHEAP_DEVICE void release_next_kernel() {
 #endif
 }
 
-// ---- Data. These accesses are weak: a flag must order them. Each byte is read once, so not via L1.
+// ---- Data. These accesses are weak: a flag must order them. Each byte is read once, so not via
+// L1.
 
 SYMHEAP_DEVICE Vec load_vec(const void* from) {
   Vec v;
@@ -97,15 +98,14 @@ SYMHEAP_DEVICE void store_flag(u64* flag, u64 value) {
 
 // ---- Multicast (sm_90 and later). Undefined on an address that is not a multicast one.
 
-#define SYMHEAP_LOAD_REDUCE(Type, form)                                                \
-  SYMHEAP_DEVICE Vec multimem_load_reduce(Type, const void* from) {                    \
-    Vec v;                                                                             \
-    asm volatile("multimem.ld_reduce.relaxed.sys.global.add." form                     \
-                 " {%0, %1, %2, %3}, [%4];"                                            \
-                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])  \
-                 : "l"(from)                                                           \
-                 : "memory");                                                          \
-    return v;                                                                          \
+#define SYMHEAP_LOAD_REDUCE(Type, form)                                                       \
+  SYMHEAP_DEVICE Vec multimem_load_reduce(Type, const void* from) {                           \
+    Vec v;                                                                                    \
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add." form " {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])         \
+                 : "l"(from)                                                                  \
+                 : "memory");                                                                 \
+    return v;                                                                                 \
   }
 SYMHEAP_LOAD_REDUCE(Bf16, "acc::f32.v4.bf16x2")
 SYMHEAP_LOAD_REDUCE(F16, "acc::f32.v4.f16x2")

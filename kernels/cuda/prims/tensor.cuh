@@ -49,24 +49,36 @@ class Tensor {
     }
   }
 
-  SYMHEAP_DEVICE auto sink() const {
-    return [*this](u32 i, const Vec& v) { store(i, v); };
-  }
-
-  // Feeds `range` to `sink`. Vector i goes to the thread that `transform` would give it.
+  // Feeds `range` to `sink`.
   template <class Sink>
   SYMHEAP_DEVICE void send(Range range, const Sink& sink) const {
-    // Two loops, so that the element-wise path takes no registers from the 16-byte one.
-    transform({range.begin, least(range.end, fast_)}, read_from(reinterpret_cast<Vec*>(start_)),
-              sink);
-    if (range.end <= fast_) return;
-#pragma unroll 1
-    for (u32 i = range.begin + threadIdx.x; i < range.end; i += blockDim.x) {
-      if (i >= fast_) sink(i, load(i));
-    }
+    transform(fast_part(range), read_from(reinterpret_cast<Vec*>(start_)), sink);
+    for_slow_part(range, [&](u32 i) { sink(i, load(i)); });
+  }
+
+  // Fills `range` from `source`.
+  template <class Source>
+  SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
+    transform(fast_part(range), source, write_to(reinterpret_cast<Vec*>(start_)));
+    for_slow_part(range, [&](u32 i) { store(i, source.finish(source.fetch(i))); });
   }
 
  private:
+  SYMHEAP_DEVICE Range fast_part(Range range) const {
+    return {range.begin, least(range.end, fast_)};
+  }
+
+  // A loop of its own, so that it takes no registers from the 16-byte one. Each vector goes to the
+  // thread that `transform` would give it.
+  template <class Visit>
+  SYMHEAP_DEVICE void for_slow_part(Range range, Visit visit) const {
+    if (range.end <= fast_) return;
+#pragma unroll 1
+    for (u32 i = range.begin + threadIdx.x; i < range.end; i += blockDim.x) {
+      if (i >= fast_) visit(i);
+    }
+  }
+
   SYMHEAP_DEVICE char* at(u32 i) const { return start_ + u64(i) * sizeof(Vec); }
 
   char* start_;

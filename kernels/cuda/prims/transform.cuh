@@ -8,7 +8,7 @@
 
 namespace symheap {
 
-// Enough to cover memory latency from one block an SM, and few enough for 64 registers.
+// Enough to cover memory latency from one block an SM, and few enough not to spill.
 constexpr u32 kLoadsInFlight = 8;
 
 template <class T>
@@ -35,7 +35,7 @@ SYMHEAP_DEVICE void transform(Range range, const Source& source, const Sink& sin
   const u32 stride = blockDim.x;
 #pragma unroll 1
   for (u32 first = range.begin + threadIdx.x; first < range.end; first += kBatch * stride) {
-    decltype(source.fetch(0)) fetched[kBatch];
+    decltype(source.fetch(0)) fetched[kBatch] = {};
 #pragma unroll
     for (u32 k = 0; k < kBatch; ++k) {
       if (first + k * stride < range.end) fetched[k] = source.fetch(first + k * stride);
@@ -72,47 +72,64 @@ SYMHEAP_DEVICE auto write_to(Vec* to) {
 // A source that adds `load(0, i)`, `load(1, i)`, ... in that order, in f32, and rounds once.
 template <class T, u32 kTerms, class Load>
 struct Summed {
-  // Terms that do not fit in registers are added while fetching, a group at a time.
-  static constexpr u32 kHeld = (kTerms - 1) % kLoadsInFlight + 1;
-  static constexpr u32 kEarly = kTerms - kHeld;
-  static constexpr u32 kBatch = kEarly > 0 ? 1 : kLoadsInFlight / kTerms;
+  static constexpr u32 kBatch = kLoadsInFlight / kTerms;
 
-  struct Fetched {
-    Sum<T> early;
-    Vec held[kHeld];
+  struct Terms {
+    Vec term[kTerms];
   };
 
   Load load;
 
-  SYMHEAP_DEVICE Fetched fetch(u32 i) const {
-    Fetched fetched;
-    if constexpr (kEarly > 0) {
-      fetched.early = Sum<T>::negative_zero();
-#pragma unroll 1
-      for (u32 first = 0; first < kEarly; first += kLoadsInFlight) {
-        Vec group[kLoadsInFlight];
+  SYMHEAP_DEVICE Terms fetch(u32 i) const {
+    Terms terms;
 #pragma unroll
-        for (u32 k = 0; k < kLoadsInFlight; ++k) group[k] = load(first + k, i);
-#pragma unroll
-        for (u32 k = 0; k < kLoadsInFlight; ++k) fetched.early.add(group[k]);
-      }
-    }
-#pragma unroll
-    for (u32 k = 0; k < kHeld; ++k) fetched.held[k] = load(kEarly + k, i);
-    return fetched;
+    for (u32 k = 0; k < kTerms; ++k) terms.term[k] = load(k, i);
+    return terms;
   }
 
-  SYMHEAP_DEVICE Vec finish(const Fetched& fetched) const {
-    Sum<T> sum = kEarly > 0 ? fetched.early : Sum<T>::of(fetched.held[0]);
+  SYMHEAP_DEVICE Vec finish(const Terms& terms) const {
+    Sum<T> sum = Sum<T>::of(terms.term[0]);
 #pragma unroll
-    for (u32 k = kEarly > 0 ? 0 : 1; k < kHeld; ++k) sum.add(fetched.held[k]);
+    for (u32 k = 1; k < kTerms; ++k) sum.add(terms.term[k]);
     return sum.rounded();
   }
 };
 
+// The same for more terms than fit in registers: they are added while fetching, a group at a time.
 template <class T, u32 kTerms, class Load>
-SYMHEAP_DEVICE Summed<T, kTerms, Load> summed(Load load) {
-  return {load};
+struct SummedInGroups {
+  static constexpr u32 kBatch = 1;
+
+  Load load;
+
+  SYMHEAP_DEVICE Vec fetch(u32 i) const {
+    Sum<T> sum = Sum<T>::negative_zero();
+#pragma unroll 1
+    for (u32 first = 0; first < kTerms; first += kLoadsInFlight) {
+      const u32 size = kTerms % kLoadsInFlight == 0 ? kLoadsInFlight : kTerms - first;
+      Vec group[kLoadsInFlight] = {};
+#pragma unroll
+      for (u32 k = 0; k < kLoadsInFlight; ++k) {
+        if (k < size) group[k] = load(first + k, i);
+      }
+#pragma unroll
+      for (u32 k = 0; k < kLoadsInFlight; ++k) {
+        if (k < size) sum.add(group[k]);
+      }
+    }
+    return sum.rounded();
+  }
+
+  SYMHEAP_DEVICE Vec finish(const Vec& sum) const { return sum; }
+};
+
+template <class T, u32 kTerms, class Load>
+SYMHEAP_DEVICE auto summed(Load load) {
+  if constexpr (kTerms <= kLoadsInFlight) {
+    return Summed<T, kTerms, Load>{load};
+  } else {
+    return SummedInGroups<T, kTerms, Load>{load};
+  }
 }
 
 }  // namespace symheap

@@ -1,0 +1,105 @@
+//! Compiles the kernels with NVRTC and reads their machine code. No GPU is needed.
+
+use std::{process::Command, sync::LazyLock};
+
+use symheap_kernels::{Cache, Dtype, Fabric, KernelSpec, Nvrtc, Protocol, locate};
+
+struct MachineCode {
+    name: String,
+    opcodes: Vec<String>,
+    resources: String,
+}
+
+impl MachineCode {
+    fn of(spec: KernelSpec, sm: u32) -> Self {
+        static COMPILERS: LazyLock<[(u32, Nvrtc); 3]> =
+            LazyLock::new(|| [80, 90, 100].map(|sm| (sm, can_run(Nvrtc::new(sm)))));
+        let (_, compiler) = COMPILERS.iter().find(|(own, _)| *own == sm).unwrap();
+        let compiled = Cache::from_environment().get(compiler, &spec.program());
+        let compiled = compiled.unwrap_or_else(|error| panic!("{error}"));
+        let cubin = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&cubin, compiled.image).unwrap();
+
+        let tool = can_run(locate::CUOBJDUMP.find());
+        let output = (Command::new(&tool).env("NVDISASM_PATH", tool.parent().unwrap()))
+            .args(["--dump-sass", "--dump-resource-usage"])
+            .arg(cubin.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let text = String::from_utf8(output.stdout).unwrap();
+        let opcode = |line: &str| {
+            let (_, instruction) = line.split_once(';')?.0.split_once("*/")?;
+            instruction.split_whitespace().find(|word| !word.starts_with('@')).map(String::from)
+        };
+        Self {
+            name: format!("{} on sm_{sm}", spec.name()),
+            opcodes: text.lines().filter_map(opcode).collect(),
+            resources: text.lines().find(|line| line.contains("STACK:")).unwrap().into(),
+        }
+    }
+
+    /// The instructions called `name` that have all of `modifiers`.
+    fn count(&self, name: &str, modifiers: &[&str]) -> usize {
+        let matches = |opcode: &&String| {
+            let parts: Vec<_> = opcode.split('.').collect();
+            parts[0] == name && modifiers.iter().all(|modifier| parts.contains(modifier))
+        };
+        self.opcodes.iter().filter(matches).count()
+    }
+
+    fn assert_lean(&self) {
+        let Self { name, resources, .. } = self;
+        assert!(resources.contains("STACK:0 "), "{name} uses a stack: {resources}");
+        assert_eq!(self.count("STL", &[]) + self.count("LDL", &[]), 0, "{name} spills");
+        assert!(self.count("STG", &["128"]) > 0, "{name} has no 16-byte store");
+    }
+}
+
+fn can_run<T, E: std::fmt::Display>(found: Result<T, E>) -> T {
+    found.unwrap_or_else(|missing| panic!("this test cannot run: {missing}"))
+}
+
+/// Every protocol and placement, with the types and world sizes taken in turn.
+fn specs(fabric: Fabric, turn: usize) -> impl Iterator<Item = KernelSpec> {
+    let shapes =
+        [Protocol::OneShot, Protocol::TwoShot].into_iter().flat_map(|p| [(p, false), (p, true)]);
+    shapes.zip(turn..).map(move |((protocol, staged), turn)| KernelSpec {
+        protocol,
+        fabric,
+        staged,
+        dtype: Dtype::ALL[turn % Dtype::ALL.len()],
+        ranks: [8, 2, 16, 3, 72][turn % 5],
+    })
+}
+
+#[test]
+fn peer_pointer_kernels_keep_16_byte_loads_in_flight_and_never_spill() {
+    for (turn, sm) in [80, 90, 90, 90, 100].into_iter().enumerate() {
+        for spec in specs(Fabric::Unicast, turn).chain(specs(Fabric::Emulated, turn + 1)) {
+            let code = MachineCode::of(spec, sm);
+            code.assert_lean();
+            assert!(code.count("LDG", &["128"]) >= 6, "{} has too few 16-byte loads", code.name);
+            assert_eq!(code.count("LDGMC", &[]), 0, "{} must not use the switch", code.name);
+        }
+    }
+}
+
+#[test]
+fn hardware_multicast_kernels_load_reduce_through_the_switch() {
+    for (sm, turn) in [90, 100].into_iter().flat_map(|sm| (0..3).map(move |turn| (sm, turn))) {
+        for spec in specs(Fabric::Hardware, turn) {
+            let code = MachineCode::of(spec, sm);
+            code.assert_lean();
+            // 16 bytes at a time, accumulated in f32.
+            let wide_add = if sm == 90 { "F32ADD" } else { "HPADD" };
+            let form: &[&str] = match spec.dtype {
+                Dtype::Bf16 => &[wide_add, "BF16x8"],
+                Dtype::Fp16 => &[wide_add, "F16x8"],
+                _ => &["ADD", "F32x4"],
+            };
+            let all: Vec<_> = code.opcodes.iter().filter(|op| op.starts_with("LDGMC")).collect();
+            assert!(code.count("LDGMC", form) >= 4, "{} has {all:?}", code.name);
+        }
+    }
+}

@@ -1,0 +1,117 @@
+use std::{thread, time::Duration};
+
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use symheap::{
+    AllReduce, Backend, Communicator, DeviceSlice, Element, Group, Method, Runtime, RuntimeBuilder,
+    Stream, ThreadBootstrap,
+};
+
+pub const SHORT_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub fn simulator() -> RuntimeBuilder {
+    Runtime::builder().backend(Backend::Sim).heap_bytes(32 << 20)
+}
+
+/// Runs `body` once for each rank, and returns the results in rank order.
+pub fn on_threads<T: Send>(
+    ranks: usize,
+    body: impl Fn(usize, ThreadBootstrap) -> T + Sync,
+) -> Vec<T> {
+    thread::scope(|scope| {
+        let body = &body;
+        let ranks = ThreadBootstrap::world(ranks).into_iter().enumerate();
+        let threads: Vec<_> =
+            ranks.map(|(rank, own)| scope.spawn(move || body(rank, own))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+pub struct Rank {
+    pub number: usize,
+    pub runtime: Runtime,
+    pub world: Group,
+    pub communicator: Communicator,
+    pub stream: Stream,
+}
+
+pub fn job<T: Send>(
+    ranks: usize,
+    builder: RuntimeBuilder,
+    body: impl Fn(&Rank) -> T + Sync,
+) -> Vec<T> {
+    on_threads(ranks, |number, bootstrap| {
+        let runtime = builder.clone().init(bootstrap).unwrap();
+        let (world, stream) = (runtime.world(), runtime.stream().unwrap());
+        let communicator = world.communicator().create().unwrap();
+        let rank = Rank { number, runtime, world, communicator, stream };
+        let result = body(&rank);
+        rank.runtime.destroy().unwrap();
+        result
+    })
+}
+
+/// Whole numbers, so that every method must sum them exactly.
+pub fn integers(seed: usize, rank: usize, count: usize) -> Vec<f32> {
+    let mut random = ChaCha8Rng::seed_from_u64((seed * 1000 + rank) as u64);
+    (0..count).map(|_| random.random_range(-1000..=1000) as f32).collect()
+}
+
+pub fn sum_of_integers(seed: usize, ranks: usize, count: usize) -> Vec<f32> {
+    let add = |sum: Vec<f32>, terms: Vec<f32>| sum.iter().zip(terms).map(|(a, b)| a + b).collect();
+    (0..ranks).map(|rank| integers(seed, rank, count)).reduce(add).unwrap()
+}
+
+impl Rank {
+    /// Sums `values` from `input` into `output`, and returns the result.
+    pub fn sum<T: Element>(
+        &self,
+        method: Method,
+        values: &[T],
+        input: DeviceSlice<T>,
+        output: DeviceSlice<T>,
+    ) -> Vec<T> {
+        self.stream.upload(input, values).unwrap();
+        self.communicator
+            .all_reduce(&AllReduce::new(input, output).method(method), &self.stream)
+            .unwrap();
+        self.communicator.synchronize(&self.stream).unwrap();
+        self.stream.download(output).unwrap()
+    }
+
+    /// Checks every method at each of `counts`: on both kinds of memory, aligned and not, in place
+    /// and not, and with the elements around the output watched.
+    pub fn check_all_methods(&self, counts: &[usize]) {
+        const MARGIN: usize = 4;
+        let room = (counts.iter().max().unwrap() + 3 * MARGIN).next_multiple_of(MARGIN);
+        let symmetric = self.world.alloc::<f32>(2 * room).unwrap();
+        let ordinary = self.runtime.alloc::<f32>(2 * room).unwrap();
+        let placements = [
+            (symmetric.as_slice(), 0, false),
+            (symmetric.as_slice(), 0, true),
+            (symmetric.as_slice(), 1, false),
+            (ordinary.as_slice(), self.number % MARGIN, true),
+            (ordinary.as_slice(), (self.number + 1) % MARGIN, false),
+        ];
+        let cases = Method::all()
+            .flat_map(|m| counts.iter().flat_map(move |&n| placements.map(|p| (m, n, p))));
+        for (seed, (method, count, (pool, skew, in_place))) in cases.enumerate() {
+            let guarded = pool.slice(skew..skew + count + 2 * MARGIN).unwrap();
+            let output = guarded.slice(MARGIN..MARGIN + count).unwrap();
+            let input = if in_place {
+                output
+            } else {
+                pool.slice(room + skew..room + skew + count).unwrap()
+            };
+            self.stream.fill(guarded, 0).unwrap();
+            self.sum(method, &integers(seed, self.number, count), input, output);
+            let sums = sum_of_integers(seed, self.world.size(), count);
+            let expected = [&[0.0; MARGIN][..], &sums, &[0.0; MARGIN]].concat();
+            let found = self.stream.download(guarded).unwrap();
+            assert!(
+                found == expected,
+                "{method}, {count} elements, skew {skew}, in place {in_place}"
+            );
+        }
+    }
+}

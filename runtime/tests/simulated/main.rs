@@ -1,0 +1,8 @@
+//! The runtime on the simulator, with all ranks as threads of this process.
+
+mod arithmetic;
+mod failures;
+mod harness;
+mod kernels;
+mod setup;
+mod streams;

@@ -1,0 +1,65 @@
+//! The life of one rank: parse, run the command, report once, leave with the right exit code.
+
+use crate::{
+    apply, bench, check,
+    cli::{Cli, Command},
+    console::Console,
+    failure::{Failure, Outcome, Status, USAGE_EXIT_CODE},
+    info,
+    job::Job,
+    session::Session,
+};
+
+pub fn run() -> u8 {
+    let job = match Job::join() {
+        Ok(job) => job,
+        Err(error) => {
+            Console::new(true).error(&error);
+            return Status::SetupFailed.exit_code();
+        }
+    };
+    let cli = match Cli::from_words(std::env::args_os()) {
+        Ok(cli) => cli,
+        Err(message) => {
+            if job.rank() == 0 {
+                let _ = message.print();
+            }
+            job.leave();
+            return if message.use_stderr() { USAGE_EXIT_CODE } else { 0 };
+        }
+    };
+    let mut session = Session::new(&job, &cli);
+    let outcome = session.write_report().and_then(|()| dispatch(&cli.command, &mut session));
+    match outcome.and_then(|()| session.pass()) {
+        Ok(()) => {
+            job.leave();
+            0
+        }
+        Err(failure) => fail(&job, session, failure),
+    }
+}
+
+fn dispatch(command: &Command, session: &mut Session) -> Outcome {
+    match command {
+        Command::Check(args) => check::run(args, session),
+        Command::Bench(args) => bench::run(args, session),
+        Command::Apply(args) => apply::run(args, session),
+        Command::Info => info::run(session),
+    }
+}
+
+/// The lowest rank that has failed reports. Unless all have, the job is then ended by force.
+fn fail(job: &Job, mut session: Session, failure: Failure) -> u8 {
+    let present = job.roll_call();
+    let absent: Vec<usize> = (0..job.size()).filter(|rank| !present.contains(rank)).collect();
+    let (code, reports) = (failure.exit_code(), present.first() == Some(&job.rank()));
+    if reports {
+        session.fail(failure, &absent);
+    }
+    if !absent.is_empty() {
+        job.abort(code, reports);
+    }
+    let _ = session.stop_runtime();
+    job.leave();
+    code
+}

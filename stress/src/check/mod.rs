@@ -1,0 +1,158 @@
+//! `stress check`: all-reduce under random sizes and stragglers.
+
+mod batch;
+mod faults;
+mod pools;
+mod schedule;
+
+use std::time::Duration;
+
+pub use batch::data_key;
+use batch::{REPLAYS, Runner};
+use clap::{Args, value_parser};
+use faults::Fault;
+use pools::Pools;
+use schedule::{Case, Schedule};
+use symheap::Backend;
+
+use crate::{
+    cli::values::{self, show_size},
+    failure::{Failure, Outcome},
+    oracle::device::{Data, Oracle},
+    session::Session,
+};
+
+/// A planted fault's call gets at least this many elements, so that the fault must show.
+const VICTIM_COUNT: usize = 64;
+
+#[derive(Debug, Args)]
+pub struct CheckArgs {
+    /// Rounds
+    #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=1_000_000_000), value_name = "N")]
+    iters: u64,
+    /// Calls checked one by one in each round, for each method and type
+    #[arg(long, default_value_t = 25, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
+    verify_shapes: u32,
+    /// Calls queued on a held stream in each round, then run back to back and checked
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
+    verify_hang: u32,
+    /// The largest message, up to 16 GiB [default: 4MiB; 256KiB on sim]
+    #[arg(long, value_parser = values::size, value_name = "SIZE")]
+    max_nbytes: Option<usize>,
+    /// Element counts are multiples of N x world size
+    #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    alignment: Option<u32>,
+    /// Each queued call delays a random rank, before the launch or between two phases
+    #[arg(long)]
+    simulate_straggler: bool,
+    /// The longest such delay
+    #[arg(long, default_value = "10", value_parser = values::milliseconds, value_name = "MS")]
+    straggler_max_ms: Duration,
+    /// Capture calls in graphs, and replay them on changing inputs
+    #[arg(long)]
+    graph: bool,
+    /// Start the protocol counters at N
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    start_epoch: u64,
+    /// Plant a fault: stall, corrupt, drop_rank, swap_shards or stale. Calls count from 0
+    #[arg(long, value_name = "KIND:rank=R,call=N")]
+    inject: Option<Fault>,
+    /// Rank r's input is the constant (r + 1) / 10
+    #[arg(long)]
+    debug: bool,
+    /// Accepted; this command always stresses
+    #[arg(long)]
+    stress: bool,
+}
+
+pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
+    let default_bytes = if session.backend == Backend::Sim { 256 << 10 } else { 4 << 20 };
+    let mut schedule = Schedule {
+        seed: session.common.seed,
+        ranks: session.job.size(),
+        methods: Vec::new(),
+        dtypes: session.common.dtypes(),
+        max_bytes: args.max_nbytes.unwrap_or(default_bytes),
+        granule: args.alignment.map(|n| n as usize * session.job.size()),
+        max_delay: args.simulate_straggler.then_some(args.straggler_max_ms),
+        constant_data: args.debug,
+    };
+    args.validate(&schedule, session.common.timeout).map_err(Failure::Usage)?;
+
+    let pool_bytes = Pools::bytes_for(schedule.max_bytes);
+    let rank = session.start(pool_bytes, args.start_epoch)?;
+    schedule.methods = session.prepare_methods(&rank.communicator, &schedule.dtypes)?;
+    let replays = if args.graph { REPLAYS } else { 1 };
+    let total = args.iters
+        * replays
+        * u64::from(args.verify_shapes + args.verify_hang)
+        * (schedule.methods.len() * schedule.dtypes.len()) as u64;
+    if let Some(Fault { call, .. }) = args.inject.filter(|fault| fault.call >= total) {
+        let last = total - 1;
+        return Err(Failure::Usage(format!("--inject names call {call}, but the last is {last}")));
+    }
+
+    let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
+    let mut runner = Runner { oracle, pools, graphs: args.graph, fault: args.inject, next_call: 0 };
+    let mut progress = session.console.progress(total, "calls");
+    for round in 0..args.iters {
+        for (each, queued) in [(args.verify_shapes, false), (args.verify_hang, true)] {
+            let mut cases = schedule.draw(round, each as usize, queued);
+            if args
+                .inject
+                .is_some_and(|fault| fault.call < runner.next_call + replays * cases.len() as u64)
+            {
+                cases.iter_mut().for_each(|case| expose_faults(case, &schedule));
+            }
+            let mut rest = &cases[..];
+            while !rest.is_empty() {
+                let done = runner.run(session, if queued { rest } else { &rest[..1] }, queued)?;
+                progress.advance(replays * done as u64);
+                rest = &rest[done..];
+            }
+        }
+        session.write_report()?;
+    }
+    Ok(())
+}
+
+/// An empty message, or one of NaNs, could hide a planted fault.
+fn expose_faults(case: &mut Case, schedule: &Schedule) {
+    let fewest = VICTIM_COUNT.next_multiple_of(schedule.granule.unwrap_or(1));
+    (case.count, case.data) = (case.count.max(fewest), Data::Random);
+}
+
+impl CheckArgs {
+    fn validate(&self, schedule: &Schedule, timeout: Duration) -> Result<(), String> {
+        if self.verify_shapes == 0 && self.verify_hang == 0 {
+            return Err(
+                "--verify-shapes and --verify-hang are both 0, so nothing would be checked".into(),
+            );
+        }
+        let room =
+            schedule.dtypes.iter().map(|&dtype| schedule.largest_count(dtype)).min().unwrap_or(0);
+        let max_bytes = show_size(schedule.max_bytes);
+        if let Some(granule) = schedule.granule.filter(|_| room == 0) {
+            return Err(format!(
+                "--alignment needs {granule} elements, more than --max-nbytes {max_bytes} holds"
+            ));
+        }
+        if schedule.max_delay.is_some_and(|delay| delay >= timeout) {
+            return Err(
+                "--straggler-max-ms is not below --timeout, so a straggler would be a hang".into(),
+            );
+        }
+        match self.inject {
+            Some(Fault { rank, .. }) if rank >= schedule.ranks => {
+                Err(format!("--inject names rank {rank}, but the last is {}", schedule.ranks - 1))
+            }
+            Some(Fault { kind: faults::Kind::Stall, .. }) if schedule.ranks == 1 => {
+                Err("--inject stall needs a second rank, to notice it".into())
+            }
+            Some(_) if room < VICTIM_COUNT => Err(format!(
+                "--inject needs {VICTIM_COUNT} elements, more than --max-nbytes {max_bytes} holds"
+            )),
+            _ => Ok(()),
+        }
+    }
+}

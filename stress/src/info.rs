@@ -1,0 +1,54 @@
+//! `stress info`: libraries, topology and capabilities.
+
+use symheap::Method;
+
+use crate::{cli::values::show_size, failure::Outcome, session::Session};
+
+pub fn run(session: &mut Session) -> Outcome {
+    let rank = session.start(0, 0)?;
+    let (console, communicator) = (session.console, &rank.communicator);
+    let world = communicator.group();
+    let texts = |cells: &[&str]| cells.iter().map(ToString::to_string).collect::<Vec<_>>();
+
+    let workspace = world.communicator().workspace_bytes()?;
+    let settings = [
+        ("back end".into(), session.backend.to_string()),
+        ("multicast".into(), world.multicast().to_string()),
+        ("workspace".into(), format!("{} a rank", show_size(workspace))),
+        ("largest grid".into(), format!("{} blocks", communicator.max_blocks())),
+    ];
+    console.say("");
+    for (name, value) in rank.runtime.versions().into_iter().chain(settings) {
+        console.say(format_args!(" {name:<14}{value}"));
+    }
+
+    console.say("");
+    let ranks = rank.runtime.topology().ranks().iter().enumerate().map(|(number, rank)| {
+        let device = &rank.device;
+        vec![
+            number.to_string(),
+            rank.host.clone(),
+            rank.domain.to_string(),
+            format!(
+                "{}: {}, sm_{}, {} SMs",
+                device.ordinal, device.name, device.sm, device.multiprocessors
+            ),
+        ]
+    });
+    console.table(texts(&["rank", "host", "domain", "device"]), ranks.collect(), usize::MAX);
+
+    console.say("");
+    let methods = Method::all().map(|method| {
+        let runs = match communicator.why_unsupported(method) {
+            Some(reason) => {
+                session.report.methods_unsupported.insert(method, reason.clone());
+                format!("no: {reason}")
+            }
+            None if method.uses_multicast() => format!("yes, multicast {}", world.multicast()),
+            None => "yes".into(),
+        };
+        texts(&[method.name(), if method.is_ordered() { "ordered" } else { "bounded" }, &runs])
+    });
+    console.table(texts(&["method", "sum", "runs here"]), methods.collect(), usize::MAX);
+    Ok(())
+}

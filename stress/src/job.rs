@@ -1,0 +1,78 @@
+//! The ranks that the launcher started.
+
+use std::{
+    env, thread,
+    time::{Duration, Instant},
+};
+
+use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap};
+
+/// Set by Open MPI, by MPICH and its kin, and by Slurm's PMI plug-ins.
+const LAUNCHER_VARIABLES: &[&str] = &["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"];
+/// The runtime takes channels from the bottom.
+const ROLL_CALL_CHANNEL: u16 = 32_767;
+const ROLL_CALL_TIME: Duration = Duration::from_millis(1500);
+const REPORTER_GRACE: Duration = Duration::from_secs(5);
+
+/// Without a launcher MPI is left alone, which saves its daemon.
+#[derive(Clone)]
+pub struct Job(Option<MpiBootstrap>);
+
+pub fn is_launched() -> bool {
+    LAUNCHER_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+}
+
+impl Job {
+    pub fn join() -> symheap::Result<Self> {
+        is_launched().then(MpiBootstrap::new).transpose().map(Self)
+    }
+
+    pub fn rank(&self) -> usize {
+        self.0.as_ref().map_or(0, Bootstrap::rank)
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.as_ref().map_or(1, Bootstrap::world_size)
+    }
+
+    pub fn start(&self, builder: RuntimeBuilder) -> symheap::Result<Runtime> {
+        match &self.0 {
+            Some(mpi) => builder.init(mpi.clone()),
+            None => builder.init(ThreadBootstrap::alone()),
+        }
+    }
+
+    /// The ranks that call this at about the same time, ascending.
+    pub fn roll_call(&self) -> Vec<usize> {
+        let Some(mpi) = &self.0 else { return vec![0] };
+        let mut absent: Vec<usize> = (0..self.size()).filter(|&rank| rank != self.rank()).collect();
+        for &rank in &absent {
+            let _ = mpi.send(rank, ROLL_CALL_CHANNEL, &[1]);
+        }
+        let start = Instant::now();
+        while !absent.is_empty() && start.elapsed() < ROLL_CALL_TIME {
+            thread::sleep(Duration::from_millis(2));
+            let _ = mpi.try_flush();
+            absent.retain(|&rank| !matches!(mpi.try_receive(rank, ROLL_CALL_CHANNEL), Ok(Some(_))));
+        }
+        (0..self.size()).filter(|rank| !absent.contains(rank)).collect()
+    }
+
+    /// Waits for all ranks.
+    pub fn leave(&self) {
+        if let Some(mpi) = &self.0 {
+            mpi.clone().finalize();
+        }
+    }
+
+    /// Ends all ranks. Those that do not report first give the one that does time to finish.
+    pub fn abort(&self, code: u8, has_reported: bool) -> ! {
+        if !has_reported {
+            thread::sleep(REPORTER_GRACE);
+        }
+        match &self.0 {
+            Some(mpi) => mpi.abort(code.into()),
+            None => std::process::exit(code.into()),
+        }
+    }
+}

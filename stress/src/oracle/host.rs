@@ -1,0 +1,117 @@
+//! The reference sum on the host, by the `half` crate's conversions.
+
+use approx::abs_diff_eq;
+use half::{bf16, f16};
+use symheap::Dtype;
+
+use super::{Tolerance, roundoff};
+
+/// The inputs of all ranks, as little-endian bytes.
+pub struct Inputs<'a> {
+    pub dtype: Dtype,
+    pub ranks: Vec<&'a [u8]>,
+}
+
+impl Inputs<'_> {
+    pub fn count(&self) -> usize {
+        self.ranks.first().map_or(0, |bytes| bytes.len() / self.dtype.size())
+    }
+
+    fn terms(&self, index: usize) -> impl Iterator<Item = f32> {
+        self.ranks.iter().map(move |bytes| decode(self.dtype, bits_at(self.dtype, bytes, index)))
+    }
+
+    /// What an ordered method gives at `index`.
+    pub fn ordered_sum(&self, index: usize) -> u32 {
+        encode(self.dtype, self.terms(index).reduce(|sum, term| sum + term).unwrap_or(0.0))
+    }
+
+    /// The same for all indices, as bytes.
+    pub fn ordered_sums(&self) -> Vec<u8> {
+        let bytes =
+            |index| self.ordered_sum(index).to_le_bytes().into_iter().take(self.dtype.size());
+        (0..self.count()).flat_map(bytes).collect()
+    }
+
+    /// The indices at which `output` is wrong.
+    pub fn wrong_in(&self, output: &[u8], tolerance: Tolerance) -> impl Iterator<Item = usize> {
+        (0..self.count()).filter(move |&index| {
+            !self.accepts(index, bits_at(self.dtype, output, index), tolerance)
+        })
+    }
+
+    fn accepts(&self, index: usize, bits: u32, tolerance: Tolerance) -> bool {
+        let Tolerance::Bounded { slack } = tolerance else {
+            return bits == self.ordered_sum(index);
+        };
+        let found = f64::from(decode(self.dtype, bits));
+        let sum: f64 = self.terms(index).map(f64::from).sum();
+        let finite = self.terms(index).filter(|term| term.is_finite());
+        let magnitudes: f64 = finite.map(|term| f64::from(term.abs())).sum();
+        // Whether a partial sum overflows depends on the order of the additions.
+        let may_overflow =
+            !decode(self.dtype, encode(self.dtype, (magnitudes * (1.0 + slack)) as f32))
+                .is_finite();
+        if !found.is_finite() || !sum.is_finite() {
+            let same = found == sum || (found.is_nan() && sum.is_nan());
+            return same || (may_overflow && !found.is_finite());
+        }
+        let smallest = f64::from(decode(self.dtype, 1));
+        let bound = sum.abs() * roundoff(self.dtype) + magnitudes * slack + smallest;
+        abs_diff_eq!(found, sum, epsilon = bound)
+    }
+}
+
+pub fn bits_at(dtype: Dtype, bytes: &[u8], index: usize) -> u32 {
+    let mut word = [0; 4];
+    word[..dtype.size()].copy_from_slice(&bytes[index * dtype.size()..][..dtype.size()]);
+    u32::from_le_bytes(word)
+}
+
+pub fn decode(dtype: Dtype, bits: u32) -> f32 {
+    match dtype {
+        Dtype::Bf16 => bf16::from_bits(bits as u16).to_f32(),
+        Dtype::Fp16 => f16::from_bits(bits as u16).to_f32(),
+        _ => f32::from_bits(bits),
+    }
+}
+
+/// Every NaN becomes the canonical one: all bits set but the sign.
+fn encode(dtype: Dtype, value: f32) -> u32 {
+    match dtype {
+        _ if value.is_nan() => (1 << (8 * dtype.size() - 1)) - 1,
+        Dtype::Bf16 => bf16::from_f32(value).to_bits().into(),
+        Dtype::Fp16 => f16::from_f32(value).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_column<R>(terms: &[f32], check: impl FnOnce(&Inputs) -> R) -> R {
+        let bytes: Vec<_> = terms.iter().map(|&term| bf16::from_f32(term).to_le_bytes()).collect();
+        check(&Inputs { dtype: Dtype::Bf16, ranks: bytes.iter().map(|b| &b[..]).collect() })
+    }
+
+    #[test]
+    fn ordered_sums_accumulate_in_f32_and_keep_signed_zeros() {
+        let sum = |terms: &[f32]| with_column(terms, |inputs| inputs.ordered_sum(0));
+        assert_eq!(decode(Dtype::Bf16, sum(&[256.0, 1.0, 1.0, 1.0, 1.0])), 260.0);
+        assert_eq!(sum(&[-0.0, -0.0]), 0x8000);
+        assert_eq!(sum(&[1.0, -1.0]), 0);
+        assert_eq!(sum(&[f32::INFINITY, f32::NEG_INFINITY]), 0x7fff);
+    }
+
+    #[test]
+    fn the_bound_allows_either_rounding_of_a_tie_and_no_more() {
+        let accepts = |found: f32| {
+            let (bits, tolerance) =
+                (encode(Dtype::Bf16, found), Tolerance::bounded(Dtype::Bf16, 2, 0));
+            with_column(&[256.0, 1.0], |inputs| inputs.accepts(0, bits, tolerance))
+        };
+        assert!(accepts(256.0) && accepts(258.0));
+        assert!(![255.0, 260.0, f32::NAN, f32::INFINITY].into_iter().any(accepts));
+    }
+}

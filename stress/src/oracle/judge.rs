@@ -1,0 +1,166 @@
+//! From all ranks' findings to a verdict that names the wrong ones.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use symheap::Method;
+
+use super::{
+    device::{Finding, Oracle, Trial},
+    host::{self, Inputs},
+};
+use crate::{
+    failure::{Failure, Outcome, Verdict, evidence},
+    session::Session,
+    tensor_file,
+};
+
+/// Of a larger message, only this much around the first wrong element is saved, over all ranks.
+const SAVED_BYTES: usize = 256 << 20;
+
+/// The ranks at fault in one call.
+fn culprits(findings: &[Finding]) -> Vec<usize> {
+    let ranks_where = |is_bad: &dyn Fn(&Finding) -> bool| -> Vec<usize> {
+        (0..findings.len()).filter(|&rank| is_bad(&findings[rank])).collect()
+    };
+    let wrong = ranks_where(&|finding| finding.wrong > 0 || finding.trampled > 0);
+    if !wrong.is_empty() {
+        return wrong;
+    }
+    // All are within the bound, but they must also agree. In a tie, all are suspect.
+    let votes = |own: &Finding| findings.iter().filter(|other| other.digest == own.digest).count();
+    ranks_where(&|finding| 2 * votes(finding) <= findings.len())
+}
+
+/// Verifies `trials` on all ranks. They were calls `first_call` and up, by `methods`. Collective.
+pub fn judge(
+    oracle: &Oracle,
+    session: &mut Session,
+    trials: &[Trial],
+    methods: &[Method],
+    first_call: u64,
+) -> Outcome {
+    let communicator = &oracle.rank.communicator;
+    communicator.synchronize(&oracle.rank.stream)?;
+    let by_rank = communicator.group().host_all_gather(oracle.verify(trials)?)?;
+    for (at, trial) in trials.iter().enumerate() {
+        let findings: Vec<Finding> = by_rank.iter().map(|findings| findings[at]).collect();
+        let culprits = culprits(&findings);
+        if let Some(&first) = culprits.first() {
+            let wrong =
+                WrongCall { trial, method: methods[at], call: first_call + at as u64, culprits };
+            return Err(wrong.explain(oracle, session, findings[first])?);
+        }
+        session.report.calls_checked += 1;
+    }
+    Ok(())
+}
+
+struct WrongCall<'a> {
+    trial: &'a Trial<'a>,
+    method: Method,
+    call: u64,
+    culprits: Vec<usize>,
+}
+
+impl WrongCall<'_> {
+    /// `finding` is the first culprit's. Collective.
+    fn explain(self, oracle: &Oracle, session: &Session, finding: Finding) -> Outcome<Failure> {
+        let Self { trial, method, call, culprits } = self;
+        let (world, seed) = (oracle.rank.communicator.group(), session.common.seed);
+        let (dtype, count, rank) = (trial.input.dtype(), trial.input.count(), culprits[0]);
+        let mut facts = json!({
+            "rank": rank, "method": method, "dtype": dtype, "count": count, "seed": seed,
+            "wrong": finding.wrong, "trampled": finding.trampled,
+        });
+        let mut message = format!(
+            "call {call} ({method}, {count} x {dtype}, seed {seed}) is wrong on rank(s) {culprits:?}: "
+        );
+        let index = if finding.wrong > 0 { finding.first_wrong as usize } else { 0 };
+        if finding.wrong > 0 {
+            let element =
+                trial.output.as_bytes().slice(index * dtype.size()..)?.slice(..dtype.size())?;
+            let own = host::bits_at(dtype, &oracle.rank.stream.download(element)?, 0);
+            let actual = world.host_all_gather(own)?[rank];
+            let terms = oracle.inputs(trial, index..index + 1)?;
+            let expected =
+                Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() }.ordered_sum(0);
+            let show = |bits| format!("{} ({bits:#x})", host::decode(dtype, bits));
+            message += &format!(
+                "{} element(s) on rank {rank}; at index {index} expected {}, found {}",
+                finding.wrong,
+                show(expected),
+                show(actual)
+            );
+            (facts["index"], facts["expected"], facts["actual"]) =
+                (index.into(), expected.into(), actual.into());
+        } else if finding.trampled > 0 {
+            message += "its input or the guard bytes around its output were overwritten";
+        } else {
+            message += "the sums are within the bound, but ranks got different bits";
+        }
+
+        let saved = (world.rank() == 0).then(|| save_inputs(oracle, session, trial, index, call));
+        match saved {
+            Some(Ok(path)) => {
+                message += &format!("\nInputs for `stress apply`: {}", path.display());
+                facts["inputs"] = path.to_string_lossy().into();
+            }
+            Some(Err(cause)) => message += &format!("\nThe inputs were not saved: {cause}"),
+            None => {}
+        }
+        // The others wait for the file, so that all ranks fail together.
+        world.vote("save the inputs", Ok(()))?;
+        let verdict = Verdict {
+            kind: "wrong_output",
+            culprits,
+            call: Some(call),
+            message,
+            evidence: evidence(&facts),
+        };
+        Ok(Failure::WrongResult(Box::new(verdict)))
+    }
+}
+
+/// Beside the JSON report, or else in the working folder.
+fn save_inputs(
+    oracle: &Oracle,
+    session: &Session,
+    trial: &Trial,
+    index: usize,
+    call: u64,
+) -> Outcome<PathBuf> {
+    let dtype = trial.input.dtype();
+    let count = trial.input.count().min(SAVED_BYTES / session.job.size() / dtype.size());
+    let first = index.saturating_sub(count / 2).min(trial.input.count() - count);
+    let inputs = oracle.inputs(trial, first..first + count)?;
+    let report = session.common.json.as_deref().filter(|report| report.is_file());
+    let folder = report.and_then(Path::parent).unwrap_or(Path::new(""));
+    let path = folder.join(format!("stress-seed{}-call{call}.safetensors", session.common.seed));
+    tensor_file::write(&path, "input", dtype, &[inputs.len(), count], &inputs.concat())?;
+    Ok(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_digests(digests: &[u64]) -> Vec<Finding> {
+        digests.iter().map(|&digest| Finding { digest, ..bytemuck::Zeroable::zeroed() }).collect()
+    }
+
+    #[test]
+    fn ranks_within_the_bound_must_still_agree() {
+        assert_eq!(culprits(&with_digests(&[7])), [0; 0]);
+        assert_eq!(culprits(&with_digests(&[7, 7, 7])), [0; 0]);
+        assert_eq!(culprits(&with_digests(&[7, 8, 7])), [1]);
+        assert_eq!(culprits(&with_digests(&[7, 8])), [0, 1]);
+    }
+
+    #[test]
+    fn a_wrong_majority_does_not_outvote_the_oracle() {
+        let mut findings = with_digests(&[7, 7, 8]);
+        (findings[0].wrong, findings[1].trampled) = (1, 1);
+        assert_eq!(culprits(&findings), [0, 1]);
+    }
+}

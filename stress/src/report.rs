@@ -1,0 +1,102 @@
+//! The JSON report. Its keys are a promise: add to them, and never rename one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use symheap::{Backend, Dtype, Method, RankInfo};
+
+use crate::failure::{Status, Verdict};
+
+/// Reports get shared, so they hold only settings that bear on the result and keep no secrets.
+const REPORTED_VARIABLES: &[&str] = &[
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_VISIBLE_DEVICES",
+    "NCCL_MAX_CTAS",
+    "NVSHMEM_DISABLE_CUDA_VMM",
+    "NVSHMEM_DISABLE_NVLS",
+    "NVSHMEM_IB_ENABLE_IBGDA",
+    "NVSHMEM_REMOTE_TRANSPORT",
+];
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    schema: u32,
+    pub status: Status,
+    command: &'static str,
+    pub backend: Backend,
+    world_size: usize,
+    pub domains: usize,
+    pub shared_gpu: bool,
+    /// `hardware`, `emulated` or `unused`.
+    pub multicast: String,
+    pub methods_run: BTreeSet<Method>,
+    /// What `--method all` left out, and why.
+    pub methods_unsupported: BTreeMap<Method, String>,
+    pub calls_checked: u64,
+    seed: u64,
+    pub verdict: Option<Verdict>,
+    pub stragglers: Vec<Straggler>,
+    pub replay: Option<String>,
+    pub results: Vec<Row>,
+    pub versions: BTreeMap<String, String>,
+    pub ranks: Vec<RankInfo>,
+    environment: BTreeMap<&'static str, String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Straggler {
+    pub rank: usize,
+    pub lateness_us: f64,
+}
+
+/// One timed configuration. Bandwidths are in GB/s.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    pub op: &'static str,
+    pub method: String,
+    pub dtype: Dtype,
+    pub bytes: usize,
+    pub time_us: f64,
+    /// The slowest replay less the fastest.
+    pub spread_us: f64,
+    pub algbw: f64,
+    pub busbw: f64,
+    pub wrong: u64,
+    pub buffers: &'static str,
+    /// Whether `auto` chose the method.
+    pub auto: bool,
+}
+
+impl Report {
+    /// Until the run says otherwise, it counts as interrupted.
+    pub fn new(command: &'static str, backend: Backend, world_size: usize, seed: u64) -> Self {
+        let variable = |&name| Some((name, std::env::var(name).ok()?));
+        Self {
+            schema: 1,
+            status: Status::Interrupted,
+            command,
+            backend,
+            world_size,
+            domains: 0,
+            shared_gpu: false,
+            multicast: "unused".into(),
+            methods_run: BTreeSet::new(),
+            methods_unsupported: BTreeMap::new(),
+            calls_checked: 0,
+            seed,
+            verdict: None,
+            stragglers: Vec::new(),
+            replay: None,
+            results: Vec::new(),
+            versions: BTreeMap::new(),
+            ranks: Vec::new(),
+            environment: REPORTED_VARIABLES.iter().filter_map(variable).collect(),
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut json = serde_json::to_vec_pretty(self).expect("all keys are strings");
+        json.push(b'\n');
+        json
+    }
+}

@@ -1,0 +1,60 @@
+use std::{fs, path::Path};
+
+use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+
+use crate::harness::Folder;
+
+fn encode(name: &str, dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Vec<u8> {
+    safetensors::serialize([(name, TensorView::new(dtype, shape.into(), bytes).unwrap())], None)
+        .unwrap()
+}
+
+/// The shape and bytes of `output`.
+pub fn read(path: &Path) -> (Vec<usize>, Vec<u8>) {
+    let file = fs::read(path).unwrap();
+    let tensor = SafeTensors::deserialize(&file).unwrap().tensor("output").unwrap();
+    (tensor.shape().into(), tensor.data().into())
+}
+
+#[test]
+fn every_rank_gets_the_sum_in_the_inputs_shape() {
+    let folder = Folder::new();
+    let cases: [(&[usize], &[f32], &[f32]); 3] = [
+        (&[2, 1, 3], &[1.0, -0.0, 2.5, 10.0, -0.0, -4.0], &[11.0, -0.0, -1.5, 11.0, -0.0, -1.5]),
+        (&[2], &[1.0, 2.0], &[3.0, 3.0]),
+        (&[2, 0], &[], &[]),
+    ];
+    for (shape, input, sums) in cases {
+        fs::write(
+            folder.path("in"),
+            encode("input", Dtype::F32, shape, bytemuck::cast_slice(input)),
+        )
+        .unwrap();
+        folder.stress(2, "apply --input in --output out").ends(0, "pass");
+        assert_eq!(read(&folder.path("out")), (shape.into(), bytemuck::cast_slice(sums).into()));
+    }
+}
+
+#[test]
+fn a_bad_file_gets_one_message_and_leaves_no_output() {
+    let good = encode("input", Dtype::F32, &[2, 2], &[0; 16]);
+    for (contents, flags, cause) in [
+        (Vec::new(), "", "not a whole safetensors file"),
+        (b"rank,value\n0,1\n".into(), "", "not a whole safetensors file"),
+        (good[..good.len() - 1].into(), "", "not a whole safetensors file"),
+        (encode("x", Dtype::F32, &[2, 2], &[0; 16]), "", "no tensor called `input`"),
+        (encode("input", Dtype::I32, &[2, 2], &[0; 16]), "", "I32"),
+        (encode("input", Dtype::F32, &[4], &[0; 16]), "", "number of ranks, 2"),
+        (encode("input", Dtype::F32, &[], &[0; 4]), "", "number of ranks, 2"),
+        (good.clone(), "--input missing", "cannot read missing"),
+        (good.clone(), "--output no/folder/out", "cannot write no/folder/out"),
+        (good.clone(), "--output ./in", "would be lost"),
+        (good.clone(), "--method all", "one method"),
+    ] {
+        let folder = Folder::new();
+        fs::write(folder.path("in"), &contents).unwrap();
+        folder.stress(2, &format!("apply --input in --output out {flags}")).is_refused(cause);
+        assert_eq!(folder.files(), ["in", "report.json"]);
+        assert_eq!(fs::read(folder.path("in")).unwrap(), contents);
+    }
+}

@@ -1,0 +1,37 @@
+use approx::assert_relative_eq;
+
+use crate::harness::stress;
+
+#[test]
+fn rows_hold_checked_timings_and_the_bandwidths_that_follow_from_them() {
+    let run = stress(3, "bench --sizes 1K,8K --method one_shot,two_shot --compare copy --iters 4");
+    let report = run.ends(0, "pass");
+    assert!(run.stdout.contains("not GPU timings"), "{}", run.stdout);
+    assert_eq!(report["calls_checked"], 16);
+    let rows = report["results"].as_array().unwrap();
+    let keys: Vec<_> = rows
+        .iter()
+        .map(|row| format!("{} {}", row["method"].as_str().unwrap(), row["bytes"]))
+        .collect();
+    assert_eq!(
+        keys,
+        [
+            "one_shot 1024",
+            "two_shot 1024",
+            "copy 1024",
+            "one_shot 8192",
+            "two_shot 8192",
+            "copy 8192"
+        ]
+    );
+    for row in rows {
+        let number = |key: &str| row[key].as_f64().unwrap();
+        assert_relative_eq!(
+            number("algbw"),
+            number("bytes") / number("time_us") / 1e3,
+            max_relative = 1e-9
+        );
+        assert_relative_eq!(number("busbw"), number("algbw") * 4.0 / 3.0, max_relative = 1e-9);
+        assert_eq!((&row["op"], &row["wrong"]), (&"all_reduce".into(), &0.into()));
+    }
+}

@@ -1,0 +1,91 @@
+use serde_json::json;
+use symheap::Method;
+
+use crate::harness::{Folder, stress};
+
+const QUICK: &str = "--iters 1 --verify-shapes 5 --verify-hang 15 --straggler-max-ms 1";
+
+#[test]
+fn sixteen_ranks_pass_and_say_what_really_ran() {
+    let run = stress(16, &format!("--method two_shot_multimem --simulate-straggler {QUICK}"));
+    let report = run.ends(0, "pass");
+    assert!(run.stdout.starts_with("Simulating"), "{}", run.stdout);
+    assert!(run.stdout.contains("Multicast is emulated"));
+    assert_eq!(run.stdout.matches("PASS").count(), 1);
+    let expected = json!({
+        "schema": 1, "backend": "sim", "world_size": 16, "domains": 1, "multicast": "emulated",
+        "methods_run": ["two_shot_multimem"], "calls_checked": 20, "verdict": null,
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(&report[key], value, "{key}");
+    }
+}
+
+#[test]
+fn all_methods_and_types_pass_in_graphs_across_the_wrap() {
+    let flags = "--method all --dtype all --graph --simulate-straggler --max-nbytes 160K";
+    let run = stress(3, &format!("{flags} --start-epoch {} {QUICK}", u64::MAX - 100));
+    let report = run.ends(0, "pass");
+    assert_eq!(report["methods_run"], json!(Method::all().collect::<Vec<_>>()));
+    assert_eq!(report["calls_checked"], Method::all().count() * 3 * 20 * 3);
+}
+
+#[test]
+fn one_rank_needs_no_launcher_and_auto_names_real_methods() {
+    let run = stress(1, &format!("--debug --stress --alignment 8 {QUICK}"));
+    let report = run.ends(0, "pass");
+    assert_eq!(report["multicast"], "unused");
+    let methods = report["methods_run"].as_array().unwrap();
+    assert!(!methods.is_empty() && !methods.contains(&json!("auto")));
+}
+
+#[test]
+fn wrong_outputs_are_caught_by_exact_and_by_bounded_checks() {
+    for method in ["two_shot", "two_shot_multimem"] {
+        for (kind, call) in [("corrupt", 0), ("drop_rank", 3), ("swap_shards", 9), ("stale", 19)] {
+            let run =
+                stress(3, &format!("--method {method} --inject {kind}:rank=1,call={call} {QUICK}"));
+            let report = run.ends(1, "wrong_result");
+            let verdict = &report["verdict"];
+            assert_eq!(
+                (&verdict["kind"], &verdict["culprits"]),
+                (&json!("wrong_output"), &json!([1]))
+            );
+            assert_eq!((&verdict["call"], &report["calls_checked"]), (&json!(call), &json!(call)));
+            assert_ne!(verdict["evidence"]["expected"], verdict["evidence"]["actual"]);
+            assert_eq!(run.stderr.matches("seed 40").count(), 1, "{}", run.stderr);
+            assert!(report["replay"].as_str().unwrap().starts_with("mpirun -np 3 "));
+        }
+    }
+}
+
+#[test]
+fn a_failed_check_saves_inputs_that_apply_sums_to_the_expected_bits() {
+    let folder = Folder::new();
+    let run =
+        folder.stress(3, &format!("--method two_shot --inject corrupt:rank=2,call=1 {QUICK}"));
+    let evidence = &run.ends(1, "wrong_result")["verdict"]["evidence"];
+    let inputs = evidence["inputs"].as_str().unwrap();
+    folder
+        .stress(3, &format!("apply --method two_shot --input {inputs} --output out"))
+        .ends(0, "pass");
+    let (_, sums) = crate::apply::read(&folder.path("out"));
+    let at = 2 * evidence["index"].as_u64().unwrap() as usize;
+    assert_eq!(evidence["expected"], u16::from_le_bytes([sums[at], sums[at + 1]]));
+}
+
+#[test]
+fn a_rank_that_never_arrives_ends_the_job_with_exit_code_3() {
+    for (victim, call, checked) in [(2, 3, 3), (0, 11, 5)] {
+        let run =
+            stress(3, &format!("--timeout 2 --inject stall:rank={victim},call={call} {QUICK}"));
+        let report = run.ends(3, "hang");
+        assert_eq!(report["verdict"]["culprits"], json!([victim]));
+        assert_eq!(
+            (&report["verdict"]["call"], &report["calls_checked"]),
+            (&json!(call), &json!(checked))
+        );
+        assert!(!run.stdout.contains("PASS"));
+        assert_eq!(run.stderr.matches("FAIL").count(), 1, "{}", run.stderr);
+    }
+}

@@ -1,0 +1,7 @@
+//! The `stress` program as users run it: under mpirun, on the simulator.
+
+mod apply;
+mod bench;
+mod check;
+mod harness;
+mod usage;
