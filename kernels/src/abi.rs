@@ -17,20 +17,32 @@ pub const MAX_DOMAIN_RANKS: usize = 72;
 /// What `Status::call` holds when the wait was in a user's kernel.
 pub const USER_KERNEL_CALL: u64 = u64::MAX - 1;
 
+/// Every byte of an empty inbox: prims/inbox.cuh.
+pub const EMPTY_INBOX_BYTE: u8 = 0xff;
+
+/// The shared memory of all_reduce/one_shot_tma.cuh: barriers, then seven stages.
+pub const fn pipeline_bytes(threads: u32) -> u32 {
+    256 + 7 * threads * VECTOR_BYTES as u32
+}
+
 /// prims/call.cuh
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Entry,
     Exit,
+    Reduce,
+    Broadcast,
 }
 
 impl Phase {
-    pub const ALL: &[Self] = &[Self::Entry, Self::Exit];
+    pub const ALL: &[Self] = &[Self::Entry, Self::Exit, Self::Reduce, Self::Broadcast];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Entry => "entry",
             Self::Exit => "exit",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
         }
     }
 }
@@ -88,10 +100,12 @@ pub struct CallArgs {
     pub rounds: u32,
     pub span: u32,
     pub shard: u32,
+    pub scratch: u64,
     pub delay_phase: u32,
     pub delay_us: u32,
     pub flags: Area,
     pub staging: Area,
+    pub inbox: Area,
 }
 
 /// stream/hold.cuh

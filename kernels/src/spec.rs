@@ -7,17 +7,53 @@ use crate::{Dtype, Program, abi::MAX_THREADS};
 pub enum Protocol {
     /// Every rank reads and sums every input.
     OneShot,
+    /// The same, through shared memory by bulk async copies.
+    OneShotTma,
+    /// Every rank posts its input to every inbox.
+    OneShotLl,
     /// Each rank reduces a shard and writes it to every rank.
     TwoShot,
+    /// The same, with the shards pushed to their owners.
+    TwoShotPush,
+    /// The same, through inboxes.
+    TwoShotLl,
+    /// Up and down two binary trees.
+    DoubleTree,
 }
 
 impl Protocol {
+    /// Every protocol.
+    pub const ALL: &[Self] = &[
+        Self::OneShot,
+        Self::OneShotTma,
+        Self::OneShotLl,
+        Self::TwoShot,
+        Self::TwoShotPush,
+        Self::TwoShotLl,
+        Self::DoubleTree,
+    ];
+
     /// The name of its file and of its function.
     const fn name(self) -> &'static str {
         match self {
             Self::OneShot => "one_shot",
+            Self::OneShotTma => "one_shot_tma",
+            Self::OneShotLl => "one_shot_ll",
             Self::TwoShot => "two_shot",
+            Self::TwoShotPush => "two_shot_push",
+            Self::TwoShotLl => "two_shot_ll",
+            Self::DoubleTree => "double_tree",
         }
+    }
+
+    /// Whether peers can work on the caller's buffers. If not, they touch only the workspace.
+    pub const fn has_direct_form(self) -> bool {
+        !matches!(self, Self::OneShotLl | Self::TwoShotLl | Self::DoubleTree)
+    }
+
+    /// The oldest architecture that runs it.
+    pub const fn oldest_sm(self) -> u32 {
+        if matches!(self, Self::OneShotTma) { 90 } else { 80 }
     }
 }
 
@@ -57,14 +93,18 @@ impl KernelSpec {
 
     /// The translation unit that defines it.
     pub fn program(&self) -> Program {
-        let (name, protocol, operands) = (self.name(), self.protocol.name(), self.operands());
+        let (name, protocol) = (self.name(), self.protocol.name());
         let (element, fabric) = (self.dtype.cuda_name(), self.fabric);
+        let mut policies = format!("{element}, {fabric:?}");
+        if self.protocol.has_direct_form() {
+            policies += &format!(", {}<{element}>", self.operands());
+        }
         let source = format!(
             "#include \"all_reduce/{protocol}.cuh\"
 using namespace symheap;
 SYMHEAP_KERNEL({name}, CallArgs, {MAX_THREADS}) {{
   run_rounds(args, [](const Round& round) {{
-    return {protocol}<{element}, {fabric:?}, {operands}<{element}>>(round);
+    return {protocol}<{policies}>(round);
   }});
 }}
 "

@@ -15,7 +15,7 @@ macro_rules! layout {
 
 fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
     let mut source = String::from(
-        "#include \"prims/call.cuh\"\n#include \"stream/hold.cuh\"\nusing namespace symheap;\n",
+        "#include \"all_reduce/one_shot_tma.cuh\"\n#include \"stream/hold.cuh\"\nusing namespace symheap;\n",
     );
     source.extend(claims.iter().map(|claim| format!("static_assert({claim});\n")));
     HostCompiler::new()?.compile(&Program::new("abi", &source, 3, Fabric::Unicast))
@@ -30,13 +30,17 @@ fn host_and_device_agree_on_every_field() {
         layout!(Area: offset, stride),
         layout!(HoldArgs: released, ticket, limit_ns),
         layout!(CallArgs: watch, counters, fingerprint, input, output, bytes, rank, rounds, span,
-            shard, delay_phase, delay_us, flags, staging),
+            shard, scratch, delay_phase, delay_us, flags, staging, inbox),
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
         vec![
             format!("__builtin_offsetof(CallArgs, workspace) == {}", size_of::<abi::CallArgs>()),
             format!("sizeof(Status) == {}", size_of::<abi::Status>()),
             format!("sizeof(Counters) == {}", size_of::<abi::Counters>()),
             format!("sizeof(Vec) == {}", abi::VECTOR_BYTES),
+            format!(
+                "__builtin_offsetof(Pipeline, tiles) + kStages * 16 == {}",
+                abi::pipeline_bytes(1)
+            ),
             format!("kMaxBlocks == {}", abi::MAX_BLOCKS),
             format!("kPhases == {}", abi::Phase::ALL.len()),
         ],

@@ -60,11 +60,11 @@ fn can_run<T, E: std::fmt::Display>(found: Result<T, E>) -> T {
     found.unwrap_or_else(|missing| panic!("this test cannot run: {missing}"))
 }
 
-/// Every protocol and placement, with the types and world sizes taken in turn.
-fn specs(fabric: Fabric, turn: usize) -> impl Iterator<Item = KernelSpec> {
-    let shapes =
-        [Protocol::OneShot, Protocol::TwoShot].into_iter().flat_map(|p| [(p, false), (p, true)]);
-    shapes.zip(turn..).map(move |((protocol, staged), turn)| KernelSpec {
+/// Both forms of each of `protocols`, with the types and world sizes taken in turn.
+fn specs(protocols: &[Protocol], fabric: Fabric, turn: usize) -> impl Iterator<Item = KernelSpec> {
+    let forms = protocols.iter().flat_map(|&protocol| [(protocol, true), (protocol, false)]);
+    let forms = forms.filter(|&(protocol, staged)| staged || protocol.has_direct_form());
+    forms.zip(turn..).map(move |((protocol, staged), turn)| KernelSpec {
         protocol,
         fabric,
         staged,
@@ -74,13 +74,33 @@ fn specs(fabric: Fabric, turn: usize) -> impl Iterator<Item = KernelSpec> {
 }
 
 #[test]
-fn peer_pointer_kernels_keep_16_byte_loads_in_flight_and_never_spill() {
+fn peer_pointer_kernels_use_16_byte_accesses_and_never_spill() {
     for (turn, sm) in [80, 90, 90, 90, 100].into_iter().enumerate() {
-        for spec in specs(Fabric::Unicast, turn).chain(specs(Fabric::Emulated, turn + 1)) {
+        let emulated = specs(&[Protocol::OneShot, Protocol::TwoShot], Fabric::Emulated, turn + 1);
+        let all = specs(Protocol::ALL, Fabric::Unicast, turn).chain(emulated);
+        for spec in all.filter(|spec| spec.protocol.oldest_sm() <= sm) {
             let code = MachineCode::of(spec, sm);
             code.assert_lean();
-            assert!(code.count("LDG", &["128"]) >= 6, "{} has too few 16-byte loads", code.name);
+            if spec.protocol == Protocol::OneShotTma {
+                assert!(code.count("UBLKCP", &[]) > 0, "{} has no bulk copy", code.name);
+                assert!(code.count("SYNCS", &["TRYWAIT"]) > 0, "{} awaits no mbarrier", code.name);
+            } else {
+                assert!(
+                    code.count("LDG", &["128"]) >= 6,
+                    "{} has too few 16-byte loads",
+                    code.name
+                );
+            }
             assert_eq!(code.count("LDGMC", &[]), 0, "{} must not use the switch", code.name);
+        }
+    }
+}
+
+#[test]
+fn hardware_multicast_stores_compile_and_never_spill() {
+    for (turn, sm) in [90, 90, 100].into_iter().enumerate() {
+        for spec in specs(&[Protocol::OneShotLl, Protocol::TwoShotPush], Fabric::Hardware, turn) {
+            MachineCode::of(spec, sm).assert_lean();
         }
     }
 }
@@ -88,7 +108,7 @@ fn peer_pointer_kernels_keep_16_byte_loads_in_flight_and_never_spill() {
 #[test]
 fn hardware_multicast_kernels_load_reduce_through_the_switch() {
     for (sm, turn) in [90, 100].into_iter().flat_map(|sm| (0..3).map(move |turn| (sm, turn))) {
-        for spec in specs(Fabric::Hardware, turn) {
+        for spec in specs(&[Protocol::OneShot, Protocol::TwoShot], Fabric::Hardware, turn) {
             let code = MachineCode::of(spec, sm);
             code.assert_lean();
             // 16 bytes at a time, accumulated in f32.

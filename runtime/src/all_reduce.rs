@@ -7,7 +7,7 @@ use symheap_kernels::abi::VECTOR_BYTES;
 use crate::{
     Error, Group, Method, Result, Tensor,
     memory::Origin,
-    plan::{Request, Sharing},
+    plan::{Request, Shared, Sharing},
 };
 
 /// Where a straggler is held up.
@@ -31,7 +31,8 @@ pub enum DelayPoint {
 pub struct AllReduce<'a> {
     pub(crate) input: Tensor<'a>,
     pub(crate) output: Tensor<'a>,
-    method: Method,
+    pub(crate) method: Method,
+    pub(crate) blocks: Option<u32>,
     pub(crate) pdl: bool,
     pub(crate) delay: Option<(DelayPoint, Duration)>,
 }
@@ -40,7 +41,7 @@ impl<'a> AllReduce<'a> {
     /// Sums `input` into `output`, by the method that [`Method::Auto`] picks.
     pub fn new(input: impl Into<Tensor<'a>>, output: impl Into<Tensor<'a>>) -> Self {
         let (input, output) = (input.into(), output.into());
-        Self { input, output, method: Method::Auto, pdl: false, delay: None }
+        Self { input, output, method: Method::Auto, blocks: None, pdl: false, delay: None }
     }
 
     /// Replaces `data` by the sum.
@@ -52,6 +53,11 @@ impl<'a> AllReduce<'a> {
     /// Names the method.
     pub fn method(self, method: Method) -> Self {
         Self { method, ..self }
+    }
+
+    /// Asks for a grid of this size, if the message and the communicator allow it. For tuning.
+    pub fn blocks(self, blocks: u32) -> Self {
+        Self { blocks: Some(blocks), ..self }
     }
 
     /// Programmatic dependent launch: the kernel may start before the previous one ends, and
@@ -79,15 +85,19 @@ impl<'a> AllReduce<'a> {
         if input.address() != output.address() && input.overlaps(&output) {
             return Err(Error::invalid("output", "it overlaps the input without being the input"));
         }
-        let offset = |origin| match origin {
-            Origin::Symmetric { group: owner, offset } if owner.covers(group) => {
-                offset.is_multiple_of(VECTOR_BYTES).then_some(offset)
-            }
-            _ => None,
+        let shared = |origin| {
+            let (registration, offset) = match origin {
+                Origin::Symmetric { group: owner, offset } if owner.covers(group) => (None, offset),
+                Origin::Registered { mapping, offset } if mapping.group.is(group) => {
+                    (Some(mapping.id), offset)
+                }
+                _ => return None,
+            };
+            offset.is_multiple_of(VECTOR_BYTES).then_some(Shared { registration, offset })
         };
         let in_place = input.address() == output.address();
         let sharing =
-            Sharing { input: offset(input.origin), output: offset(output.origin), in_place };
-        Ok(Request { method: self.method, dtype, count, sharing })
+            Sharing { input: shared(input.origin), output: shared(output.origin), in_place };
+        Ok(Request { method: self.method, blocks: self.blocks, dtype, count, sharing })
     }
 }

@@ -22,8 +22,6 @@ pub(crate) struct Context {
     pub device: Box<dyn Device>,
     pub heap: Box<dyn Heap>,
     pub arena: Mutex<Arena>,
-    /// This rank in the whole job.
-    pub rank: usize,
     pub topology: Topology,
     pub cache: Cache,
     pub timeout: Duration,

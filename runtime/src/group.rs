@@ -1,14 +1,17 @@
 //! Groups of ranks: they allocate symmetric memory and create communicators together.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
+};
 
 use bytemuck::Pod;
 use serde::{Serialize, de::DeserializeOwned};
 use symheap_kernels::{Fabric, Program, abi::MAX_DOMAIN_RANKS};
 
 use crate::{
-    CommunicatorBuilder, Error, Kernel, Multicast, Result, SymmetricBuffer, bootstrap::Exchange,
-    context::Context,
+    CommunicatorBuilder, DeviceSlice, Error, Kernel, Multicast, Registration, Result,
+    SymmetricBuffer, bootstrap::Exchange, context::Context,
 };
 
 /// MPI promises no larger tag.
@@ -27,6 +30,7 @@ struct State {
     bases: Option<Vec<u64>>,
     multicast: Multicast,
     multicast_base: Option<u64>,
+    registrations: AtomicU32,
 }
 
 impl Group {
@@ -49,7 +53,14 @@ impl Group {
                 Some(Err(error)) => return Err(error),
             }
         }
-        Ok(Self(Arc::new(State { context, exchange, bases, multicast, multicast_base })))
+        Ok(Self(Arc::new(State {
+            context,
+            exchange,
+            bases,
+            multicast,
+            multicast_base,
+            registrations: 0.into(),
+        })))
     }
 
     /// This rank's number in the group.
@@ -95,6 +106,15 @@ impl Group {
         SymmetricBuffer::new(self, len)
     }
 
+    /// Lets the members map each other's `memory`, over CUDA IPC, so that this group's collectives
+    /// need not copy it. Collective, with the same size on all members. Multimem methods still stage it.
+    pub fn register<'a, T: Pod>(
+        &self,
+        memory: impl Into<DeviceSlice<'a, T>>,
+    ) -> Result<Registration<'a, T>> {
+        Registration::new(self, memory.into())
+    }
+
     /// Options for a new communicator over this group.
     pub fn communicator(&self) -> CommunicatorBuilder {
         CommunicatorBuilder::new(self.clone())
@@ -130,9 +150,17 @@ impl Group {
         &self.0.exchange
     }
 
+    pub(crate) fn next_registration(&self) -> u32 {
+        self.0.registrations.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Whether every member of `other` is a member of this group.
     pub(crate) fn covers(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        self.is(other)
             || other.members().iter().all(|rank| self.members().binary_search(rank).is_ok())
     }
 

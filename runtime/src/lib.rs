@@ -46,13 +46,13 @@ pub use backend::{Backend, DeviceInfo};
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, ThreadBootstrap};
-pub use communicator::{Communicator, CommunicatorBuilder};
+pub use communicator::{Communicator, CommunicatorBuilder, RuleSource};
 pub use error::{Error, ExpiredWait, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
 pub use kernel::{Kernel, KernelArgs, LaunchShape};
-pub use memory::{DeviceBuffer, DeviceSlice, Element, SymmetricBuffer, Tensor};
-pub use plan::{MAX_MESSAGE_BYTES, Method, Plan};
+pub use memory::{DeviceBuffer, DeviceSlice, Element, Registration, SymmetricBuffer, Tensor};
+pub use plan::{MAX_MESSAGE_BYTES, Machine, Method, Plan, Rule, Rules, Tuning};
 pub use runtime::{MAX_HEAP_BYTES, Runtime, RuntimeBuilder};
 pub use stream::{Event, Graph, Hold, Stream};
 pub use symheap_kernels::Dtype;

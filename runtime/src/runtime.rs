@@ -116,7 +116,6 @@ impl RuntimeBuilder {
             device,
             heap,
             arena: arena.into(),
-            rank,
             topology: Topology::new(ranks.collect()),
             cache,
             timeout: self.timeout,

@@ -14,7 +14,16 @@
 
 namespace symheap {
 
-template <class T, class Fabric, class Operands>
+// Step 2 with plain loads. one_shot_tma.cuh has another way.
+template <class T, class Fabric>
+struct LoadReduce {
+  static SYMHEAP_DEVICE bool sum(const Round& round, Range range, View inputs) {
+    round.output<T>().receive(range, Fabric::template load_reduce<T>(inputs));
+    return true;
+  }
+};
+
+template <class T, class Fabric, class Operands, class Reducer = LoadReduce<T, Fabric>>
 SYMHEAP_DEVICE bool one_shot(const Round& round) {
   const Operands operands{round};
   operands.publish_input();
@@ -22,9 +31,9 @@ SYMHEAP_DEVICE bool one_shot(const Round& round) {
 
   // A staged round has no exit barrier to be late for, so its straggler reads late instead.
   if constexpr (Operands::kStaged) round.delay_before(kExit);
-  const Tensor<T> output = round.output<T>();
-  output.receive(operands.whole(round.span()), Fabric::template load_reduce<T>(operands.inputs()));
-  operands.reduce_tail(round.span(), [&](u32 i, const Vec& sum, u32) { output.store(i, sum); });
+  if (!Reducer::sum(round, operands.whole(round.span()), operands.inputs())) return false;
+  operands.reduce_tail(round.span(),
+                       [&](u32 i, const Vec& sum) { round.output<T>().store(i, sum); });
 
   return Operands::kStaged || barrier<Fabric>(round, kExit);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "prims/call.cuh"
+#include "prims/sum.cuh"
 
 namespace symheap {
 
@@ -25,7 +26,7 @@ struct Direct {
   }
 
   // If `range` ends in a partial vector, one thread sums it in rank order and calls
-  // `sink(i, sum, bytes)`. Multicast has no 16-bit accesses, so this always goes through peers.
+  // `sink(i, sum)`. Multicast has no 16-bit accesses, so this always goes through peers.
   template <class Sink>
   SYMHEAP_DEVICE void reduce_tail(Range range, Sink sink) const {
     const u32 i = round.bytes() / sizeof(Vec), bytes = round.bytes() % sizeof(Vec);
@@ -33,11 +34,20 @@ struct Direct {
     Sum<T> sum = Sum<T>::negative_zero();
 #pragma unroll 1
     for (u32 peer = 0; peer < kRanks; ++peer) sum.add(load_partial<T>(inputs().on(peer, i), bytes));
-    sink(i, sum.rounded(), bytes);
+    sink(i, sum.rounded());
+  }
+
+  // Writes that partial vector to all ranks' outputs.
+  SYMHEAP_DEVICE void store_tail(u32 i, const Vec& sum) const {
+#pragma unroll 1
+    for (u32 peer = 0; peer < kRanks; ++peer) {
+      store_partial<T>(outputs().on(peer, i), sum, round.bytes() % sizeof(Vec));
+    }
   }
 };
 
-// The span is copied to the workspace, padded to whole vectors, and reduced there in place.
+// The span is copied to the workspace, padded to whole vectors. The result lands at the end of the
+// block's scratch space, which is in place if that holds just one span.
 template <class T>
 struct Staged {
   static constexpr bool kStaged = true;
@@ -45,8 +55,10 @@ struct Staged {
 
   const Round& round;
 
-  SYMHEAP_DEVICE View inputs() const { return round.scratch(round.args.staging, round.args.span); }
-  SYMHEAP_DEVICE View outputs() const { return inputs(); }
+  SYMHEAP_DEVICE View inputs() const { return round.scratch(round.args.staging); }
+  SYMHEAP_DEVICE View outputs() const {
+    return inputs().skip(round.args.scratch - round.args.span);
+  }
 
   SYMHEAP_DEVICE void publish_input() const {
     round.input<T>().send(round.span(), write_to(inputs().on(round.args.rank)));
@@ -58,6 +70,14 @@ struct Staged {
   SYMHEAP_DEVICE Range whole(Range range) const { return range; }
   template <class Sink>
   SYMHEAP_DEVICE void reduce_tail(Range, Sink) const {}
+  SYMHEAP_DEVICE void store_tail(u32, const Vec&) const {}
 };
+
+// A sink that writes each shard of the span to its owner, into the slot for this rank's message.
+template <class Store>
+SYMHEAP_DEVICE auto scatter_to(const Round& round, View slots, Store store) {
+  const u32 shard = round.args.shard, rank = round.args.rank;
+  return [=](u32 i, const Vec& v) { store(slots.on(i / shard, slot_index(rank, i % shard)), v); };
+}
 
 }  // namespace symheap

@@ -22,12 +22,7 @@ SYMHEAP_DEVICE bool two_shot(const Round& round) {
   const Range shard = round.shard(round.args.rank);
   transform(operands.whole(shard), Fabric::template load_reduce<T>(operands.inputs()),
             Fabric::store(operands.outputs()));
-  operands.reduce_tail(shard, [&](u32 i, const Vec& sum, u32 bytes) {
-#pragma unroll 1
-    for (u32 peer = 0; peer < kRanks; ++peer) {
-      store_partial<T>(operands.outputs().on(peer, i), sum, bytes);
-    }
-  });
+  operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 
   if (!barrier<Fabric>(round, kExit)) return false;
   operands.collect_output();

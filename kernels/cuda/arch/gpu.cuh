@@ -16,7 +16,7 @@ constexpr u32 kSpinsPerCheck = 1024;
 
 template <class T>
 SYMHEAP_DEVICE T& shared_memory() {
-  extern __shared__ __align__(128) char block_memory[];
+  extern __shared__ __align__(256) char block_memory[];
   return *reinterpret_cast<T*>(block_memory);
 }
 
@@ -70,6 +70,23 @@ SYMHEAP_DEVICE T load_scalar(const void* from) {
 template <class T>
 SYMHEAP_DEVICE void store_scalar(void* to, T value) {
   *static_cast<T*>(to) = value;
+}
+
+// ---- Data that shows its own arrival. Each 32-bit word is atomic; the vector as a whole is not.
+
+SYMHEAP_DEVICE Vec load_vec_relaxed(const void* from) {
+  Vec v;
+  asm volatile("ld.relaxed.sys.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+SYMHEAP_DEVICE void store_vec_relaxed(void* to, const Vec& v) {
+  asm volatile("st.relaxed.sys.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]),
+               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
 }
 
 // ---- Flags
@@ -131,6 +148,50 @@ SYMHEAP_DEVICE void multimem_store_flag(u64* flag, u64 value) {
 
 // Orders accesses that reach the same bytes through a multicast and an ordinary address.
 SYMHEAP_DEVICE void fence_alias() { asm volatile("fence.proxy.alias;" ::: "memory"); }
+
+// ---- Bulk async copies into shared memory (sm_90 and later)
+
+// An mbarrier that one copy at a time completes. It lives in shared memory.
+class BulkBarrier {
+ public:
+  SYMHEAP_DEVICE void open() {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared(&state_)) : "memory");
+  }
+  SYMHEAP_DEVICE void close() {
+    asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared(&state_)) : "memory");
+  }
+
+  SYMHEAP_DEVICE void start_copy(Vec* to, const Vec* from, u32 vectors) {
+    const u32 bytes = vectors * sizeof(Vec), barrier = shared(&state_);
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared(to)),
+        "l"(from), "r"(bytes), "r"(barrier)
+        : "memory");
+  }
+
+  // Whether copy number `n` on this barrier, counted from 0, has landed.
+  SYMHEAP_DEVICE bool has_landed(u32 n) {
+    u32 landed;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, "
+        "p; }"
+        : "=r"(landed)
+        : "r"(shared(&state_)), "r"(n & 1)
+        : "memory");
+    return landed;
+  }
+
+ private:
+  static SYMHEAP_DEVICE u32 shared(const void* at) { return u32(__cvta_generic_to_shared(at)); }
+
+  u64 state_;
+};
+
+// Orders ordinary accesses before the bulk copies that follow.
+SYMHEAP_DEVICE void fence_bulk() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 // ---- Conversions. Narrowing rounds to nearest even and turns every NaN into 0x7fff.
 

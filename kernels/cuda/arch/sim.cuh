@@ -143,6 +143,20 @@ inline void store_scalar(void* to, T value) {
 inline Vec load_vec(const void* from) { return *checked<Vec>(from); }
 inline void store_vec(void* to, const Vec& v) { *checked<Vec>(to) = v; }
 
+// ---- Data that shows its own arrival. A word at a time, since a GPU promises no more.
+
+inline Vec load_vec_relaxed(const void* from) {
+  const Vec* source = checked<Vec>(from);
+  Vec v;
+  for (u32 w = 0; w < 4; ++w) v.word[w] = __atomic_load_n(source->word + w, __ATOMIC_RELAXED);
+  return v;
+}
+
+inline void store_vec_relaxed(void* to, const Vec& v) {
+  Vec* target = checked<Vec>(to);
+  for (u32 w = 0; w < 4; ++w) __atomic_store_n(target->word + w, v.word[w], __ATOMIC_RELAXED);
+}
+
 // ---- Flags
 
 template <Order kOrder>
@@ -158,6 +172,37 @@ inline void store_flag(u64* flag, u64 value) {
   __atomic_store_n(checked<u64>(flag), value,
                    kOrder == Order::kRelease ? __ATOMIC_RELEASE : __ATOMIC_RELAXED);
 }
+
+// ---- Bulk async copies. The target is spoilt at once, and filled only when someone waits for it.
+
+class BulkBarrier {
+ public:
+  void open() { *this = {}; }
+  void close() {
+    if (vectors_ != 0) __builtin_trap();
+  }
+
+  void start_copy(Vec* to, const Vec* from, u32 vectors) {
+    if (vectors_ != 0 || vectors == 0) __builtin_trap();
+    __builtin_memset(checked<Vec>(to), 0x7b, vectors * sizeof(Vec));
+    to_ = to, from_ = from, vectors_ = vectors;
+  }
+
+  bool has_landed(u32 n) {
+    if (landed_ % 2 != n % 2) return true;
+    if (vectors_ == 0) return false;
+    for (u32 i = 0; i < vectors_; ++i) to_[i] = load_vec(from_ + i);
+    vectors_ = 0, ++landed_;
+    return false;
+  }
+
+ private:
+  Vec* to_ = nullptr;
+  const Vec* from_ = nullptr;
+  u32 vectors_ = 0, landed_ = 0;
+};
+
+inline void fence_bulk() {}
 
 // ---- Conversions
 
@@ -211,7 +256,7 @@ inline Vec multimem_load_reduce(T, const void* from) {
 }
 
 inline void multimem_store(void* to, const Vec& v) {
-  for_each_member(to, [&](char* member) { store_vec(member, v); });
+  for_each_member(to, [&](char* member) { store_vec_relaxed(member, v); });
 }
 
 template <Order kOrder>

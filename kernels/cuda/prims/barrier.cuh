@@ -12,6 +12,13 @@ SYMHEAP_DEVICE u32 flag_slot(Phase phase, u32 sender) {
   return (phase * kMaxBlocks + blockIdx.x) * kRanks + sender;
 }
 
+// Sets this block's flag for `phase` on all ranks.
+template <class Fabric, Order kOrder>
+SYMHEAP_DEVICE void signal(const Round& round, Phase phase) {
+  Fabric::template signal<kOrder>(round.current(round.args.flags),
+                                  flag_slot(phase, round.args.rank), round.token());
+}
+
 // Tells all ranks that this block has reached `phase`. With `kRelease`, whoever sees that also sees
 // what the block has read and written. `kRelaxed` is for a block that has done neither yet: what
 // earlier kernels wrote is already visible.
@@ -19,18 +26,25 @@ template <class Fabric, Order kOrder>
 SYMHEAP_DEVICE void arrive(const Round& round, Phase phase) {
   round.delay_before(phase);
   if constexpr (kOrder == Order::kRelease) __syncthreads();
-  Fabric::template signal<kOrder>(round.current(round.args.flags),
-                                  flag_slot(phase, round.args.rank), round.token());
+  signal<Fabric, kOrder>(round, phase);
 }
 
-// This thread waits for the flag of `sender`.
-template <Order kOrder>
-[[nodiscard]] SYMHEAP_DEVICE bool wait_for_flag(const Round& round, Phase phase, u32 sender) {
+// A flag can also count the steps of a pipeline, in its top bits.
+constexpr u32 kStepShift = 60;
+
+SYMHEAP_DEVICE u64 token_at(const Round& round, u32 step) {
+  return round.token() + (u64(step) << kStepShift);
+}
+
+// This thread waits until the flag of `sender` is this round's, at `step` or later.
+[[nodiscard]] SYMHEAP_DEVICE bool wait_for_flag(const Round& round, Phase phase, u32 sender,
+                                                u32 step = 0) {
   const View flags = round.current(round.args.flags);
   const u64* flag = flags.on<u64>(round.args.rank, flag_slot(phase, sender));
   return wait_until(round.args.watch, {round.call, phase}, [&] {
-    const u64 seen = load_flag<kOrder>(flag);
-    return Poll{seen == round.token(), sender, round.token(), seen};
+    const u64 seen = load_flag<Order::kAcquire>(flag), ahead = seen - round.token();
+    const bool arrived = ahead << (64 - kStepShift) == 0 && ahead >> kStepShift >= step;
+    return Poll{arrived, sender, token_at(round, step), seen};
   });
 }
 
@@ -39,7 +53,7 @@ template <class Fabric>
 [[nodiscard]] SYMHEAP_DEVICE bool wait_for_all(const Round& round, Phase phase) {
   bool arrived = true;
   for (u32 sender = threadIdx.x; sender < kRanks && arrived; sender += blockDim.x) {
-    arrived = wait_for_flag<Order::kAcquire>(round, phase, sender);
+    arrived = wait_for_flag(round, phase, sender);
     Fabric::after_wait();
   }
   return __syncthreads_and(arrived);

@@ -39,19 +39,22 @@ struct CallArgs {
   u64 bytes;
   u32 rank;
   u32 rounds;
-  u32 span;   // vectors that a block takes in a round
-  u32 shard;  // vectors of a span that one rank reduces
+  u32 span;     // vectors that a block takes in a round
+  u32 shard;    // vectors of a span that one rank reduces
+  u64 scratch;  // vectors of `staging` or `inbox` that a block has
   u32 delay_phase;
   u32 delay_us;
-  Area flags, staging;
+  Area flags, staging, inbox;
   Window workspace;
   Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly
 };
 
 // Mirrored by `Phase` in kernels/src/abi.rs.
 enum Phase : u32 {
-  kEntry,  // inputs are ready
-  kExit,   // peers are done with this rank's memory
+  kEntry,      // inputs are ready
+  kExit,       // peers are done with this rank's memory
+  kReduce,     // terms arrive
+  kBroadcast,  // sums arrive
   kPhases,
 };
 
@@ -88,9 +91,9 @@ class Round {
     return {args.workspace, area.offset + (epoch & 1) * area.stride};
   }
 
-  // This block's `vectors` of it.
-  SYMHEAP_DEVICE View scratch(const Area& area, u32 vectors) const {
-    return current(area).skip(u64(blockIdx.x) * vectors);
+  // This block's part of it.
+  SYMHEAP_DEVICE View scratch(const Area& area) const {
+    return current(area).skip(blockIdx.x * args.scratch);
   }
 
   // The value of this round's flags. Ranks that disagree about a call never see each other's.
@@ -104,7 +107,7 @@ class Round {
   }
 };
 
-// Runs `body(round)` for each round until one returns false, in all threads of the block alike.
+// Runs `body(round)` for each round, until one returns false in all threads of the block.
 template <class Body>
 SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
   wait_for_previous_kernel();

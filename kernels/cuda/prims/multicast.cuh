@@ -1,12 +1,13 @@
 // Fabrics: the three ways to reach all ranks at once. A protocol takes one as a policy.
 //
 //   load_reduce<T>(view)        a source: the sum over all ranks
-//   store(view, rank)           a sink: writes to all ranks
+//   store(view)                 a sink: writes to all ranks
+//   post(view)                  the same, for data that ranks poll
 //   signal<order>(flags, ...)   the whole block sets this rank's flag on all ranks
 //   after_wait()                follows each acquire of such a flag
 #pragma once
 
-#include "prims/transform.cuh"
+#include "prims/sum.cuh"
 #include "prims/window.cuh"
 
 namespace symheap {
@@ -20,8 +21,15 @@ struct Unicast {
 
   static SYMHEAP_DEVICE auto store(View to) {
     return [=](u32 i, const Vec& v) {
-#pragma unroll
+#pragma unroll 8
       for (u32 peer = 0; peer < kRanks; ++peer) store_vec(to.on(peer, i), v);
+    };
+  }
+
+  static SYMHEAP_DEVICE auto post(View to) {
+    return [=](u32 i, const Vec& v) {
+#pragma unroll 8
+      for (u32 peer = 0; peer < kRanks; ++peer) store_vec_relaxed(to.on(peer, i), v);
     };
   }
 
@@ -54,6 +62,8 @@ struct Hardware {
   static SYMHEAP_DEVICE auto store(View to) {
     return [=](u32 i, const Vec& v) { multimem_store(to.on_all(i), v); };
   }
+
+  static SYMHEAP_DEVICE auto post(View to) { return store(to); }
 
   template <Order kOrder>
   static SYMHEAP_DEVICE void signal(View flags, u32 slot, u64 value) {

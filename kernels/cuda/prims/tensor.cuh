@@ -50,9 +50,9 @@ class Tensor {
   }
 
   // Feeds `range` to `sink`.
-  template <class Sink>
+  template <u32 kLoads = kLoadsInFlight, class Sink>
   SYMHEAP_DEVICE void send(Range range, const Sink& sink) const {
-    transform(fast_part(range), read_from(reinterpret_cast<Vec*>(start_)), sink);
+    transform(fast_part(range), read_from<kLoads>(reinterpret_cast<Vec*>(start_)), sink);
     for_slow_part(range, [&](u32 i) { sink(i, load(i)); });
   }
 
@@ -60,7 +60,7 @@ class Tensor {
   template <class Source>
   SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
     transform(fast_part(range), source, write_to(reinterpret_cast<Vec*>(start_)));
-    for_slow_part(range, [&](u32 i) { store(i, source.finish(source.fetch(i))); });
+    for_slow_part(range, [&](u32 i) { store(i, source.finish(i, source.fetch(i))); });
   }
 
  private:

@@ -84,6 +84,13 @@ pub(crate) struct Function {
     pub argument_bytes: usize,
 }
 
+/// A place in an allocation, in a form that another process can open.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Export {
+    pub handle: Vec<u8>,
+    pub offset: u64,
+}
+
 pub(crate) trait Device: Any + Send + Sync {
     fn info(&self) -> DeviceInfo;
     /// Names and versions of the software beneath.
@@ -97,6 +104,13 @@ pub(crate) trait Device: Any + Send + Sync {
     /// # Safety
     /// `address` came from `alloc` with this `kind`, and nothing uses it any more.
     unsafe fn free(&self, address: u64, kind: MemoryKind) -> Result<()>;
+    /// How peers can map `bytes` at `address`; none if that memory cannot be shared.
+    fn export(&self, address: u64, bytes: usize) -> Option<Export>;
+    /// Maps a peer's allocation, and gives its start.
+    fn import(&self, export: &Export) -> Result<u64>;
+    /// # Safety
+    /// `base` came from `import`, and nothing uses it any more.
+    unsafe fn close_import(&self, base: u64) -> Result<()>;
     fn queue(&self) -> Result<Box<dyn Queue>>;
     fn event(&self) -> Result<Box<dyn Event>>;
     /// Waits for all queues.

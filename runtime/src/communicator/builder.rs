@@ -1,15 +1,12 @@
 //! Creating a communicator.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 
-use super::{Communicator, monitor::Monitor};
+use super::{Communicator, monitor::Monitor, tuned};
 use crate::{
-    Backend, Error, Group, MAX_HEAP_BYTES, Result,
+    Backend, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
     memory::Arena,
-    plan::{
-        Planner,
-        layout::{self, Layout},
-    },
+    plan::{Layout, Planner},
     stream::StreamOrder,
 };
 
@@ -19,23 +16,49 @@ use crate::{
 pub struct CommunicatorBuilder {
     group: Group,
     scratch_bytes: usize,
+    max_sms: u32,
+    deterministic: bool,
     start_epoch: u64,
+    tuning_file: Option<PathBuf>,
 }
 
 impl CommunicatorBuilder {
     pub(crate) fn new(group: Group) -> Self {
         // Little on the simulator, so that ordinary tests cut messages into chunks.
         let scratch_bytes = match group.context().backend {
-            Backend::Cuda => 64 << 20,
-            Backend::Sim => Layout::MIN_SCRATCH_BYTES,
+            Backend::Cuda => 96 << 20,
+            Backend::Sim => 2 * Layout::MIN_SCRATCH_BYTES,
         };
-        Self { group, scratch_bytes, start_epoch: 0 }
+        Self {
+            group,
+            scratch_bytes,
+            max_sms: u32::MAX,
+            deterministic: false,
+            start_epoch: 0,
+            tuning_file: None,
+        }
     }
 
-    /// The space through which ordinary operands pass, in chunks if they are larger. At least
-    /// 256 KiB; by default 64 MiB on a GPU.
+    /// The space through which data passes, in chunks if it is larger. At least 256 KiB; by default
+    /// 96 MiB on a GPU.
     pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
         Self { scratch_bytes, ..self }
+    }
+
+    /// Leaves the other SMs to compute kernels: no grid has more blocks than this.
+    pub fn max_sms(self, max_sms: u32) -> Self {
+        Self { max_sms, ..self }
+    }
+
+    /// Makes `auto` pick only methods whose bits do not depend on the message's size.
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
+    }
+
+    /// The tuning table for `auto`. By default it is [`Tuning::default_path`](crate::Tuning::default_path),
+    /// if that exists.
+    pub fn tuning_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { tuning_file: Some(path.into()), ..self }
     }
 
     /// Starts the protocol counters here instead of at 0, to test wrap-around.
@@ -53,6 +76,9 @@ impl CommunicatorBuilder {
             let reason = format!("{} is not between 256 KiB and 1 TiB", self.scratch_bytes);
             return Err(Error::invalid("scratch_bytes", reason));
         }
+        if self.max_sms == 0 {
+            return Err(Error::invalid("max_sms", "it is zero"));
+        }
         Ok(Layout::new(self.group.size(), self.scratch_bytes))
     }
 
@@ -62,15 +88,40 @@ impl CommunicatorBuilder {
         let _open = context.enter()?;
         let layout = group.window(0).and_then(|_| self.layout());
         let layout = group.vote("create a communicator", layout)?;
-        group
-            .exchange()
-            .agree("(scratch bytes, start epoch)", (self.scratch_bytes, self.start_epoch))?;
+        let options = (self.scratch_bytes, self.max_sms, self.deterministic, self.start_epoch);
+        group.exchange().agree("(scratch bytes, SM cap, deterministic, start epoch)", options)?;
+
+        let topology = &context.topology;
+        let devices = || group.members().iter().map(|&rank| &topology.ranks()[rank].device);
+        let usable = group.members().iter().map(|&rank| topology.usable_multiprocessors(rank));
+        let sm = devices().map(|device| device.sm).min().unwrap_or(0);
+        let machine = Machine {
+            gpu: topology.ranks()[group.members()[0]].device.name.clone(),
+            ranks: group.size(),
+            domains: 1,
+            max_blocks: usable.fold(self.max_sms, u32::min),
+            shared_gpu: topology.shares_gpu(),
+            hardware_multicast: group.multicast() == Multicast::Hardware,
+        };
+        let (rules, rule_source) = tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
+        let planner = Planner {
+            ranks: group.size(),
+            sm,
+            multicast: group.multicast(),
+            max_blocks: machine.max_blocks,
+            max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
+            layout,
+            rules,
+            deterministic: self.deterministic,
+        };
 
         let workspace = group.alloc::<u8>(layout.bytes())?;
         let prepare = || {
-            let flags = workspace.as_slice().slice(..layout::end(layout.flags) as usize)?;
-            // SAFETY: the range is within the workspace, which nothing uses yet.
-            unsafe { context.service.fill(flags.address(), 0, flags.bytes()) }?;
+            for (range, byte) in layout.initial_contents() {
+                let area = workspace.as_slice().slice(range)?;
+                // SAFETY: the range is within the workspace, which nothing uses yet.
+                unsafe { context.service.fill(area.address(), byte, area.bytes()) }?;
+            }
             let monitor = Monitor::new(group, self.start_epoch)?;
             context.service.synchronize()?;
             Ok((monitor, StreamOrder::new(context.device.event()?)))
@@ -79,25 +130,16 @@ impl CommunicatorBuilder {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
-
-        let devices = || group.members().iter().map(|&rank| &context.topology.ranks()[rank].device);
-        let blocks =
-            group.members().iter().map(|&rank| context.topology.usable_multiprocessors(rank));
-        let planner = Planner {
-            ranks: group.size(),
-            multicast: group.multicast(),
-            max_blocks: blocks.min().unwrap_or(1),
-            max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
-            layout,
-        };
         Ok(Communicator {
-            has_pdl: context.topology.ranks()[context.rank].device.sm >= 90,
             group: group.clone(),
+            machine,
+            rule_source,
             planner,
             workspace,
-            monitor: Arc::new(monitor),
+            monitor,
             order,
             kernels: Default::default(),
+            registrar: Default::default(),
         })
     }
 }

@@ -2,25 +2,36 @@
 
 mod builder;
 mod monitor;
+mod registrar;
+mod tuned;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+};
 
 pub use builder::CommunicatorBuilder;
 use monitor::Monitor;
 use parking_lot::Mutex;
+use registrar::Registrar;
 use symheap_kernels::{
     KernelSpec,
     abi::{CallArgs, MAX_DOMAIN_RANKS, Phase, Watch},
 };
+pub use tuned::RuleSource;
 
 use crate::{
-    AllReduce, DelayPoint, Dtype, Error, Group, LaunchShape, Method, Plan, Result, Stream,
-    SymmetricBuffer, backend::Function, plan::Planner, stream::StreamOrder,
+    AllReduce, DelayPoint, Dtype, Error, Group, LaunchShape, Machine, Method, Plan, Result, Stream,
+    SymmetricBuffer, backend::Function, memory::Origin, plan::Planner, stream::StreamOrder,
 };
 
 const HEAD_WORDS: usize = size_of::<CallArgs>() / size_of::<u64>();
 /// `CallArgs`, then its three windows.
 const MAX_ARGUMENT_WORDS: usize = HEAD_WORDS + 3 * (1 + MAX_DOMAIN_RANKS);
+
+/// Profilers that read NVTX ranges announce themselves by this variable.
+static IS_PROFILED: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
 
 /// Runs collectives over a group, in a workspace of fixed size.
 ///
@@ -32,10 +43,12 @@ pub struct Communicator {
     group: Group,
     planner: Planner,
     workspace: SymmetricBuffer<u8>,
-    monitor: Arc<Monitor>,
+    monitor: Monitor,
     order: Arc<StreamOrder>,
     kernels: Mutex<HashMap<KernelSpec, Function>>,
-    has_pdl: bool,
+    machine: Machine,
+    rule_source: RuleSource,
+    registrar: Registrar,
 }
 
 impl Communicator {
@@ -47,6 +60,21 @@ impl Communicator {
     /// The largest grid that is sure to be resident at once, on every member.
     pub fn max_blocks(&self) -> u32 {
         self.planner.max_blocks
+    }
+
+    /// The key under which a [`Tuning`](crate::Tuning) holds rules for this communicator.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Where the rules of `auto` came from.
+    pub fn rule_source(&self) -> &RuleSource {
+        &self.rule_source
+    }
+
+    /// What `auto` does, by ascending size: the largest message of each range, and its plan.
+    pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
+        self.planner.auto_plans(dtype, symmetric)
     }
 
     /// How `call` would run, or why it would not. Local, and the same on all ranks.
@@ -80,10 +108,19 @@ impl Communicator {
     /// Queues an all-reduce on `stream`. It waits for nothing and allocates nothing, so it can be
     /// captured in a graph. A call that returns an error queues nothing.
     pub fn all_reduce(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
+        if self.registrar.is_active() {
+            self.register_and_launch(call, stream)
+        } else {
+            self.launch(call, stream)
+        }
+    }
+
+    fn launch(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
         let _open = self.group.context().enter()?;
         stream.check_owner(self.group.context())?;
         self.poll_error().map_or(Ok(()), Err)?;
         let plan = self.supports(call)?;
+        let _range = IS_PROFILED.then(|| nvtx::range!("symheap::all_reduce {plan}"));
         let function = self.function(&plan.kernel)?;
         let mut words = [0; MAX_ARGUMENT_WORDS];
         let arguments = self.arguments(call, &plan, &mut words)?;
@@ -93,7 +130,7 @@ impl Communicator {
         if let Some((DelayPoint::Launch, duration)) = call.delay {
             stream.sleep(duration)?;
         }
-        let shape = LaunchShape { pdl: call.pdl && self.has_pdl, ..plan.shape };
+        let shape = LaunchShape { pdl: call.pdl && self.planner.sm >= 90, ..plan.shape() };
         // SAFETY: the plan keeps the kernel within the workspace and the operands, all of which
         // outlive queued work; peers that disagree about the operands never get past its barrier.
         unsafe { stream.queue().launch(function, shape, arguments) }?;
@@ -122,7 +159,8 @@ impl Communicator {
     /// that used the communicator does nothing afterwards.
     pub fn destroy(self) -> Result<()> {
         self.workspace.free()?;
-        self.monitor.poison()
+        self.monitor.poison()?;
+        self.registrar.close()
     }
 
     pub(crate) fn watch(&self) -> Watch {
@@ -159,21 +197,40 @@ impl Communicator {
             output: call.output.as_bytes().address(),
             bytes: call.input.as_bytes().len() as u64,
             rank: self.group.rank() as u32,
-            rounds: plan.rounds,
-            span: plan.span,
-            shard: plan.shard,
+            rounds: plan.grid.rounds,
+            span: plan.grid.span,
+            shard: plan.grid.shard,
+            scratch: plan.grid.scratch.into(),
             delay_phase: delay_phase as u32,
             delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,
+            inbox: self.planner.layout.inbox,
         }]));
 
         let window_words = 1 + self.group.size();
-        let offsets = [Some(self.workspace.offset()), plan.shared[0], plan.shared[1]];
-        for (window, offset) in windows.chunks_mut(window_words).zip(offsets) {
-            let Some(offset) = offset else { continue };
-            window.iter_mut().zip(self.group.window(offset)?).for_each(|(word, at)| *word = at);
+        let operands = [call.input, call.output].map(|operand| operand.as_bytes().origin);
+        let origins = [
+            Some(self.workspace.as_slice().origin),
+            plan.direct[0].and(Some(operands[0])),
+            plan.direct[1].and(Some(operands[1])),
+        ];
+        for (window, origin) in windows.chunks_mut(window_words).zip(origins) {
+            match origin {
+                Some(Origin::Symmetric { offset, .. }) => fill(window, self.group.window(offset)?),
+                Some(Origin::Registered { mapping, offset }) => {
+                    fill(
+                        &mut window[1..],
+                        mapping.addresses.iter().map(|start| start + offset as u64),
+                    );
+                }
+                _ => {}
+            }
         }
-        Ok(&words[..HEAD_WORDS + offsets.len() * window_words])
+        Ok(&words[..HEAD_WORDS + origins.len() * window_words])
     }
+}
+
+fn fill(words: &mut [u64], values: impl Iterator<Item = u64>) {
+    words.iter_mut().zip(values).for_each(|(word, value)| *word = value);
 }

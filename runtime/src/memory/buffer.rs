@@ -117,10 +117,6 @@ impl<T: Pod> SymmetricBuffer<T> {
         Ok(())
     }
 
-    pub(crate) fn offset(&self) -> usize {
-        self.block.start
-    }
-
     fn address(&self) -> u64 {
         self.peer_address(self.group.rank()).expect("a rank maps its own heap")
     }

@@ -5,10 +5,13 @@
 mod arena;
 mod buffer;
 mod mapped;
+mod registered;
 mod view;
 
 pub(crate) use arena::Arena;
 pub use buffer::{DeviceBuffer, SymmetricBuffer};
 pub(crate) use mapped::Mapped;
+pub(crate) use registered::Mapping;
+pub use registered::Registration;
 pub(crate) use view::Origin;
 pub use view::{DeviceSlice, Element, Tensor};

@@ -9,6 +9,7 @@ use std::{
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use super::Mapping;
 use crate::{DeviceBuffer, Dtype, Error, Group, Result, SymmetricBuffer, context::Context};
 
 /// A Rust type that collectives can sum.
@@ -37,11 +38,27 @@ pub(crate) enum Origin<'a> {
     /// The caller vouches for it.
     Foreign,
     Local(&'a Arc<Context>),
+    /// `offset` bytes into each member's registered memory.
+    Registered {
+        mapping: &'a Mapping,
+        offset: usize,
+    },
     /// `offset` bytes into the heaps of `group`.
     Symmetric {
         group: &'a Group,
         offset: usize,
     },
+}
+
+impl<'a> Origin<'a> {
+    fn owner(self) -> Option<&'a Arc<Context>> {
+        match self {
+            Self::Foreign => None,
+            Self::Local(context) => Some(context),
+            Self::Registered { mapping, .. } => Some(mapping.group.context()),
+            Self::Symmetric { group, .. } => Some(group.context()),
+        }
+    }
 }
 
 /// Consecutive elements of device memory.
@@ -112,7 +129,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         }
         let skipped = start * size_of::<T>();
         let mut origin = self.origin;
-        if let Origin::Symmetric { offset, .. } = &mut origin {
+        if let Origin::Symmetric { offset, .. } | Origin::Registered { offset, .. } = &mut origin {
             *offset += skipped;
         }
         Ok(Self::new(self.address + skipped as u64, end - start, origin))
@@ -138,12 +155,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// The same memory, treated as ordinary. Symmetric views must cover the same range on all
     /// ranks; ordinary ones are staged, and so may lie anywhere.
     pub fn as_ordinary(self) -> Self {
-        match self.origin {
-            Origin::Symmetric { group, .. } => {
-                Self { origin: Origin::Local(group.context()), ..self }
-            }
-            _ => self,
-        }
+        Self { origin: self.origin.owner().map_or(Origin::Foreign, Origin::Local), ..self }
     }
 
     fn check_holds(&self, size: usize, alignment: usize) -> Result<()> {
@@ -158,12 +170,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
 
     /// Another runtime's memory could be freed, or lie on another device.
     pub(crate) fn check_owner(&self, context: &Arc<Context>, argument: &str) -> Result<()> {
-        let owner = match self.origin {
-            Origin::Foreign => context,
-            Origin::Local(owner) => owner,
-            Origin::Symmetric { group, .. } => group.context(),
-        };
-        if Arc::ptr_eq(owner, context) {
+        if self.origin.owner().is_none_or(|owner| Arc::ptr_eq(owner, context)) {
             return Ok(());
         }
         Err(Error::invalid(argument, "it belongs to another runtime"))

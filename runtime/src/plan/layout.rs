@@ -1,7 +1,9 @@
 //! The layout of a communicator's workspace. kernels/cuda/prims/call.cuh says why each area has
 //! two copies.
 
-use symheap_kernels::abi::{Area, MAX_BLOCKS, Phase};
+use std::ops::Range;
+
+use symheap_kernels::abi::{Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, Phase};
 
 /// Areas start on their own cache lines.
 const ALIGNMENT: u64 = 256;
@@ -12,6 +14,8 @@ pub(crate) struct Layout {
     pub flags: Area,
     /// Copies of ordinary operands.
     pub staging: Area,
+    /// Messages that show their own arrival. Nothing else may use it: it must stay empty.
+    pub inbox: Area,
 }
 
 impl Layout {
@@ -21,15 +25,22 @@ impl Layout {
     pub fn new(ranks: usize, scratch_bytes: usize) -> Self {
         let flag_bytes = Phase::ALL.len() * MAX_BLOCKS as usize * ranks * size_of::<u64>();
         let flags = Area { offset: 0, stride: flag_bytes as u64 };
-        let stride = scratch_bytes as u64 / 2 / ALIGNMENT * ALIGNMENT;
-        Self { flags, staging: Area { offset: end(flags), stride } }
+        let stride = scratch_bytes as u64 / 4 / ALIGNMENT * ALIGNMENT;
+        let staging = Area { offset: end(flags), stride };
+        Self { flags, staging, inbox: Area { offset: end(staging), stride } }
     }
 
     pub fn bytes(&self) -> usize {
-        end(self.staging) as usize
+        end(self.inbox) as usize
+    }
+
+    /// The byte ranges that must be filled before the first call, and with what.
+    pub fn initial_contents(&self) -> [(Range<usize>, u8); 2] {
+        let both_copies = |area: Area| area.offset as usize..end(area) as usize;
+        [(both_copies(self.flags), 0), (both_copies(self.inbox), EMPTY_INBOX_BYTE)]
     }
 }
 
-pub(crate) fn end(area: Area) -> u64 {
+fn end(area: Area) -> u64 {
     area.offset + 2 * area.stride
 }

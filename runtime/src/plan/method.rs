@@ -7,17 +7,29 @@ use symheap_kernels::Protocol;
 
 /// A way to run an all-reduce. docs/methods.md compares them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(into = "&str", try_from = "String")]
 #[non_exhaustive]
 pub enum Method {
     /// Every rank reads and sums every input.
     OneShot,
+    /// The same, pipelined through shared memory by bulk async copies.
+    OneShotTma,
+    /// Every rank pushes to every rank; the data shows its own arrival.
+    OneShotLl,
     /// Each rank reduces its own shard and writes it to every rank.
     TwoShot,
+    /// Two-shot in which the data shows its own arrival.
+    TwoShotLl,
     /// Every rank load-reduces everything through the switch.
     OneShotMultimem,
+    /// One multicast store; the data shows its own arrival.
+    OneShotMultimemLl,
     /// Each rank load-reduces its own shard and multicasts it back.
     TwoShotMultimem,
+    /// Ranks scatter their shards, sum locally and multicast the sums.
+    TwoShotMultimemSt,
+    /// Two complementary binary trees, pipelined in chunks.
+    DoubleTree,
     /// The fastest eligible method; the same on every rank.
     Auto,
 }
@@ -29,15 +41,21 @@ pub(crate) struct Recipe {
     name: &'static str,
     pub protocol: Protocol,
     pub multicast: bool,
-    ordered: bool,
+    pub ordered: bool,
 }
 
 #[rustfmt::skip]
 pub(crate) const REGISTRY: &[Recipe] = &[
-    Recipe { method: Method::OneShot,         name: "one_shot",          protocol: Protocol::OneShot, multicast: false, ordered: true },
-    Recipe { method: Method::TwoShot,         name: "two_shot",          protocol: Protocol::TwoShot, multicast: false, ordered: true },
-    Recipe { method: Method::OneShotMultimem, name: "one_shot_multimem", protocol: Protocol::OneShot, multicast: true,  ordered: false },
-    Recipe { method: Method::TwoShotMultimem, name: "two_shot_multimem", protocol: Protocol::TwoShot, multicast: true,  ordered: false },
+    Recipe { method: Method::OneShot,           name: "one_shot",             protocol: Protocol::OneShot,     multicast: false, ordered: true },
+    Recipe { method: Method::OneShotTma,        name: "one_shot_tma",         protocol: Protocol::OneShotTma,  multicast: false, ordered: true },
+    Recipe { method: Method::OneShotLl,         name: "one_shot_ll",          protocol: Protocol::OneShotLl,   multicast: false, ordered: true },
+    Recipe { method: Method::TwoShot,           name: "two_shot",             protocol: Protocol::TwoShot,     multicast: false, ordered: true },
+    Recipe { method: Method::TwoShotLl,         name: "two_shot_ll",          protocol: Protocol::TwoShotLl,   multicast: false, ordered: true },
+    Recipe { method: Method::OneShotMultimem,   name: "one_shot_multimem",    protocol: Protocol::OneShot,     multicast: true,  ordered: false },
+    Recipe { method: Method::OneShotMultimemLl, name: "one_shot_multimem_ll", protocol: Protocol::OneShotLl,   multicast: true,  ordered: true },
+    Recipe { method: Method::TwoShotMultimem,   name: "two_shot_multimem",    protocol: Protocol::TwoShot,     multicast: true,  ordered: false },
+    Recipe { method: Method::TwoShotMultimemSt, name: "two_shot_multimem_st", protocol: Protocol::TwoShotPush, multicast: true,  ordered: true },
+    Recipe { method: Method::DoubleTree,        name: "double_tree",          protocol: Protocol::DoubleTree,  multicast: false, ordered: false },
 ];
 
 impl Method {
@@ -82,5 +100,19 @@ impl FromStr for Method {
         let wanted = text.trim().replace('-', "_");
         (methods.find(|method| method.name().eq_ignore_ascii_case(&wanted)))
             .ok_or_else(|| format!("unknown method '{text}'; the methods are {}", names.join(", ")))
+    }
+}
+
+impl From<Method> for &'static str {
+    fn from(method: Method) -> Self {
+        method.name()
+    }
+}
+
+impl TryFrom<String> for Method {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }

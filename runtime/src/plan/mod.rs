@@ -2,46 +2,50 @@
 //!
 //! It is pure, and everything that it reads is the same on all ranks, so all get the same plan.
 
-pub(crate) mod layout;
+pub(crate) mod defaults;
+mod grid;
+mod layout;
 mod method;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 use std::fmt;
 
-use layout::Layout;
+use grid::Grid;
+pub(crate) use layout::Layout;
 pub use method::Method;
 use method::Recipe;
-use symheap_kernels::{
-    Fabric, KernelSpec, Protocol,
-    abi::{VECTOR_BYTES, WARP_LANES},
-};
+use symheap_kernels::{Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
+pub use tuning::{Machine, Rule, Rules, Tuning};
 
 use crate::{Dtype, Error, LaunchShape, Multicast, Result};
 
 /// The largest message: 1 TiB a rank.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 40;
 
-/// Shards are whole 128-byte lines, so that no two ranks write the same one.
-const LINE_VECTORS: u64 = 8;
-/// Kernels count a span's bytes in 32 bits.
-const MAX_SPAN_VECTORS: u64 = 1 << 26;
-/// Published figures show NVSwitch saturated by 16 to 32 blocks.
-const MULTICAST_BLOCKS: u32 = 32;
-/// Up to here one hop beats two, despite its extra traffic.
-const ONE_SHOT_TRAFFIC_BYTES: usize = 1 << 20;
+/// What `auto` takes when no rule applies. It runs everywhere, and is ordered.
+const LAST_RESORT: Rule = Rule { up_to: usize::MAX, method: Method::TwoShot, blocks: None };
 
-/// Where peers could reach the operands: aligned offsets into the heap, or nothing.
+/// Aligned memory that peers can reach where it lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shared {
+    /// The number of its registration; none in the symmetric heap.
+    pub registration: Option<u32>,
+    pub offset: usize,
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sharing {
-    pub input: Option<usize>,
-    pub output: Option<usize>,
+    pub input: Option<Shared>,
+    pub output: Option<Shared>,
     pub in_place: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Request {
     pub method: Method,
+    pub blocks: Option<u32>,
     pub dtype: Dtype,
     pub count: usize,
     pub sharing: Sharing,
@@ -51,10 +55,14 @@ pub(crate) struct Request {
 #[derive(Clone, Debug)]
 pub(crate) struct Planner {
     pub ranks: usize,
+    /// Of the oldest GPU.
+    pub sm: u32,
     pub multicast: Multicast,
     pub max_blocks: u32,
     pub max_threads: u32,
     pub layout: Layout,
+    pub rules: Rules,
+    pub deterministic: bool,
 }
 
 /// How a call runs. It prints as one line.
@@ -62,12 +70,9 @@ pub(crate) struct Planner {
 pub struct Plan {
     method: Method,
     pub(crate) kernel: KernelSpec,
-    pub(crate) shape: LaunchShape,
-    pub(crate) rounds: u32,
-    pub(crate) span: u32,
-    pub(crate) shard: u32,
-    /// The offsets of the operands that peers reach directly.
-    pub(crate) shared: [Option<usize>; 2],
+    pub(crate) grid: Grid,
+    /// The input and output, where peers reach them directly.
+    pub(crate) direct: [Option<Shared>; 2],
 }
 
 impl Plan {
@@ -83,20 +88,31 @@ impl Plan {
 
     /// The grid.
     pub fn shape(&self) -> LaunchShape {
-        self.shape
+        self.grid.shape
     }
 
     /// The number of chunks into which the one launch cuts the message.
     pub fn chunks(&self) -> u32 {
-        self.rounds
+        self.grid.rounds
+    }
+
+    /// How often a term is rounded to the tensor's type before the final rounding, at most.
+    pub fn partial_roundings(&self) -> u32 {
+        if self.kernel.protocol == Protocol::DoubleTree { self.kernel.ranks.ilog2() } else { 0 }
     }
 
     /// A hash of all that ranks must agree on. It is part of every flag's value, so ranks that
     /// disagree never pass a barrier together, nor touch each other's buffers.
     pub(crate) fn fingerprint(&self, count: usize) -> u64 {
-        let [input, output] = self.shared.map(|offset| offset.map_or(u64::MAX, |at| at as u64));
+        let [input, output] = self.direct.map(|shared| match shared {
+            None => u64::MAX,
+            Some(Shared { registration: None, offset }) => offset as u64,
+            Some(Shared { registration: Some(id), offset }) => {
+                (u64::from(id) + 1) << 40 ^ offset as u64
+            }
+        });
         let kernel = (self.method as u64) << 8 | self.kernel.dtype as u64;
-        let grid = u64::from(self.shape.blocks) << 32 | u64::from(self.span);
+        let grid = u64::from(self.grid.shape.blocks) << 32 | u64::from(self.grid.span);
         // The finaliser of SplitMix64, which is a bijection.
         [kernel, grid, count as u64, input, output].into_iter().fold(1, |hash: u64, field| {
             let x = hash.wrapping_add(field).wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -109,11 +125,11 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let LaunchShape { blocks, threads, .. } = self.shape;
+        let LaunchShape { blocks, threads, .. } = self.shape();
         let operands = if self.is_staged() { "staged" } else { "no copy" };
         write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
-        if self.rounds > 1 {
-            write!(f, ", {} chunks", self.rounds)?;
+        if self.chunks() > 1 {
+            write!(f, ", {} chunks", self.chunks())?;
         }
         Ok(())
     }
@@ -126,97 +142,132 @@ impl Planner {
         let bytes = bytes.ok_or_else(|| {
             Error::invalid("input", format!("{count} elements of {dtype} take more than 1 TiB"))
         })?;
-        let recipe = request.method.recipe().unwrap_or_else(|| self.choose(bytes));
-        let shared = direct_operands(recipe.protocol, sharing);
-        let kernel = self.kernel(recipe, dtype, shared[0].is_none())?;
-        Ok(self.cut(recipe.method, kernel, shared, bytes.div_ceil(VECTOR_BYTES) as u64))
+        let (recipe, blocks) = match request.method.recipe() {
+            Some(recipe) => (recipe, None),
+            None => self.choose(bytes, sharing),
+        };
+        let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
+        let direct = direct_operands(recipe, sharing);
+        let staged = direct == [None, None];
+        let kernel =
+            KernelSpec { protocol: recipe.protocol, fabric, staged, dtype, ranks: self.ranks };
+        let grid =
+            self.grid(&kernel, bytes.div_ceil(VECTOR_BYTES) as u64, request.blocks.or(blocks));
+        Ok(Plan { method: recipe.method, kernel, grid, direct })
     }
 
     /// Every kernel that `method` may launch.
     pub fn kernels(&self, method: Method, dtype: Dtype) -> Result<Vec<KernelSpec>> {
-        let recipes = match method.recipe() {
+        let recipes: Vec<&Recipe> = match method.recipe() {
             Some(recipe) => vec![recipe],
-            None => vec![self.choose(0), self.choose(MAX_MESSAGE_BYTES)],
+            None => [true, false]
+                .into_iter()
+                .flat_map(|direct| self.auto_rules(direct))
+                .map(|r| r.0)
+                .collect(),
         };
-        (recipes.into_iter().flat_map(|recipe| [(recipe, false), (recipe, true)]))
-            .map(|(recipe, staged)| self.kernel(recipe, dtype, staged))
-            .collect()
-    }
-
-    fn choose(&self, bytes: usize) -> &'static Recipe {
-        let small = bytes.saturating_mul(self.ranks) <= ONE_SHOT_TRAFFIC_BYTES;
-        let method = match (small, self.multicast) {
-            (true, _) => Method::OneShot,
-            (false, Multicast::Hardware) => Method::TwoShotMultimem,
-            (false, _) => Method::TwoShot,
-        };
-        method.recipe().expect("named methods are in the registry")
-    }
-
-    fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
-        let fabric = match (recipe.multicast, self.multicast) {
-            (false, _) => Fabric::Unicast,
-            (true, Multicast::Hardware) => Fabric::Hardware,
-            (true, Multicast::Emulated) => Fabric::Emulated,
-            (true, Multicast::Unavailable) => {
-                return Err(Error::Unsupported(format!(
-                    "{} needs multicast, which these GPUs lack (it takes an NVSwitch); the \
-                     multicast mode `emulate` runs it over peer pointers",
-                    recipe.method
-                )));
+        let mut kernels = Vec::new();
+        for recipe @ &Recipe { protocol, .. } in recipes {
+            let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
+            for staged in [true, !protocol.has_direct_form()] {
+                let kernel = KernelSpec { protocol, fabric, staged, dtype, ranks: self.ranks };
+                if !kernels.contains(&kernel) {
+                    kernels.push(kernel);
+                }
             }
-        };
-        Ok(KernelSpec { protocol: recipe.protocol, fabric, staged, dtype, ranks: self.ranks })
+        }
+        Ok(kernels)
     }
 
-    /// Spreads `vectors` evenly over as many blocks as they can keep busy, in as few rounds as the
-    /// workspace allows.
-    fn cut(
-        &self,
-        method: Method,
-        kernel: KernelSpec,
-        shared: [Option<usize>; 2],
-        vectors: u64,
-    ) -> Plan {
-        let shards = match kernel.protocol {
-            Protocol::OneShot => 1,
-            Protocol::TwoShot => self.ranks as u64,
-        };
-        // A rank reduces only its shard, but stages everything.
-        let work = vectors.div_ceil(if kernel.staged { shards.min(2) } else { shards });
-        let capacity =
-            if kernel.staged { self.layout.staging.stride / VECTOR_BYTES as u64 } else { u64::MAX };
-        let max_blocks = match kernel.fabric {
-            Fabric::Hardware if !kernel.staged => self.max_blocks.min(MULTICAST_BLOCKS),
-            _ => self.max_blocks,
-        };
-        let max_blocks = u64::from(max_blocks).min(capacity / (shards * LINE_VECTORS));
-        let blocks = work.div_ceil(u64::from(self.max_threads) / 2).clamp(1, max_blocks);
-        let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
+    /// The largest message of each of `auto`'s ranges, and its plan.
+    pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
+        let shared = symmetric.then_some(Shared { registration: None, offset: 0 });
+        let sharing = Sharing { input: shared, output: shared, in_place: false };
+        let mut plans: Vec<(usize, Plan)> = Vec::new();
+        for (_, rule) in self.auto_rules(symmetric) {
+            let bytes = rule.up_to.min(MAX_MESSAGE_BYTES);
+            if plans.last().is_none_or(|&(last, _)| last < bytes) {
+                let count = bytes / dtype.size();
+                plans.push((
+                    bytes,
+                    self.plan(&Request {
+                        method: Method::Auto,
+                        blocks: None,
+                        dtype,
+                        count,
+                        sharing,
+                    })?,
+                ));
+            }
+        }
+        Ok(plans)
+    }
 
-        let longest_shard = (capacity / blocks).min(MAX_SPAN_VECTORS) / shards;
-        let longest_shard = longest_shard / LINE_VECTORS * LINE_VECTORS;
-        let rounds = vectors.div_ceil(blocks * shards * longest_shard).max(1);
-        let shard = vectors.div_ceil(rounds * blocks * shards).next_multiple_of(LINE_VECTORS);
-        Plan {
-            method,
-            kernel,
-            shape: LaunchShape::new(blocks as u32, threads.min(self.max_threads.into()) as u32),
-            rounds: rounds as u32,
-            span: (shard * shards) as u32,
-            shard: shard as u32,
-            shared,
+    /// The rules that `auto` may follow here, in order.
+    fn auto_rules(&self, direct: bool) -> impl Iterator<Item = (&'static Recipe, &Rule)> {
+        let rules = if direct { &self.rules.symmetric } else { &self.rules.ordinary };
+        (rules.iter().chain([&LAST_RESORT]).filter_map(|rule| Some((rule.method.recipe()?, rule))))
+            .filter(|(recipe, _)| {
+                self.fabric(recipe).is_ok() && (recipe.ordered || !self.deterministic)
+            })
+    }
+
+    fn choose(&self, bytes: usize, sharing: Sharing) -> (&'static Recipe, Option<u32>) {
+        let direct = sharing.input.is_some() && sharing.output.is_some();
+        // A rule for symmetric operands was not measured on a method that has to stage them.
+        let fits = |recipe: &Recipe| {
+            !direct
+                || !recipe.protocol.has_direct_form()
+                || direct_operands(recipe, sharing) != [None, None]
+        };
+        let found =
+            self.auto_rules(direct).find(|(recipe, rule)| bytes <= rule.up_to && fits(recipe));
+        found
+            .map(|(recipe, rule)| (recipe, rule.blocks))
+            .expect("the last resort takes any message")
+    }
+
+    /// Eligibility: how `recipe` would reach its peers, or what this machine lacks for it.
+    fn fabric(&self, recipe: &Recipe) -> Result<Fabric, Lack> {
+        match (recipe.multicast, self.multicast) {
+            _ if self.sm < recipe.protocol.oldest_sm() => {
+                Err(Lack::Architecture(recipe.protocol.oldest_sm()))
+            }
+            (false, _) => Ok(Fabric::Unicast),
+            (true, Multicast::Hardware) => Ok(Fabric::Hardware),
+            (true, Multicast::Emulated) => Ok(Fabric::Emulated),
+            (true, Multicast::Unavailable) => Err(Lack::Multicast),
         }
     }
 }
 
-/// The input and output that peers reach directly. Without an input, the call is staged.
-fn direct_operands(protocol: Protocol, sharing: Sharing) -> [Option<usize>; 2] {
-    match (protocol, sharing) {
-        (Protocol::OneShot, Sharing { input, in_place: false, .. }) => [input, None],
-        (Protocol::TwoShot, Sharing { input: input @ Some(_), output: output @ Some(_), .. }) => {
-            [input, output]
-        }
+#[derive(Clone, Copy)]
+enum Lack {
+    Architecture(u32),
+    Multicast,
+}
+
+impl Lack {
+    fn explain(self, method: Method) -> Error {
+        Error::Unsupported(match self {
+            Self::Architecture(sm) => format!("{method} needs GPUs of sm_{sm} or later"),
+            Self::Multicast => format!(
+                "{method} needs multicast, which these GPUs lack (it takes an NVSwitch); the \
+                 multicast mode `emulate` runs it over peer pointers"
+            ),
+        })
+    }
+}
+
+/// The input and output that peers reach directly. With neither, the call is staged.
+fn direct_operands(recipe: &Recipe, sharing: Sharing) -> [Option<Shared>; 2] {
+    // Only the heap has a multicast address.
+    let reach =
+        |shared: Option<Shared>| shared.filter(|at| !recipe.multicast || at.registration.is_none());
+    match (recipe.protocol, reach(sharing.input), reach(sharing.output)) {
+        (Protocol::OneShot | Protocol::OneShotTma, input, _) if !sharing.in_place => [input, None],
+        (Protocol::TwoShot, input @ Some(_), output @ Some(_)) => [input, output],
+        (Protocol::TwoShotPush, _, output) => [None, output],
         _ => [None, None],
     }
 }

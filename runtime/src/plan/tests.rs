@@ -4,13 +4,26 @@ use super::*;
 
 fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, scratch_bytes);
-    Planner { ranks, multicast: Multicast::Emulated, max_blocks, max_threads: 512, layout }
+    Planner {
+        ranks,
+        sm: 90,
+        multicast: Multicast::Emulated,
+        max_blocks,
+        max_threads: 384,
+        layout,
+        rules: defaults::nvlink(ranks, 90, true),
+        deterministic: false,
+    }
 }
 
-const SYMMETRIC: Sharing = Sharing { input: Some(0), output: Some(4096), in_place: false };
+const fn at(offset: usize) -> Option<Shared> {
+    Some(Shared { registration: None, offset })
+}
+
+const SYMMETRIC: Sharing = Sharing { input: at(0), output: at(4096), in_place: false };
 
 fn request(method: Method, count: usize, sharing: Sharing) -> Request {
-    Request { method, dtype: Dtype::Bf16, count, sharing }
+    Request { method, blocks: None, dtype: Dtype::Bf16, count, sharing }
 }
 
 /// Small values, and those around each power of two up to `2^bits`.
@@ -28,28 +41,64 @@ proptest! {
         method in select(Method::all().chain([Method::Auto]).collect::<Vec<_>>()),
         (ranks, max_blocks) in (1..=72usize, 1..=256u32),
         (count, scratch) in (edgy(38), edgy(34)),
-        sharing in select(vec![SYMMETRIC, Sharing::default()]),
+        sharing in select(vec![SYMMETRIC, Sharing { in_place: true, ..SYMMETRIC }, Sharing::default()]),
+        blocks in prop::option::of(0..300u32),
     ) {
         let planner = planner(ranks, max_blocks, scratch.max(Layout::MIN_SCRATCH_BYTES));
-        let plan = planner.plan(&request(method, count, sharing)).unwrap();
-        let (blocks, span) = (u64::from(plan.shape.blocks), u64::from(plan.span) * 16);
-        prop_assert!(plan.rounds >= 1 && u64::from(plan.rounds) * blocks * span >= 2 * count as u64);
-        prop_assert!((1..=max_blocks).contains(&plan.shape.blocks));
-        prop_assert!(plan.shape.threads.is_multiple_of(32) && (32..=512).contains(&plan.shape.threads));
-        prop_assert!(span < 1 << 31);
-        prop_assert!(!plan.is_staged() || blocks * span <= planner.layout.staging.stride);
+        let plan = planner.plan(&Request { blocks, ..request(method, count, sharing) }).unwrap();
+        let Grid { shape, rounds, span, scratch, .. } = plan.grid;
+        let (blocks, span) = (u64::from(shape.blocks), u64::from(span) * 16);
+        prop_assert!(rounds >= 1 && u64::from(rounds) * blocks * span >= 2 * count as u64);
+        prop_assert!((1..=max_blocks).contains(&shape.blocks));
+        prop_assert!(shape.threads.is_multiple_of(32) && (32..=384).contains(&shape.threads));
+        prop_assert!(span < 1 << 31 && shape.shared_bytes <= 48 << 10);
+        let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
+        prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= planner.layout.staging.stride);
         prop_assert!(planner.kernels(method, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 }
 
 #[test]
 fn symmetric_buffers_are_not_copied() {
-    for method in Method::all() {
+    for method in [
+        Method::OneShot,
+        Method::OneShotTma,
+        Method::TwoShot,
+        Method::OneShotMultimem,
+        Method::TwoShotMultimem,
+    ] {
         let plan =
             |sharing| planner(8, 14, 1 << 20).plan(&request(method, 1 << 24, sharing)).unwrap();
         assert!(!plan(SYMMETRIC).is_staged() && plan(SYMMETRIC).chunks() == 1, "{method}");
         assert!(plan(Sharing::default()).is_staged() && plan(Sharing::default()).chunks() > 1);
     }
+}
+
+#[test]
+fn auto_follows_the_published_crossovers_among_eligible_methods() {
+    let choices = |planner: &Planner| {
+        [160 << 10, 161 << 10, 1 << 20, 2 << 20].map(|bytes| {
+            planner.plan(&request(Method::Auto, bytes / 2, SYMMETRIC)).unwrap().method().name()
+        })
+    };
+    let switch = Planner { multicast: Multicast::Hardware, ..planner(8, 132, 1 << 20) };
+    assert_eq!(
+        choices(&switch),
+        ["one_shot_multimem_ll", "two_shot_ll", "two_shot_ll", "two_shot_multimem"]
+    );
+    assert_eq!(
+        choices(&Planner { deterministic: true, ..switch.clone() })[3],
+        "two_shot_multimem_st"
+    );
+    let no_switch = Planner { multicast: Multicast::Unavailable, ..switch };
+    assert_eq!(choices(&no_switch), ["one_shot_ll", "two_shot_ll", "two_shot_ll", "two_shot"]);
+}
+
+#[test]
+fn bulk_copies_are_unsupported_before_hopper() {
+    let ampere = Planner { sm: 80, ..planner(8, 108, 1 << 20) };
+    let refusal = ampere.plan(&request(Method::OneShotTma, 8, SYMMETRIC)).unwrap_err();
+    assert_eq!(refusal, Error::Unsupported("one_shot_tma needs GPUs of sm_90 or later".into()));
 }
 
 #[test]
@@ -79,8 +128,15 @@ fn the_fingerprint_tells_every_disagreement() {
         Request { dtype: Dtype::Fp16, ..base },
         Request { method: Method::TwoShotMultimem, ..base },
         Request { sharing: Sharing::default(), ..base },
-        Request { sharing: Sharing { input: Some(16), ..SYMMETRIC }, ..base },
-        Request { sharing: Sharing { output: Some(16), ..SYMMETRIC }, ..base },
+        Request { sharing: Sharing { input: at(16), ..SYMMETRIC }, ..base },
+        Request {
+            sharing: Sharing {
+                input: Some(Shared { registration: Some(0), offset: 0 }),
+                ..SYMMETRIC
+            },
+            ..base
+        },
+        Request { sharing: Sharing { output: at(16), ..SYMMETRIC }, ..base },
     ];
     let planner = planner(8, 14, 1 << 20);
     let prints = variants.map(|request| planner.plan(&request).unwrap().fingerprint(request.count));

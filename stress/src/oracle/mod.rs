@@ -18,7 +18,11 @@ pub enum Tolerance {
 
 impl Tolerance {
     pub fn of(plan: &Plan, dtype: Dtype, ranks: usize) -> Self {
-        if plan.method().is_ordered() { Self::Exact } else { Self::bounded(dtype, ranks, 0) }
+        if plan.method().is_ordered() {
+            Self::Exact
+        } else {
+            Self::bounded(dtype, ranks, plan.partial_roundings())
+        }
     }
 
     /// For W - 1 additions in f32 in any order, with partial sums rounded to `dtype` up to

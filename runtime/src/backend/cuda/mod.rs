@@ -1,5 +1,6 @@
 //! The GPU back end: the CUDA driver through cudarc, and NVSHMEM for the heap.
 
+mod ipc;
 mod nvshmem;
 mod queue;
 
@@ -12,7 +13,7 @@ use cudarc::driver::{
 use parking_lot::Mutex;
 use symheap_kernels::{Compiled, Compiler, Nvrtc, abi};
 
-use super::{Device, DeviceInfo, Event, Function, Heap, HeapRequest, MemoryKind, Queue};
+use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
 
 const OLDEST_SM: u32 = 80;
@@ -172,6 +173,20 @@ impl Device for Gpu {
                 }
             }
         })
+    }
+
+    fn export(&self, address: u64, bytes: usize) -> Option<Export> {
+        ipc::export(self.context, address, bytes)
+    }
+
+    fn import(&self, export: &Export) -> Result<u64> {
+        ipc::import(self.context, export)
+    }
+
+    unsafe fn close_import(&self, base: u64) -> Result<()> {
+        // SAFETY: the caller's promise. The driver counts the openings of one handle.
+        self.context
+            .call("unmap a peer's memory", || unsafe { sys::cuIpcCloseMemHandle(base).result() })
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {

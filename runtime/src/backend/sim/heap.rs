@@ -1,21 +1,11 @@
 //! The simulator's symmetric heap: shared memory, at a different address in every rank.
-//!
-//! Each rank's copy is an anonymous file that its host's other ranks open through `/proc`. It has no
-//! name, so even a killed job leaves nothing behind.
 
-use std::{
-    fs::File,
-    io,
-    os::fd::{AsRawFd, FromRawFd},
-    sync::Arc,
-};
-
-use memmap2::MmapRaw;
+use std::{io, sync::Arc};
 
 use super::Machine;
 use crate::{
     Error, Result,
-    backend::{Heap, HeapRequest},
+    backend::{Export, Heap, HeapRequest},
     bootstrap::Exchange,
 };
 
@@ -34,37 +24,26 @@ impl SimHeap {
     ) -> Result<Self> {
         let own_host = &request.hosts[world.index()];
         let neighbours = request.hosts.iter().filter(|host| *host == own_host).count();
-        let file = super::check_fits(request.bytes.saturating_mul(neighbours))
-            .and_then(|()| anonymous_file(request.bytes))
-            .map_err(Error::system("create shared memory"));
-        let file = world.confirm("reserve the symmetric heap", file)?;
-        let path = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
-        let paths = world.vote("share the symmetric heap", Ok(path))?;
+        let own = machine.memory.create(request.bytes, neighbours);
+        let own = world.confirm(
+            "reserve the symmetric heap",
+            own.map_err(Error::system("create shared memory")),
+        )?;
+        let exports = world
+            .vote("share the symmetric heap", Ok(machine.memory.export(own, request.bytes)))?;
 
-        let map = |path: &String| {
-            let file = File::options().read(true).write(true).open(path)?;
-            MmapRaw::map_raw(&file).map(|mapping| machine.keep(mapping))
+        let map = |(rank, export): (usize, Option<Export>)| match export {
+            _ if rank == world.index() => Ok(Some(own)),
+            Some(export) if request.hosts[rank] == *own_host => {
+                machine.memory.import(&export).map(Some)
+            }
+            _ => Ok(None),
         };
-        let bases: io::Result<Vec<_>> = (paths.iter().zip(request.hosts))
-            .map(|(path, host)| (host == own_host).then(|| map(path)).transpose())
-            .collect();
-        // `file` must stay open until this vote, when every peer has mapped it.
+        let bases: io::Result<Vec<_>> = exports.into_iter().enumerate().map(map).collect();
         let bases = bases.map_err(Error::system("map a peer's shared memory"));
         let bases = world.confirm("map the symmetric heap", bases)?;
         Ok(Self { machine, bases, has_switch })
     }
-}
-
-fn anonymous_file(bytes: usize) -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(c"symheap".as_ptr(), libc::MFD_CLOEXEC) };
-    if descriptor < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let file = unsafe { File::from_raw_fd(descriptor) };
-    file.set_len(bytes as u64)?;
-    Ok(file)
 }
 
 impl Heap for SimHeap {
@@ -88,10 +67,7 @@ impl Heap for SimHeap {
     }
 
     fn close(&self) -> Result<()> {
-        let mut mappings = self.machine.mappings.lock();
-        for base in self.bases.iter().flatten() {
-            mappings.remove(base);
-        }
+        self.bases.iter().flatten().for_each(|&base| self.machine.memory.unmap(base));
         Ok(())
     }
 }

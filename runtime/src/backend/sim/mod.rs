@@ -2,22 +2,21 @@
 
 mod abi;
 mod heap;
+mod memory;
 mod queue;
 mod scheduler;
 mod switch;
 
 use std::{
-    collections::HashMap,
-    io,
+    ptr,
     sync::{Arc, OnceLock},
 };
 
 use libloading::Library;
-use memmap2::{MmapMut, MmapRaw};
 use parking_lot::{Condvar, Mutex};
 use symheap_kernels::{Compiled, Compiler, HostCompiler};
 
-use super::{Device, DeviceInfo, Event, Function, Heap, HeapRequest, MemoryKind, Queue};
+use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
 
 /// Fills fresh memory, so that reading it unwritten shows. As a float of any width it is huge.
@@ -44,7 +43,7 @@ impl Default for SimulatedDevice {
 /// One rank's state. Each stream's thread holds it too, so nothing vanishes under a running kernel.
 #[derive(Default)]
 struct Machine {
-    mappings: Mutex<HashMap<u64, MmapRaw>>,
+    memory: memory::Memory,
     libraries: Mutex<Vec<Library>>,
     switch: switch::Switch,
     /// Work that is queued or running, on any stream.
@@ -55,12 +54,6 @@ struct Machine {
 }
 
 impl Machine {
-    fn keep(&self, mapping: MmapRaw) -> u64 {
-        let address = mapping.as_mut_ptr().expose_provenance() as u64;
-        self.mappings.lock().insert(address, mapping);
-        address
-    }
-
     fn start_work(&self) {
         *self.pending.lock() += 1;
     }
@@ -76,16 +69,6 @@ impl Machine {
     fn check(&self) -> Result<()> {
         self.fault.get().cloned().map_or(Ok(()), Err)
     }
-}
-
-/// Linux would grant more memory than it has, and kill some process when that is touched.
-fn check_fits(bytes: usize) -> io::Result<()> {
-    // SAFETY: `sysconf` has no preconditions.
-    let memory = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) * libc::sysconf(libc::_SC_PAGESIZE) };
-    if bytes as u64 <= memory as u64 {
-        return Ok(());
-    }
-    Err(io::Error::other(format!("{bytes} bytes are needed, and this host has {memory}")))
 }
 
 pub(crate) struct Simulator {
@@ -142,14 +125,30 @@ impl Device for Simulator {
     }
 
     fn alloc(&self, bytes: usize, _: MemoryKind) -> Result<u64> {
-        let mapping = check_fits(bytes).and_then(|()| MmapMut::map_anon(bytes));
-        let mut mapping = mapping.map_err(Error::system("allocate simulated device memory"))?;
-        mapping.fill(POISON);
-        Ok(self.machine.keep(mapping.into()))
+        let address = self.machine.memory.create(bytes, 1);
+        let address = address.map_err(Error::system("allocate simulated device memory"))?;
+        // SAFETY: the mapping is new, and this long.
+        unsafe {
+            ptr::with_exposed_provenance_mut::<u8>(address as usize).write_bytes(POISON, bytes);
+        }
+        Ok(address)
     }
 
     unsafe fn free(&self, address: u64, _: MemoryKind) -> Result<()> {
-        self.machine.mappings.lock().remove(&address);
+        self.machine.memory.unmap(address);
+        Ok(())
+    }
+
+    fn export(&self, address: u64, bytes: usize) -> Option<Export> {
+        self.machine.memory.export(address, bytes)
+    }
+
+    fn import(&self, export: &Export) -> Result<u64> {
+        self.machine.memory.import(export).map_err(Error::system("map a peer's memory"))
+    }
+
+    unsafe fn close_import(&self, base: u64) -> Result<()> {
+        self.machine.memory.unmap(base);
         Ok(())
     }
 

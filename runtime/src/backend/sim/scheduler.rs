@@ -31,8 +31,8 @@ struct Fiber {
 }
 
 #[derive(Clone, Copy)]
-#[repr(align(128))]
-struct SharedLine(#[allow(dead_code, reason = "kernels read it")] [u8; 128]);
+#[repr(align(256))]
+struct SharedLine(#[allow(dead_code, reason = "kernels read it")] [u8; 256]);
 
 struct Block {
     fibers: Vec<Fiber>,
@@ -55,7 +55,7 @@ impl Scheduler {
         let mut start = || {
             for block in 0..blocks {
                 let lines = (shared_bytes as usize).div_ceil(size_of::<SharedLine>());
-                let mut lines = vec![SharedLine([super::POISON; 128]); lines];
+                let mut lines = vec![SharedLine([super::POISON; 256]); lines];
                 let shared_memory = lines.as_mut_ptr().cast();
                 grid.push(Block { fibers: Vec::new(), _shared_memory: lines });
                 let fibers = &mut grid[block as usize].fibers;

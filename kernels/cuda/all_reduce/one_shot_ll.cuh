@@ -1,0 +1,28 @@
+// One-shot with flag-in-data: the lowest latency, one traversal and no barrier.
+//
+//   1. Post the input into this rank's slot of every rank's inbox.
+//   2. Poll the W local slots, and sum them into the output.
+//
+// Peers touch only the inbox, so any buffer serves. In place is safe: an element is overwritten
+// only after this rank's own copy of it has arrived. prims/inbox.cuh says when a slot is reused.
+#pragma once
+
+#include "prims/inbox.cuh"
+#include "prims/multicast.cuh"
+
+namespace symheap {
+
+template <class T, class Fabric>
+SYMHEAP_DEVICE bool one_shot_ll(const Round& round) {
+  Inbox<Fabric> inbox(round);
+  const auto post = never_empty(Fabric::post(inbox.view()));
+  // Each load feeds W stores, so few loads in flight are enough.
+  round.input<T>().template send<2>(
+      round.span(), [&](u32 i, const Vec& v) { post(slot_index(round.args.rank, i), v); });
+
+  round.delay_before(kExit);
+  round.output<T>().receive(round.span(), inbox.template sum<T>(0));
+  return inbox.finish_round();
+}
+
+}  // namespace symheap

@@ -1,0 +1,112 @@
+// Flag-in-data: a message shows its own arrival, so a hop needs no fence and no barrier.
+//
+// An empty inbox holds `kEmpty` in every word. That is a NaN in all three types, and is compared as
+// an integer, so zeros keep their sign and subnormals cannot pass for it. A sender changes such a
+// word into another NaN. The receiver polls until no word is empty, then empties the vector again,
+// so calls of any size can follow each other.
+//
+// Emptying must be seen before the next message into that copy, two epochs on. Between calls the
+// end of a kernel sees to that. Between the rounds of one call, `finish_round` does.
+#pragma once
+
+#include "prims/barrier.cuh"
+#include "prims/sum.cuh"
+
+namespace symheap {
+
+constexpr u32 kEmpty = 0xffffffff;
+
+// Wraps a sink so that what it is given cannot look empty. A sum never does: its NaN is canonical.
+template <class Sink>
+SYMHEAP_DEVICE auto never_empty(Sink sink) {
+  return [=](u32 i, Vec v) {
+#pragma unroll
+    for (u32 w = 0; w < 4; ++w) v.word[w] = least(v.word[w], kEmpty - 1);
+    sink(i, v);
+  };
+}
+
+// One thread's view of its block's inbox. After a wait has expired, its sources yield garbage.
+template <class Fabric>
+class Inbox {
+ public:
+  // Also greets all ranks. Data alone could not tell that they disagree about the call, and an
+  // empty call would hear from nobody. The last block does it, which the plan keeps idle if it can.
+  SYMHEAP_DEVICE explicit Inbox(const Round& round) : round_(round) {
+    round.delay_before(kEntry);
+    if (greets()) signal<Fabric, Order::kRelaxed>(round, kEntry);
+  }
+
+  SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
+  SYMHEAP_DEVICE bool ok() const { return ok_; }
+
+  // A source: the sum of one message from each rank. Their first vector has the index `origin`.
+  template <class T>
+  SYMHEAP_DEVICE auto sum(u32 origin) {
+    Vec* const own = view().on(round_.args.rank);
+    const auto address = [=](u32 sender, u32 i) { return own + slot_index(sender, i - origin); };
+    return summed<T, kRanks>(
+        [=](u32 sender, u32 i) { return load_vec_relaxed(address(sender, i)); },
+        [=](auto& terms, u32 first, u32 count, u32 i) {
+          take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
+        });
+  }
+
+  // A source: vectors from `start` on, each sent by the rank that owns its shard.
+  SYMHEAP_DEVICE auto gathered(u32 start) {
+    return Gathered{*this, view().on(round_.args.rank, start)};
+  }
+
+  // Ends the round. All threads of the block must call it.
+  [[nodiscard]] SYMHEAP_DEVICE bool finish_round() {
+    if (greets() && !wait_for_all<Fabric>(round_, kEntry)) return false;
+    const bool is_last = round_.index + 1 == round_.args.rounds;
+    return is_last || (__syncthreads_and(ok_) && barrier<Fabric>(round_, kExit));
+  }
+
+ private:
+  struct Gathered {
+    static constexpr u32 kBatch = kLoadsInFlight / 2;
+    Inbox& inbox;
+    Vec* vectors;
+
+    SYMHEAP_DEVICE Vec fetch(u32 i) const { return load_vec_relaxed(vectors + i); }
+    SYMHEAP_DEVICE Vec finish(u32 i, const Vec& fetched) const {
+      Vec one[] = {fetched};
+      inbox.take(one, 1, kBroadcast, i / inbox.round_.args.shard, [&](u32) { return vectors + i; });
+      return one[0];
+    }
+  };
+
+  SYMHEAP_DEVICE bool greets() const { return round_.index == 0 && blockIdx.x + 1 == gridDim.x; }
+
+  static SYMHEAP_DEVICE bool is_partial(const Vec& v) {
+    return v.word[0] == kEmpty || v.word[1] == kEmpty || v.word[2] == kEmpty || v.word[3] == kEmpty;
+  }
+
+  // Loads the first `count` of `terms` again until they are whole, then empties their places.
+  // Term k comes from rank `first + k`.
+  template <u32 kSize, class Address>
+  SYMHEAP_DEVICE void take(Vec (&terms)[kSize], u32 count, Phase phase, u32 first,
+                           Address address) {
+    ok_ = ok_ && wait_until(round_.args.watch, {round_.call, phase}, [&] {
+            Poll poll = {true, 0, 0, kEmpty};
+#pragma unroll
+            for (u32 k = 0; k < kSize; ++k) {
+              if (k >= count || !is_partial(terms[k])) continue;
+              poll.arrived = false, poll.peer = first + k;
+              terms[k] = load_vec_relaxed(address(k));
+            }
+            return poll;
+          });
+#pragma unroll
+    for (u32 k = 0; k < kSize; ++k) {
+      if (k < count) store_vec(address(k), {kEmpty, kEmpty, kEmpty, kEmpty});
+    }
+  }
+
+  const Round& round_;
+  bool ok_ = true;
+};
+
+}  // namespace symheap

@@ -1,0 +1,73 @@
+//! The scope in which a communicator registers the ordinary operands that it is given.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+use super::Communicator;
+use crate::{AllReduce, Plan, Result, Stream, Tensor, memory::Mapping};
+
+#[derive(Default)]
+pub(super) struct Registrar {
+    active: AtomicBool,
+    /// Graphs may use them for as long as the communicator lives.
+    mappings: Mutex<Vec<Mapping>>,
+}
+
+impl Registrar {
+    pub fn is_active(&self) -> bool {
+        self.active.load(Ordering::Relaxed)
+    }
+
+    /// Collective.
+    pub fn close(&self) -> Result<()> {
+        self.mappings.lock().drain(..).try_for_each(|mapping| mapping.close())
+    }
+}
+
+impl Communicator {
+    /// Runs `work`, in which each all-reduce first registers its ordinary operands, so that it needs
+    /// no copy. Wrap a graph capture in it: ranks then meet on the host once for each captured call,
+    /// and never at replay. Memory that one rank cannot share is staged on all.
+    ///
+    /// The registrations last until [`destroy`](Self::destroy), and so must the memory.
+    pub fn registering<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_active = self.registrar.active.swap(true, Ordering::Relaxed);
+        let result = work();
+        self.registrar.active.store(was_active, Ordering::Relaxed);
+        result
+    }
+
+    pub(super) fn register_and_launch(
+        &self,
+        call: &AllReduce<'_>,
+        stream: &Stream,
+    ) -> Result<Plan> {
+        let (input, output) = (call.input.as_bytes(), call.output.as_bytes());
+        let in_place = input.address() == output.address();
+        let own = self.supports(call).map(|plan| (plan.is_staged(), in_place, input.len()));
+        let all = self.group.exchange().vote("register a call's operands", own)?;
+        // Ranks that differ in any of these could not share one direct plan.
+        if !all.iter().all(|&each| each == (true, in_place, input.len())) {
+            return self.launch(call, stream);
+        }
+
+        let of_input = Mapping::open(&self.group, input)?;
+        let of_output = if in_place { None } else { Mapping::open(&self.group, output)? };
+        let registered = AllReduce {
+            input: through(of_input.as_ref(), call.input)?,
+            output: through(
+                if in_place { of_input.as_ref() } else { of_output.as_ref() },
+                call.output,
+            )?,
+            ..*call
+        };
+        let plan = self.launch(&registered, stream);
+        self.registrar.mappings.lock().extend(of_input.into_iter().chain(of_output));
+        plan
+    }
+}
+
+fn through<'a>(mapping: Option<&'a Mapping>, tensor: Tensor<'a>) -> Result<Tensor<'a>> {
+    mapping.map_or(Ok(tensor), |mapping| mapping.view(tensor.as_bytes()).typed(tensor.dtype()))
+}

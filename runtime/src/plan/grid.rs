@@ -1,0 +1,97 @@
+//! Cuts a message into rounds, spans and shards, and chooses the grid.
+
+use symheap_kernels::{
+    Fabric, KernelSpec, Protocol,
+    abi::{self, VECTOR_BYTES, WARP_LANES},
+};
+
+use super::Planner;
+use crate::LaunchShape;
+
+/// Shards are whole 128-byte lines, so that no two ranks write the same one.
+const LINE_VECTORS: u64 = 8;
+/// Kernels count a block's scratch space and its span's bytes in 32 bits.
+const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
+/// Published figures show NVSwitch saturated by 16 to 32 blocks.
+const MULTICAST_BLOCKS: u32 = 32;
+/// Below this much work a block, more blocks only add flags.
+const LEAST_BLOCK_VECTORS: u64 = 128;
+
+/// All lengths are in vectors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub shape: LaunchShape,
+    pub rounds: u32,
+    /// What a block takes of the message in one round.
+    pub span: u32,
+    /// What one rank reduces of that.
+    pub shard: u32,
+    /// A block's part of the staging area or inbox.
+    pub scratch: u32,
+}
+
+/// What a protocol asks of the grid.
+struct Needs {
+    /// The parts into which a span is divided.
+    shards: u64,
+    /// Scratch space, in spans.
+    spans: u64,
+    /// Whether every thread handles the whole span, and not just this rank's shard.
+    moves_span: bool,
+    polls_data: bool,
+}
+
+impl Needs {
+    fn of(kernel: &KernelSpec) -> Self {
+        let (ranks, staged) = (kernel.ranks as u64, u64::from(kernel.staged));
+        let (shards, spans) = match kernel.protocol {
+            Protocol::OneShot | Protocol::OneShotTma => (1, staged),
+            Protocol::OneShotLl => (1, ranks),
+            Protocol::TwoShot => (ranks, staged),
+            Protocol::TwoShotPush => (ranks, 1 + staged),
+            Protocol::TwoShotLl => (ranks, 2),
+            Protocol::DoubleTree => (1, 3),
+        };
+        let polls_data = matches!(kernel.protocol, Protocol::OneShotLl | Protocol::TwoShotLl);
+        Self { shards, spans, moves_span: spans > 0, polls_data }
+    }
+}
+
+impl Planner {
+    /// Spreads `vectors` evenly over `blocks`, or as many as they keep busy, in as few rounds as the
+    /// workspace allows.
+    pub(super) fn grid(&self, kernel: &KernelSpec, vectors: u64, blocks: Option<u32>) -> Grid {
+        let Needs { shards, spans, moves_span, polls_data } = Needs::of(kernel);
+        let area = if polls_data { self.layout.inbox } else { self.layout.staging };
+        let capacity = if spans > 0 { area.stride / VECTOR_BYTES as u64 } else { u64::MAX };
+        // The vectors that a shard's worth of message takes up.
+        let footprint = shards * spans.max(1);
+
+        let work = vectors.div_ceil(if moves_span { shards.min(2) } else { shards });
+        let wanted = match (blocks, kernel.fabric) {
+            (Some(blocks), _) => work.div_ceil(WARP_LANES.into()).min(blocks.into()),
+            (None, Fabric::Hardware) if !moves_span => {
+                work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
+            }
+            (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
+        };
+        let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
+        let blocks = wanted.clamp(1, most);
+        let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
+        let threads = threads.min(self.max_threads.into()) as u32;
+
+        let longest_shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
+        let longest_shard = longest_shard / LINE_VECTORS * LINE_VECTORS;
+        let rounds = vectors.div_ceil(blocks * shards * longest_shard).max(1);
+        let shard = vectors.div_ceil(rounds * blocks * shards).next_multiple_of(LINE_VECTORS);
+
+        // A block past the end of the message greets the peers while the others move data.
+        let greeter = polls_data && rounds == 1 && vectors > 0 && blocks < self.max_blocks.into();
+        let mut shape = LaunchShape::new(blocks as u32 + u32::from(greeter), threads);
+        if kernel.protocol == Protocol::OneShotTma {
+            shape.shared_bytes = abi::pipeline_bytes(threads);
+        }
+        let [span, scratch] = [shards, shards * spans].map(|n| (n * shard) as u32);
+        Grid { shape, rounds: rounds as u32, span, shard: shard as u32, scratch }
+    }
+}
