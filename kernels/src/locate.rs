@@ -36,6 +36,13 @@ const NVSHMEM: Product = Product {
     wheel_prefixes: &["nvidia/nvshmem"],
 };
 
+const NCCL: Product = Product {
+    home_variable: "NCCL_HOME",
+    prefixes: &["/usr/local", "/opt/nccl"],
+    package_folders: &[],
+    wheel_prefixes: &["nvidia/nccl"],
+};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Library,
@@ -69,6 +76,15 @@ pub const NVSHMEM_HEADER: Component = Component {
     kind: Kind::Header,
     files: &["nvshmem_host.h"],
     ..NVSHMEM_LIBRARY
+};
+
+/// NCCL, for benchmarks to compare with.
+pub const NCCL_LIBRARY: Component = Component {
+    title: "NCCL",
+    product: &NCCL,
+    kind: Kind::Library,
+    files: &["libnccl.so.2"],
+    wheel: "nvidia-nccl-cu13",
 };
 
 /// The run-time compiler.

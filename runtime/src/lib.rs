@@ -58,8 +58,5 @@ pub use stream::{Event, Graph, Hold, Stream};
 pub use symheap_kernels::Dtype;
 pub use topology::{Multicast, MulticastMode, RankInfo, Topology};
 
-/// For symheap's own tests. Outside the compatibility promise.
 #[cfg(feature = "testing")]
-pub mod testing {
-    pub use crate::backend::sim::SimulatedDevice;
-}
+pub mod testing;

@@ -179,7 +179,7 @@ impl RuntimeBuilder {
 /// Dropping it waits for nobody, and so frees nothing that peers map. Call
 /// [`destroy`](Self::destroy) on all ranks, or let the process end.
 pub struct Runtime {
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     world: Group,
 }
 

@@ -8,6 +8,7 @@ use crate::{
     info,
     job::Job,
     session::Session,
+    tune,
 };
 
 pub fn run() -> u8 {
@@ -44,6 +45,7 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
         Command::Check(args) => check::run(args, session),
         Command::Bench(args) => bench::run(args, session),
         Command::Apply(args) => apply::run(args, session),
+        Command::Tune(args) => tune::run(args, session),
         Command::Info => info::run(session),
     }
 }

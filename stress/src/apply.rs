@@ -8,7 +8,7 @@ use symheap::{AllReduce, Plan};
 
 use crate::{
     cli::{MethodChoice, values::MAX_BYTES},
-    failure::{Failure, Outcome, Verdict, evidence},
+    failure::{Failure, Outcome, evidence},
     files,
     oracle::{Tolerance, host::Inputs},
     session::{Rank, Session},
@@ -111,11 +111,5 @@ fn check(rank: &Rank, inputs: &Inputs, sums: &[u8], plan: &Plan) -> Outcome {
     let method = plan.method();
     let message = format!("{method} is wrong on rank(s) {culprits:?}, first at index {index}");
     let evidence = evidence(&json!({ "method": method, "index": index }));
-    Err(Failure::WrongResult(Box::new(Verdict {
-        kind: "wrong_output",
-        culprits,
-        call: Some(0),
-        message,
-        evidence,
-    })))
+    Err(Failure::wrong_output(culprits, 0, message, evidence))
 }

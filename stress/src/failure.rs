@@ -56,6 +56,21 @@ pub enum Failure {
 }
 
 impl Failure {
+    pub fn wrong_output(
+        culprits: Vec<usize>,
+        call: u64,
+        message: String,
+        evidence: Map<String, Value>,
+    ) -> Self {
+        Self::WrongResult(Box::new(Verdict {
+            kind: "wrong_output",
+            culprits,
+            call: Some(call),
+            message,
+            evidence,
+        }))
+    }
+
     /// None for bad usage.
     pub fn status(&self) -> Option<Status> {
         match self {

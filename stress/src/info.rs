@@ -1,6 +1,6 @@
 //! `stress info`: libraries, topology and capabilities.
 
-use symheap::Method;
+use symheap::{Method, RuleSource};
 
 use crate::{cli::values::show_size, failure::Outcome, session::Session};
 
@@ -50,5 +50,22 @@ pub fn run(session: &mut Session) -> Outcome {
         texts(&[method.name(), if method.is_ordered() { "ordered" } else { "bounded" }, &runs])
     });
     console.table(texts(&["method", "sum", "runs here"]), methods.collect(), usize::MAX);
+
+    console.say("");
+    let dtype = session.common.dtypes()[0];
+    console.say(match communicator.rule_source() {
+        RuleSource::File(path) => format!("auto, for {dtype}, by {}:", path.display()),
+        _ => format!("auto, for {dtype}, by the built-in defaults:"),
+    });
+    let mut ranges = Vec::new();
+    for (buffers, symmetric) in [("symmetric", true), ("ordinary", false)] {
+        let plans = communicator.auto_plans(dtype, symmetric)?;
+        ranges.extend(
+            plans
+                .iter()
+                .map(|(bytes, plan)| texts(&[buffers, &show_size(*bytes), &plan.to_string()])),
+        );
+    }
+    console.table(texts(&["buffers", "up to", "plan at that size"]), ranges, usize::MAX);
     Ok(())
 }

@@ -35,6 +35,10 @@ impl Job {
         self.0.as_ref().map_or(1, Bootstrap::world_size)
     }
 
+    pub fn mpi(&self) -> Option<MpiBootstrap> {
+        self.0.clone()
+    }
+
     pub fn start(&self, builder: RuntimeBuilder) -> symheap::Result<Runtime> {
         match &self.0 {
             Some(mpi) => builder.init(mpi.clone()),

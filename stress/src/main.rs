@@ -10,10 +10,12 @@ mod failure;
 mod files;
 mod info;
 mod job;
+mod libraries;
 mod oracle;
 mod report;
 mod session;
 mod tensor_file;
+mod tune;
 
 fn main() -> std::process::ExitCode {
     app::run().into()

@@ -38,6 +38,9 @@ pub struct Report {
     pub stragglers: Vec<Straggler>,
     pub replay: Option<String>,
     pub results: Vec<Row>,
+    /// What `--compare` could not run, and why.
+    pub comparisons_unavailable: BTreeMap<&'static str, String>,
+    pub host_cost: Option<HostCost>,
     pub versions: BTreeMap<String, String>,
     pub ranks: Vec<RankInfo>,
     environment: BTreeMap<&'static str, String>,
@@ -47,6 +50,13 @@ pub struct Report {
 pub struct Straggler {
     pub rank: usize,
     pub lateness_us: f64,
+}
+
+/// The host's time to queue one eager call, and one launch of a trivial kernel.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct HostCost {
+    pub call_us: f64,
+    pub bare_launch_us: f64,
 }
 
 /// One timed configuration. Bandwidths are in GB/s.
@@ -88,6 +98,8 @@ impl Report {
             stragglers: Vec::new(),
             replay: None,
             results: Vec::new(),
+            comparisons_unavailable: BTreeMap::new(),
+            host_cost: None,
             versions: BTreeMap::new(),
             ranks: Vec::new(),
             environment: REPORTED_VARIABLES.iter().filter_map(variable).collect(),

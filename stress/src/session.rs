@@ -1,8 +1,10 @@
 //! What every command shares: the runtime, the console and the report.
 
-use std::{rc::Rc, time::Instant};
+use std::{path::PathBuf, rc::Rc, time::Instant};
 
-use symheap::{Backend, Communicator, Dtype, Error, Method, Multicast, Plan, Runtime, Stream};
+use symheap::{
+    Backend, Communicator, Dtype, Error, Method, Multicast, Plan, RuleSource, Runtime, Stream,
+};
 
 use crate::{
     cli::{Cli, Common, MethodChoice},
@@ -20,6 +22,9 @@ pub struct Session<'a> {
     pub job: &'a Job,
     pub common: &'a Common,
     pub backend: Backend,
+    /// These two start as the flags say; a command may know better.
+    pub methods: Vec<MethodChoice>,
+    pub tuning: Option<PathBuf>,
     pub console: Console,
     pub report: Report,
     runtime: Option<Rc<Runtime>>,
@@ -40,6 +45,8 @@ impl<'a> Session<'a> {
             job,
             common: &cli.common,
             backend,
+            methods: cli.common.method.clone(),
+            tuning: cli.common.tuning.clone(),
             console: Console::new(job.rank() == 0),
             report: Report::new(cli.command.name(), backend, job.size(), cli.common.seed),
             runtime: None,
@@ -69,7 +76,19 @@ impl<'a> Session<'a> {
         self.console.say(self.describe_machine());
 
         let world = runtime.world();
-        let communicator = world.communicator().start_epoch(start_epoch).create()?;
+        let mut options = (world.communicator().start_epoch(start_epoch))
+            .deterministic(self.common.deterministic)
+            .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
+        if let Some(path) = &self.tuning {
+            options = options.tuning_file(path);
+        }
+        let communicator = options.create()?;
+        if let RuleSource::Ignored(path) = communicator.rule_source() {
+            let path = path.display();
+            self.console.complain(format_args!(
+                "warning: {path} is ignored: it was tuned on other hardware"
+            ));
+        }
         let stream = world.vote("create a stream", runtime.stream())?;
         Ok(Rank { runtime, communicator, stream })
     }
@@ -91,7 +110,7 @@ impl<'a> Session<'a> {
         dtypes: &[Dtype],
     ) -> Outcome<Vec<Method>> {
         let mut methods = Vec::new();
-        for choice in &self.common.method {
+        for choice in &self.methods {
             let named: Vec<Method> = match *choice {
                 MethodChoice::All => Method::all().collect(),
                 MethodChoice::One(method) => vec![method],

@@ -127,7 +127,7 @@ pub(crate) struct HeapRequest<'a> {
 }
 
 /// The symmetric heap: one block of memory on every rank.
-pub(crate) trait Heap: Send + Sync {
+pub(crate) trait Heap: Any + Send + Sync {
     /// Where this process maps the copy of `rank`, if it does.
     fn base_of(&self, rank: usize) -> Option<u64>;
     /// Whether this rank could join a multicast group.

@@ -81,6 +81,38 @@ impl MpiBootstrap {
         SimpleCommunicator::world().abort(code)
     }
 
+    /// MPI's own sum of `terms` over all ranks, to compare with. Outside the compatibility promise.
+    #[cfg(feature = "testing")]
+    pub fn sum(&self, terms: Vec<f32>, timeout: std::time::Duration) -> Result<Vec<f32>> {
+        use mpi::{collective::SystemOperation, traits::CommunicatorCollectives};
+
+        let start = std::time::Instant::now();
+        // MPI keeps both if this gives up, so then they must leak.
+        let mut buffers = mem::ManuallyDrop::new((vec![0.0; terms.len()], terms));
+        // SAFETY: the vectors are freed or moved only after the request has completed.
+        let (sums, terms) = unsafe {
+            (&mut *std::ptr::from_mut(&mut buffers.0[..]), &*std::ptr::from_ref(&buffers.1[..]))
+        };
+        let mut request = self.with(|session| {
+            session.world.immediate_all_reduce_into(
+                StaticScope,
+                terms,
+                sums,
+                SystemOperation::sum(),
+            )
+        })?;
+        // Polled, because a blocking call would keep the simulator's network away from MPI.
+        while let Err(pending) = self.with(|_| request.test())? {
+            if start.elapsed() > timeout {
+                mem::forget(pending);
+                return Err(Error::System(format!("MPI's all-reduce took more than {timeout:?}")));
+            }
+            request = pending;
+            std::thread::yield_now();
+        }
+        Ok(mem::ManuallyDrop::into_inner(buffers).0)
+    }
+
     fn with<T>(&self, action: impl FnOnce(&mut Session) -> T) -> Result<T> {
         let mut slot = self.session.lock();
         slot.0.as_mut().map(action).ok_or_else(|| Error::System("MPI has been finalised".into()))

@@ -4,5 +4,6 @@ mod arithmetic;
 mod failures;
 mod harness;
 mod kernels;
+mod registration;
 mod setup;
 mod streams;

@@ -107,3 +107,31 @@ fn dropping_waits_for_nobody_and_handles_outlive_destruction() {
     runtime.destroy().unwrap();
     assert_eq!(stream.fill(&buffer, 0), Err(Error::Closed));
 }
+
+#[test]
+fn ranks_with_different_tuning_tables_all_fail() {
+    job(2, simulator(), |rank| {
+        let mut rules = symheap::Rules::default();
+        rules.ordinary.push(symheap::Rule::new(1000 + rank.number, symheap::Method::OneShot, None));
+        let mut tuning = symheap::Tuning::default();
+        tuning.insert(rank.communicator.machine().clone(), rules);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, tuning.to_toml().unwrap()).unwrap();
+        let outcome = rank.world.communicator().tuning_file(file.path()).create();
+        assert!(matches!(outcome, Err(Error::Mismatch(why)) if why.contains("tuning tables")));
+    });
+}
+
+#[test]
+fn the_workspace_is_as_large_as_promised_and_grids_keep_to_the_cap() {
+    let promised =
+        job(1, simulator(), |rank| rank.world.communicator().workspace_bytes().unwrap())[0];
+    let runtime = simulator().heap_bytes(promised).init(ThreadBootstrap::alone()).unwrap();
+    let communicator = runtime.world().communicator().max_sms(2).create().unwrap();
+    assert!(runtime.world().alloc::<u8>(1).is_err());
+    let buffer = runtime.alloc::<f32>(100_000).unwrap();
+    for method in symheap::Method::all() {
+        let plan = communicator.supports(&AllReduce::in_place(&buffer).method(method)).unwrap();
+        assert_eq!(plan.shape().blocks, 2, "{method}");
+    }
+}

@@ -1,10 +1,11 @@
 //! The rotating operands of a benchmark.
 
 use clap::ValueEnum;
-use symheap::{DeviceBuffer, DeviceSlice, Dtype, Result, SymmetricBuffer};
+use symheap::{DeviceBuffer, DeviceSlice, Dtype, Error, Result, SymmetricBuffer};
 
 use crate::{
     check::data_key,
+    failure::Outcome,
     oracle::{
         Tolerance,
         device::{Data, GUARD_BYTES, Trial},
@@ -21,6 +22,8 @@ const ALIGNMENT: usize = 512;
 pub enum Kind {
     /// In the symmetric heap: no copy
     Symmetric,
+    /// Plain device memory that peers have mapped: no copy
+    Registered,
     /// Plain device memory: staged in the kernel
     Ordinary,
 }
@@ -29,54 +32,60 @@ impl Kind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Symmetric => "symmetric",
+            Self::Registered => "registered",
             Self::Ordinary => "ordinary",
         }
     }
 
-    /// The symmetric heap that messages of up to `max_bytes` need.
-    pub fn heap_bytes(self, max_bytes: usize) -> usize {
-        if self == Self::Symmetric { pool_bytes(max_bytes) } else { 0 }
+    /// Runs `body` on a pool of this kind, for messages of up to `max_bytes`. Collective.
+    pub fn with_pool<T>(
+        self,
+        rank: &Rank,
+        max_bytes: usize,
+        body: impl FnOnce(Pool) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let (world, bytes) = (rank.communicator.group(), Pool::bytes_for(max_bytes));
+        if self == Self::Symmetric {
+            let buffer: SymmetricBuffer<u8> = world.alloc(bytes)?;
+            let result = body(Pool(buffer.as_slice()))?;
+            return Ok(buffer.free().map(|()| result)?);
+        }
+        let buffer: DeviceBuffer<u8> =
+            world.vote("allocate its buffers", rank.runtime.alloc(bytes))?;
+        if self == Self::Ordinary {
+            return body(Pool(buffer.as_slice()));
+        }
+        let registration = world.register(&buffer)?;
+        if !registration.is_shared() {
+            return Err(Error::Unsupported(
+                "these ranks cannot map each other's allocations".into(),
+            )
+            .into());
+        }
+        let result = body(Pool(registration.as_slice()))?;
+        // SAFETY: `body` has returned, and its graphs are gone.
+        Ok(unsafe { registration.unregister() }.map(|()| result)?)
     }
 }
+
+#[derive(Clone, Copy)]
+pub struct Pool<'a>(pub DeviceSlice<'a, u8>);
 
 fn stride(bytes: usize) -> usize {
     (bytes + 2 * GUARD_BYTES).next_multiple_of(ALIGNMENT)
 }
 
-fn pool_bytes(max_bytes: usize) -> usize {
-    ALIGNMENT + 2 * ROTATION * stride(max_bytes)
-}
-
-pub enum Buffers {
-    Symmetric(SymmetricBuffer<u8>),
-    Ordinary(DeviceBuffer<u8>),
-}
-
-impl Buffers {
-    /// Collective.
-    pub fn new(rank: &Rank, kind: Kind, max_bytes: usize) -> Result<Self> {
-        let (world, bytes) = (rank.communicator.group(), pool_bytes(max_bytes));
-        match kind {
-            Kind::Symmetric => world.alloc(bytes).map(Self::Symmetric),
-            Kind::Ordinary => {
-                world.vote("allocate its buffers", rank.runtime.alloc(bytes)).map(Self::Ordinary)
-            }
-        }
+impl<'a> Pool<'a> {
+    pub fn bytes_for(max_bytes: usize) -> usize {
+        ALIGNMENT + 2 * ROTATION * stride(max_bytes)
     }
 
-    fn pool(&self) -> DeviceSlice<'_, u8> {
-        match self {
-            Self::Symmetric(buffer) => buffer.as_slice(),
-            Self::Ordinary(buffer) => buffer.as_slice(),
-        }
-    }
-
-    /// Trials of random data, which expect exact sums.
-    pub fn trials(&self, bytes: usize, dtype: Dtype, seed: u64) -> Result<Vec<Trial<'_>>> {
+    /// Trials of random data.
+    pub fn trials(self, bytes: usize, dtype: Dtype, seed: u64) -> Result<Vec<Trial<'a>>> {
         let operand = |number: usize| {
             let start = ALIGNMENT + number * stride(bytes);
             Trial::between_guards(
-                self.pool().slice(start - GUARD_BYTES..start + bytes + GUARD_BYTES)?,
+                self.0.slice(start - GUARD_BYTES..start + bytes + GUARD_BYTES)?,
                 dtype,
             )
         };

@@ -2,7 +2,7 @@
 
 use symheap::{Kernel, KernelArgs, LaunchShape, Result};
 
-use super::timing::{Timer, Timing};
+use super::{measure::Bench, timing::Timing};
 use crate::{failure::Outcome, oracle::device::Trial, session::Rank};
 
 const VECTOR_BYTES: usize = 16;
@@ -23,14 +23,16 @@ impl<'a> CopyFloor<'a> {
     }
 
     /// The faster of the driver's copy and a kernel's, so that the floor flatters nobody.
-    pub fn time(&self, timer: &Timer, trials: &[Trial]) -> Outcome<Timing> {
-        let stream = &self.rank.stream;
-        let by_driver =
-            timer.time(trials, |t| stream.copy(t.output.as_bytes(), t.input.as_bytes()))?;
+    pub fn time(&self, bench: &Bench, trials: &[Trial]) -> Outcome<Timing> {
+        let (stream, Bench { timer, repeats, .. }) = (&self.rank.stream, bench);
+        let by_driver = timer.time("copy by the driver", *repeats, trials, |t| {
+            stream.copy(t.output.as_bytes(), t.input.as_bytes())
+        })?;
         if !trials[0].input.as_bytes().len().is_multiple_of(VECTOR_BYTES) {
             return Ok(by_driver);
         }
-        let by_kernel = timer.time(trials, |trial| self.launch(trial))?;
+        let by_kernel =
+            timer.time("copy by a kernel", *repeats, trials, |trial| self.launch(trial))?;
         Ok(if by_kernel.median < by_driver.median { by_kernel } else { by_driver })
     }
 

@@ -2,28 +2,31 @@
 
 mod buffers;
 mod copy;
+mod measure;
+mod rivals;
 mod sizes;
+mod table;
 mod timing;
+mod trace;
 
-use buffers::Buffers;
-use clap::{Args, ValueEnum, value_parser};
-use copy::CopyFloor;
-use symheap::{AllReduce, Backend, Dtype, Method};
-use timing::{Timer, Timing};
+use std::{path::PathBuf, time::Duration};
+
+pub use buffers::{Kind, Pool};
+use clap::{Args, value_parser};
+pub use measure::Bench;
+use rivals::{Comparison, Rival};
+use symheap::{Backend, Method};
+use table::Table;
+pub use timing::Repeats;
+use timing::Timing;
 
 use crate::{
-    cli::values::show_size,
     failure::{Failure, Outcome},
-    oracle::{Tolerance, device::Oracle, judge::judge},
-    report::Row,
-    session::Session,
+    files,
+    oracle::device::Trial,
+    report::{HostCost, Row},
+    session::{Rank, Session},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Comparison {
-    /// All ranks copy their message at once: the floor
-    Copy,
-}
 
 #[derive(Debug, Args)]
 pub struct BenchArgs {
@@ -40,89 +43,130 @@ pub struct BenchArgs {
     eager: bool,
     /// Where the operands lie
     #[arg(long, default_value = "symmetric", ignore_case = true)]
-    buffers: buffers::Kind,
+    buffers: Kind,
     /// The same as --buffers ordinary
     #[arg(long, conflicts_with = "buffers")]
     no_inplace: bool,
     /// What to time beside the methods
     #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "NAME,...")]
     compare: Vec<Comparison>,
+    /// Write a Perfetto trace of the timed runs
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
 }
 
 pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
     let sizes = args.sizes.list(session.backend).map_err(Failure::Usage)?;
     let (dtypes, max_bytes) = (session.common.dtypes(), sizes[sizes.len() - 1]);
-    let kind = if args.no_inplace { buffers::Kind::Ordinary } else { args.buffers };
-    let rank = session.start(kind.heap_bytes(max_bytes), 0)?;
-    let (communicator, stream) = (&rank.communicator, &rank.stream);
-    let methods = session.prepare_methods(communicator, &dtypes)?;
-    let (oracle, buffers) = (Oracle::new(&rank)?, Buffers::new(&rank, kind, max_bytes)?);
-    let timer = Timer::new(&rank, args.iters, args.warmup_iters, args.eager)?;
-    let floor =
-        args.compare.contains(&Comparison::Copy).then(|| CopyFloor::new(&rank)).transpose()?;
+    let kind = if args.no_inplace { Kind::Ordinary } else { args.buffers };
+    let profile = args.profile.as_deref().filter(|_| session.job.rank() == 0);
+    profile.map_or(Ok(()), files::check_writable)?;
 
-    let ranks = session.job.size();
-    let row = |method: &str, dtype: Dtype, bytes: usize, timing: Timing, auto: bool| {
-        let time_us = timing.median.as_secs_f64() * 1e6;
-        let algbw = bytes as f64 / time_us.max(f64::MIN_POSITIVE) / 1e3;
+    let rank =
+        session.start(if kind == Kind::Symmetric { Pool::bytes_for(max_bytes) } else { 0 }, 0)?;
+    let methods = session.prepare_methods(&rank.communicator, &dtypes)?;
+    let repeats = Repeats { calls: args.iters, warmup_calls: args.warmup_iters, eager: args.eager };
+    let bench = Bench::new(&rank, repeats)?;
+    let rivals = rivals::open(&args.compare, &rank, session, kind, max_bytes)?;
+    let columns = methods.iter().map(|method| method.name()).chain(rivals.iter().map(|r| r.name));
+    let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
+
+    kind.with_pool(&rank, max_bytes, |pool| {
+        let mut progress = session.console.progress((dtypes.len() * sizes.len()) as u64, "sizes");
+        for (&dtype, &size) in dtypes.iter().flat_map(|d| sizes.iter().map(move |s| (d, s))) {
+            let trials =
+                pool.trials(size / dtype.size() * dtype.size(), dtype, session.common.seed)?;
+            let line = measure_line(&bench, session, &trials, &methods, &rivals, kind)?;
+            if args.eager && table.lines.is_empty() {
+                session.report.host_cost = Some(host_cost(&bench, &trials[0], methods[0])?);
+            }
+            session.report.results.extend(line.iter().flatten().cloned());
+            session.write_report()?;
+            table.lines.push(line);
+            progress.advance(1);
+        }
+        Ok(())
+    })?;
+    print(session, &table, &rivals, kind);
+
+    if args.profile.is_some() {
+        let slices = rank.communicator.group().host_all_gather(bench.timer.slices.take())?;
+        let trace = trace::render(rank.runtime.topology().ranks(), &slices);
+        profile.map_or(Ok(()), |path| files::write_atomically(path, &trace))?;
+    }
+    Ok(())
+}
+
+/// All methods, then all rivals, at one size. Collective.
+fn measure_line(
+    bench: &Bench,
+    session: &mut Session,
+    trials: &[Trial],
+    methods: &[Method],
+    rivals: &[Rival],
+    kind: Kind,
+) -> Outcome<Vec<Option<Row>>> {
+    let (input, ranks) = (trials[0].input, session.job.size() as f64);
+    let row = |method: &str, timing: Timing| {
+        let (bytes, time_us) = (input.as_bytes().len(), micros(timing.median));
+        let algbw = bytes as f64 / time_us.max(1e-3) / 1e3;
         Row {
             op: "all_reduce",
             method: method.into(),
-            dtype,
+            dtype: input.dtype(),
             bytes,
             time_us,
-            spread_us: timing.spread.as_secs_f64() * 1e6,
+            spread_us: micros(timing.spread),
             algbw,
-            busbw: algbw * 2.0 * (ranks - 1) as f64 / ranks as f64,
+            busbw: algbw * 2.0 * (ranks - 1.0) / ranks,
             wrong: 0,
             buffers: kind.name(),
-            auto,
+            auto: false,
         }
     };
-    let mut progress = session.console.progress((dtypes.len() * sizes.len()) as u64, "sizes");
-    let mut table = Vec::new();
-    for (&dtype, &size) in dtypes.iter().flat_map(|d| sizes.iter().map(move |s| (d, s))) {
-        let bytes = size / dtype.size() * dtype.size();
-        let mut trials = buffers.trials(bytes, dtype, session.common.seed)?;
-        let mut rows = Vec::new();
-        for &method in &methods {
-            let call = |input, output| AllReduce::new(input, output).method(method).pdl(true);
-            let plan = communicator.supports(&call(trials[0].input, trials[0].output))?;
-            trials
-                .iter_mut()
-                .for_each(|trial| trial.tolerance = Tolerance::of(&plan, dtype, ranks));
-            oracle.generate(&trials)?;
-            let timing = timer.time(&trials, |trial| {
-                let call = AllReduce::new(trial.input, trial.output).method(method).pdl(true);
-                communicator.all_reduce(&call, stream).map(drop)
-            })?;
-            session.record(&plan, communicator);
-            let first = session.report.calls_checked;
-            judge(&oracle, session, &trials, &vec![plan.method(); trials.len()], first)?;
-            rows.push(row(plan.method().name(), dtype, bytes, timing, method == Method::Auto));
-        }
-        if let Some(floor) = &floor {
-            rows.push(row("copy", dtype, bytes, floor.time(&timer, &trials)?, false));
-        }
-        let times = rows.iter().map(|row| format!("{:.2}", row.time_us));
-        table.push([show_size(bytes), dtype.to_string()].into_iter().chain(times).collect());
-        session.report.results.extend(rows);
-        session.write_report()?;
-        progress.advance(1);
+    let mut line = Vec::new();
+    for &method in methods {
+        let (plan, timing) = bench.measure(session, trials, method, None)?;
+        line.push(Some(Row { auto: method == Method::Auto, ..row(plan.method().name(), timing) }));
     }
-    drop(progress);
+    for rival in rivals {
+        let measured = rival.measure(bench, trials, session.common.seed)?;
+        line.push(measured.map(|(timing, wrong)| Row { wrong, ..row(rival.name, timing) }));
+    }
+    Ok(line)
+}
 
+fn host_cost(bench: &Bench, trial: &Trial, method: Method) -> Outcome<HostCost> {
+    let Rank { communicator, stream, .. } = bench.oracle.rank;
+    let call = || communicator.all_reduce(&measure::call(trial, method, None), stream).map(drop);
+    Ok(HostCost {
+        call_us: micros(bench.timer.host_cost(call)?.median),
+        bare_launch_us: micros(bench.timer.host_cost(|| stream.sleep(Duration::ZERO))?.median),
+    })
+}
+
+fn print(session: &mut Session, table: &Table, rivals: &[Rival], kind: Kind) {
+    let console = session.console;
     let caveat = match (session.backend, session.report.shared_gpu) {
         (Backend::Sim, _) => " Simulated: these are not GPU timings.",
         (_, true) => " The ranks share a GPU: these are not NVLink timings.",
         _ => "",
     };
-    session.console.say(format_args!("Microseconds a call, on {} buffers.{caveat}", kind.name()));
-    let columns = methods.iter().map(|method| method.name()).chain(floor.map(|_| "copy"));
-    session.console.table(
-        ["size", "type"].into_iter().chain(columns).map(String::from).collect(),
-        table,
-        0,
-    );
-    Ok(())
+    console.say(format_args!("Microseconds a call, on {} buffers.{caveat}", kind.name()));
+    table.print(console);
+    for Rival { name, runner } in rivals {
+        if let Err(why) = runner {
+            console.say(format_args!("{name} is n/a: {why}"));
+            session.report.comparisons_unavailable.insert(name, why.clone());
+        }
+    }
+    if let Some(HostCost { call_us, bare_launch_us }) = session.report.host_cost {
+        console.say(format_args!(
+            "A call costs the host {call_us:.2} us; a bare launch, {bare_launch_us:.2} us."
+        ));
+    }
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e6
 }

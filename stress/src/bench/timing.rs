@@ -1,12 +1,18 @@
 //! The one method by which everything is timed.
 
-use std::time::Duration;
+use std::{
+    cell::RefCell,
+    time::{Duration, Instant},
+};
 
-use symheap::{AllReduce, DeviceBuffer, Event, Method, Result};
+use symheap::{AllReduce, DeviceBuffer, Dtype, Event, Method, Result};
 
+use super::trace::Slice;
 use crate::{failure::Outcome, oracle::device::Trial, session::Rank};
 
 const REPLAYS: usize = 7;
+/// Launches that a held stream takes without making the host wait.
+const HELD_LAUNCHES: u32 = 200;
 
 /// Of one call, on the slowest rank, over several replays.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,59 +27,105 @@ impl Timing {
         let slowest = |replay: usize| by_rank.iter().map(|times| times[replay]).max();
         let mut times: Vec<Duration> = (0..by_rank[0].len()).filter_map(slowest).collect();
         times.sort_unstable();
-        Self {
-            median: times[times.len() / 2] / calls,
-            spread: (times[times.len() - 1] - times[0]) / calls,
-        }
+        let (median, spread) = (times[times.len() / 2], times[times.len() - 1] - times[0]);
+        Self { median: median / calls, spread: spread / calls }
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Repeats {
+    pub calls: u32,
+    pub warmup_calls: u32,
+    pub eager: bool,
 }
 
 pub struct Timer<'a> {
     rank: &'a Rank,
-    calls: u32,
-    warmup_calls: u32,
-    eager: bool,
-    events: (Event, Event),
+    /// Recorded on all ranks at once; the start; the end.
+    events: [Event; 3],
     /// For an empty all-reduce, which lines the ranks up on the device.
     nothing: DeviceBuffer<f32>,
+    /// Every timed run on this rank.
+    pub slices: RefCell<Vec<Slice>>,
 }
 
 impl<'a> Timer<'a> {
     /// Collective.
-    pub fn new(rank: &'a Rank, calls: u32, warmup_calls: u32, eager: bool) -> Result<Self> {
-        rank.communicator.prepare(&[Method::OneShot], &[symheap::Dtype::Fp32])?;
+    pub fn new(rank: &'a Rank) -> Result<Self> {
+        rank.communicator.prepare(&[Method::OneShotLl], &[Dtype::Fp32])?;
         let create = || {
-            let events = (rank.runtime.event()?, rank.runtime.event()?);
-            Ok(Self { rank, calls, warmup_calls, eager, events, nothing: rank.runtime.alloc(0)? })
+            let events = [rank.runtime.event()?, rank.runtime.event()?, rank.runtime.event()?];
+            Ok(Self { rank, events, nothing: rank.runtime.alloc(0)?, slices: RefCell::default() })
         };
-        rank.communicator.group().vote("prepare to time", create())
+        let timer = rank.communicator.group().vote("prepare to time", create())?;
+        timer.line_up(&timer.events[0]).map(|()| timer)
+    }
+
+    /// Records `event` at the same moment on all ranks.
+    fn line_up(&self, event: &Event) -> Result<()> {
+        let call = AllReduce::in_place(&self.nothing).method(Method::OneShotLl);
+        self.rank.communicator.all_reduce(&call, &self.rank.stream)?;
+        self.rank.stream.record(event)
     }
 
     /// Times `issue` on the trials in rotation. Each timed run is queued behind another, so that
     /// launching it costs nothing. Collective.
-    pub fn time(&self, trials: &[Trial], issue: impl Fn(&Trial) -> Result<()>) -> Outcome<Timing> {
-        let Rank { communicator, stream, .. } = self.rank;
+    pub fn time(
+        &self,
+        name: &str,
+        repeats: Repeats,
+        trials: &[Trial],
+        issue: impl Fn(&Trial) -> Result<()>,
+    ) -> Outcome<Timing> {
+        let (Rank { communicator, stream, .. }, Repeats { calls, .. }) = (self.rank, repeats);
         let issue_many =
             |calls: u32| trials.iter().cycle().take(calls as usize).try_for_each(&issue);
         // At least once for each trial, since all are checked afterwards.
-        issue_many(self.warmup_calls.max(trials.len() as u32))?;
-        let graph = (!self.eager).then(|| stream.capture(|| issue_many(self.calls))).transpose()?;
-        let run =
-            || graph.as_ref().map_or_else(|| issue_many(self.calls), |graph| stream.replay(graph));
+        issue_many(repeats.warmup_calls.max(trials.len() as u32))?;
+        let graph = (!repeats.eager).then(|| stream.capture(|| issue_many(calls))).transpose()?;
+        let run = || graph.as_ref().map_or_else(|| issue_many(calls), |graph| stream.replay(graph));
 
-        let (start, end) = &self.events;
+        let [origin, start, end] = &self.events;
         let mut times = Vec::new();
         for _ in 0..REPLAYS {
             run()?;
-            communicator
-                .all_reduce(&AllReduce::in_place(&self.nothing).method(Method::OneShot), stream)?;
-            stream.record(start)?;
+            self.line_up(start)?;
             run()?;
             stream.record(end)?;
             communicator.synchronize(stream)?;
-            times.push(end.since(start)?);
+            let (start, length) = (start.since(origin)?, end.since(start)?);
+            let bytes = trials[0].input.as_bytes().len();
+            self.slices.borrow_mut().push(Slice { name: name.into(), bytes, calls, start, length });
+            times.push(length);
         }
-        Ok(Timing::of(&communicator.group().host_all_gather(times)?, self.calls))
+        Ok(Timing::of(&communicator.group().host_all_gather(times)?, calls))
+    }
+
+    /// How many calls of `issue` take about `budget`, judging by one. Collective.
+    pub fn calls_within(&self, budget: Duration, issue: impl Fn() -> Result<()>) -> Outcome<u32> {
+        let [_, start, end] = &self.events;
+        issue()?;
+        self.line_up(start)?;
+        issue()?;
+        self.rank.stream.record(end)?;
+        let slowest =
+            self.rank.communicator.group().host_all_gather(end.since(start)?)?.into_iter().max();
+        Ok((budget.div_duration_f64(slowest.unwrap_or(budget)) as u32).max(1))
+    }
+
+    /// What `issue` costs the host, with the device held so that it cannot push back. Collective.
+    pub fn host_cost(&self, issue: impl Fn() -> Result<()>) -> Outcome<Timing> {
+        let Rank { communicator, stream, .. } = self.rank;
+        let mut times = Vec::new();
+        for _ in 0..REPLAYS {
+            let hold = stream.hold(Duration::from_secs(1))?;
+            let start = Instant::now();
+            (0..HELD_LAUNCHES).try_for_each(|_| issue())?;
+            times.push(start.elapsed());
+            drop(hold);
+            communicator.synchronize(stream)?;
+        }
+        Ok(Timing::of(&communicator.group().host_all_gather(times)?, HELD_LAUNCHES))
     }
 }
 

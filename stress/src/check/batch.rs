@@ -9,6 +9,7 @@ use symheap::{AllReduce, Graph, Method};
 use super::{
     faults::{Fault, Kind},
     pools::Pools,
+    reference::Reference,
     schedule::Case,
 };
 use crate::{
@@ -28,6 +29,7 @@ pub const REPLAYS: u64 = 3;
 pub struct Runner<'a> {
     pub oracle: Oracle<'a>,
     pub pools: Pools,
+    pub reference: Option<Reference<'a>>,
     pub graphs: bool,
     pub fault: Option<Fault>,
     /// The number of the next call, as the communicator counts.
@@ -37,7 +39,7 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     /// Runs as many of `cases` as fit at once, and says how many those were. Collective.
     pub fn run(&mut self, session: &mut Session, cases: &[Case], hold: bool) -> Outcome<usize> {
-        let Rank { communicator, stream, .. } = self.oracle.rank;
+        let communicator = &self.oracle.rank.communicator;
         let world = communicator.group();
         let (mut calls, mut trials, mut methods) = (Vec::new(), Vec::new(), Vec::<Method>::new());
         for (case, (input, output)) in cases.iter().zip(self.pools.lay_out(cases)?) {
@@ -52,7 +54,7 @@ impl Runner<'_> {
             calls.push(call);
             methods.push(plan.method());
         }
-        let graph = self.graphs.then(|| stream.capture(|| self.issue(&calls))).transpose()?;
+        let graph = self.graphs.then(|| self.capture(&calls)).transpose()?;
 
         for _ in 0..if self.graphs { REPLAYS } else { 1 } {
             for (trial, call) in trials.iter_mut().zip(self.next_call..) {
@@ -75,9 +77,21 @@ impl Runner<'_> {
                 fault.spoil(&self.oracle, &trials[at])?;
             }
             judge(&self.oracle, session, &trials, &methods, self.next_call)?;
+            if let Some(reference) = &self.reference {
+                for (trial, call) in trials.iter().zip(self.next_call..) {
+                    reference.compare(&self.oracle, trial, call)?;
+                }
+            }
             self.next_call += trials.len() as u64;
         }
         Ok(trials.len())
+    }
+
+    /// Every other graph registers its ordinary operands, as an inference engine's would.
+    fn capture(&self, calls: &[AllReduce]) -> Outcome<Graph> {
+        let Rank { communicator, stream, .. } = self.oracle.rank;
+        let capture = || stream.capture(|| self.issue(calls));
+        if self.next_call.is_multiple_of(2) { capture() } else { communicator.registering(capture) }
     }
 
     fn launch(

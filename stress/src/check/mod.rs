@@ -3,6 +3,7 @@
 mod batch;
 mod faults;
 mod pools;
+mod reference;
 mod schedule;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use batch::{REPLAYS, Runner};
 use clap::{Args, value_parser};
 use faults::Fault;
 use pools::Pools;
+use reference::Reference;
 use schedule::{Case, Schedule};
 use symheap::Backend;
 
@@ -57,6 +59,9 @@ pub struct CheckArgs {
     /// Plant a fault: stall, corrupt, drop_rank, swap_shards or stale. Calls count from 0
     #[arg(long, value_name = "KIND:rank=R,call=N")]
     inject: Option<Fault>,
+    /// Also check each result against this library
+    #[arg(long, ignore_case = true)]
+    reference: Option<reference::Choice>,
     /// Rank r's input is the constant (r + 1) / 10
     #[arg(long)]
     debug: bool,
@@ -93,7 +98,10 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     }
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
-    let mut runner = Runner { oracle, pools, graphs: args.graph, fault: args.inject, next_call: 0 };
+    let open = |choice| Reference::open(choice, &rank, session, schedule.max_bytes);
+    let reference = args.reference.map(open).transpose()?;
+    let mut runner =
+        Runner { oracle, pools, reference, graphs: args.graph, fault: args.inject, next_call: 0 };
     let mut progress = session.console.progress(total, "calls");
     for round in 0..args.iters {
         for (each, queued) in [(args.verify_shapes, false), (args.verify_hang, true)] {

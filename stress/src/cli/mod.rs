@@ -4,12 +4,12 @@ pub mod values;
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand, value_parser};
 use symheap::{Dtype, MulticastMode};
 pub use values::MethodChoice;
 use values::{BackendChoice, DtypeChoice};
 
-use crate::{apply::ApplyArgs, bench::BenchArgs, check::CheckArgs};
+use crate::{apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, tune::TuneArgs};
 
 const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
 
@@ -34,6 +34,8 @@ pub enum Command {
     Bench(BenchArgs),
     /// Run one collective on tensors from a file
     Apply(ApplyArgs),
+    /// Measure this machine's crossovers and save them for `auto`
+    Tune(TuneArgs),
     /// Show libraries, topology, and which methods can run
     Info,
 }
@@ -44,6 +46,7 @@ impl Command {
             Self::Check(_) => "check",
             Self::Bench(_) => "bench",
             Self::Apply(_) => "apply",
+            Self::Tune(_) => "tune",
             Self::Info => "info",
         }
     }
@@ -76,6 +79,15 @@ pub struct Common {
         value_name = "T,..."
     )]
     dtype: Vec<DtypeChoice>,
+    /// auto picks only methods whose bits do not depend on the message size
+    #[arg(long, global = true)]
+    pub deterministic: bool,
+    /// The table for auto [default: $SYMHEAP_TUNING or ~/.config/symheap/tuning.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub tuning: Option<PathBuf>,
+    /// Use at most this many SMs a rank
+    #[arg(long, global = true, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    pub max_sms: Option<u32>,
     /// Fixes sizes, data and delays on all ranks
     #[arg(long, global = true, default_value_t = 40, value_name = "N")]
     pub seed: u64,

@@ -32,7 +32,7 @@ pub fn size(text: &str) -> Result<usize, String> {
 
 /// The shortest text that [`size`] reads back exactly.
 pub fn show_size(bytes: usize) -> String {
-    let units = [(30, "G"), (20, "M"), (10, "K")];
+    let units = [(40, "T"), (30, "G"), (20, "M"), (10, "K")];
     match units.into_iter().find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift) {
         Some((shift, unit)) => format!("{}{unit}", bytes >> shift),
         None => bytes.to_string(),

@@ -138,16 +138,19 @@ impl<'a> Oracle<'a> {
 
     /// Every rank's input to `trial` at `indices`, made afresh.
     pub fn inputs(&self, trial: &Trial, indices: Range<usize>) -> Result<Vec<Vec<u8>>> {
+        let ranks = 0..self.rank.communicator.group().size();
+        ranks.map(|rank| self.input(trial, rank, indices.clone())).collect()
+    }
+
+    /// The same for one rank.
+    pub fn input(&self, trial: &Trial, rank: usize, indices: Range<usize>) -> Result<Vec<u8>> {
         let dtype = trial.input.dtype();
         let buffer =
             self.rank.runtime.alloc::<u8>(indices.len() * dtype.size() + 2 * GUARD_BYTES)?;
         let part = Trial::between_guards(buffer.as_slice(), dtype)?;
-        let of_rank = |rank| {
-            let task = Trial { input: part, output: part, ..*trial }.task(rank);
-            self.launch(&self.generate, &[Task { first: indices.start as u64, ..task }])?;
-            self.rank.stream.download(part.as_bytes())
-        };
-        (0..self.rank.communicator.group().size()).map(of_rank).collect()
+        let task = Trial { input: part, output: part, ..*trial }.task(rank);
+        self.launch(&self.generate, &[Task { first: indices.start as u64, ..task }])?;
+        self.rank.stream.download(part.as_bytes())
     }
 
     fn own_tasks(&self, trials: &[Trial]) -> Vec<Task> {

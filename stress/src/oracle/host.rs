@@ -28,9 +28,10 @@ impl Inputs<'_> {
 
     /// The same for all indices, as bytes.
     pub fn ordered_sums(&self) -> Vec<u8> {
-        let bytes =
-            |index| self.ordered_sum(index).to_le_bytes().into_iter().take(self.dtype.size());
-        (0..self.count()).flat_map(bytes).collect()
+        from_floats(
+            self.dtype,
+            (0..self.count()).map(|index| decode(self.dtype, self.ordered_sum(index))),
+        )
     }
 
     /// The indices at which `output` is wrong.
@@ -66,6 +67,17 @@ pub fn bits_at(dtype: Dtype, bytes: &[u8], index: usize) -> u32 {
     let mut word = [0; 4];
     word[..dtype.size()].copy_from_slice(&bytes[index * dtype.size()..][..dtype.size()]);
     u32::from_le_bytes(word)
+}
+
+pub fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
+    (0..bytes.len() / dtype.size())
+        .map(|index| decode(dtype, bits_at(dtype, bytes, index)))
+        .collect()
+}
+
+pub fn from_floats(dtype: Dtype, values: impl IntoIterator<Item = f32>) -> Vec<u8> {
+    let bytes = |value| encode(dtype, value).to_le_bytes().into_iter().take(dtype.size());
+    values.into_iter().flat_map(bytes).collect()
 }
 
 pub fn decode(dtype: Dtype, bits: u32) -> f32 {

@@ -10,7 +10,7 @@ use super::{
     host::{self, Inputs},
 };
 use crate::{
-    failure::{Failure, Outcome, Verdict, evidence},
+    failure::{Failure, Outcome, evidence},
     session::Session,
     tensor_file,
 };
@@ -85,7 +85,7 @@ impl WrongCall<'_> {
             let terms = oracle.inputs(trial, index..index + 1)?;
             let expected =
                 Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() }.ordered_sum(0);
-            let show = |bits| format!("{} ({bits:#x})", host::decode(dtype, bits));
+            let show = |bits| format!("{:?} ({bits:#x})", host::decode(dtype, bits));
             message += &format!(
                 "{} element(s) on rank {rank}; at index {index} expected {}, found {}",
                 finding.wrong,
@@ -111,14 +111,7 @@ impl WrongCall<'_> {
         }
         // The others wait for the file, so that all ranks fail together.
         world.vote("save the inputs", Ok(()))?;
-        let verdict = Verdict {
-            kind: "wrong_output",
-            culprits,
-            call: Some(call),
-            message,
-            evidence: evidence(&facts),
-        };
-        Ok(Failure::WrongResult(Box::new(verdict)))
+        Ok(Failure::wrong_output(culprits, call, message, evidence(&facts)))
     }
 }
 

@@ -25,12 +25,16 @@ impl Tolerance {
         }
     }
 
+    pub fn bounded(dtype: Dtype, ranks: usize, roundings: u32) -> Self {
+        Self::Bounded { slack: Self::slack(dtype, ranks, roundings) }
+    }
+
     /// For W - 1 additions in f32 in any order, with partial sums rounded to `dtype` up to
     /// `roundings` times on the way. Each step multiplies a term by at most (1 + its roundoff).
-    pub fn bounded(dtype: Dtype, ranks: usize, roundings: u32) -> Self {
+    pub fn slack(dtype: Dtype, ranks: usize, roundings: u32) -> f64 {
         let additions = (1.0 + roundoff(Dtype::Fp32)).powi(ranks as i32 - 1);
         let growth = additions * (1.0 + roundoff(dtype)).powi(roundings as i32);
-        Self::Bounded { slack: (growth - 1.0) * (1.0 + roundoff(dtype)) }
+        (growth - 1.0) * (1.0 + roundoff(dtype))
     }
 }
 

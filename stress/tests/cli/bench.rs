@@ -1,6 +1,6 @@
 use approx::assert_relative_eq;
 
-use crate::harness::stress;
+use crate::harness::{Folder, stress};
 
 #[test]
 fn rows_hold_checked_timings_and_the_bandwidths_that_follow_from_them() {
@@ -33,5 +33,27 @@ fn rows_hold_checked_timings_and_the_bandwidths_that_follow_from_them() {
         );
         assert_relative_eq!(number("busbw"), number("algbw") * 4.0 / 3.0, max_relative = 1e-9);
         assert_eq!((&row["op"], &row["wrong"]), (&"all_reduce".into(), &0.into()));
+    }
+}
+
+#[test]
+fn a_library_that_cannot_run_shows_why_and_the_trace_has_a_track_a_rank() {
+    let folder = Folder::new();
+    let flags = "--buffers registered --compare nccl,nvshmem,mpi --eager --profile trace.json";
+    let run = folder.stress(2, &format!("bench --sizes 256K --iters 2 --method two_shot {flags}"));
+    let report = run.ends(0, "pass");
+    assert!(run.stdout.contains("nccl is n/a: NCCL needs a GPU"), "{}", run.stdout);
+    assert_eq!(report["comparisons_unavailable"].as_object().unwrap().len(), 3);
+    assert_eq!(
+        (&report["results"][1]["method"], &report["results"][1]["wrong"]),
+        (&"mpi".into(), &0.into())
+    );
+    assert!(report["host_cost"]["call_us"].as_f64().unwrap() > 0.0);
+
+    let trace = std::fs::read(folder.path("trace.json")).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
+    for rank in 0..2 {
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        assert_eq!(events.filter(|e| e["pid"] == rank && e["name"] == "two_shot 256K").count(), 7);
     }
 }

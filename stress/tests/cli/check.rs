@@ -21,13 +21,37 @@ fn sixteen_ranks_pass_and_say_what_really_ran() {
     }
 }
 
+/// Every pair of world size, type and --graph, with all methods.
 #[test]
-fn all_methods_and_types_pass_in_graphs_across_the_wrap() {
-    let flags = "--method all --dtype all --graph --simulate-straggler --max-nbytes 160K";
-    let run = stress(3, &format!("{flags} --start-epoch {} {QUICK}", u64::MAX - 100));
-    let report = run.ends(0, "pass");
-    assert_eq!(report["methods_run"], json!(Method::all().collect::<Vec<_>>()));
-    assert_eq!(report["calls_checked"], Method::all().count() * 3 * 20 * 3);
+fn all_methods_pass_with_stragglers_and_across_the_wrap() {
+    let graph = "--graph --max-nbytes 160K";
+    for (ranks, dtype, flags) in [
+        (1, "fp16", graph),
+        (2, "fp32", ""),
+        (2, "bf16", graph),
+        (3, "fp16", ""),
+        (3, "fp32", graph),
+        (5, "bf16", "--max-sms 2"),
+        (8, "fp16", graph),
+        (16, "bf16", "--max-nbytes 32K"),
+    ] {
+        let calls =
+            "--iters 1 --verify-shapes 1 --verify-hang 5 --simulate-straggler --straggler-max-ms 1";
+        let epoch = u64::MAX - 30;
+        let run = stress(
+            ranks,
+            &format!("--method all --dtype {dtype} --start-epoch {epoch} {calls} {flags}"),
+        );
+        let report = run.ends(0, "pass");
+        assert_eq!(report["methods_run"], json!(Method::all().collect::<Vec<_>>()));
+        assert_eq!(report["calls_checked"], 60 * if flags == graph { 3 } else { 1 });
+    }
+}
+
+#[test]
+fn mpi_serves_as_a_reference_and_nccl_needs_a_gpu() {
+    stress(3, &format!("--reference mpi --method two_shot,double_tree {QUICK}")).ends(0, "pass");
+    stress(2, "--reference nccl").ends(5, "unsupported");
 }
 
 #[test]

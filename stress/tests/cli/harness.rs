@@ -40,6 +40,8 @@ impl Folder {
         let _ = std::fs::remove_file(&report);
         let mut command = Command::new("timeout");
         command.args(["-k", "5", TIME_LIMIT_SECONDS]).current_dir(self.0.path());
+        // Keeps the user's own tuning table out.
+        command.env("SYMHEAP_TUNING", self.path("no-tuning.toml"));
         if ranks > 1 {
             let library = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/lib.sh");
             let launch = r#"source "$0"; local_mpirun; exec "${mpirun[@]}" "$@""#;

@@ -4,4 +4,5 @@ mod apply;
 mod bench;
 mod check;
 mod harness;
+mod tune;
 mod usage;

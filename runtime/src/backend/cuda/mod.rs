@@ -10,6 +10,7 @@ use cudarc::driver::{
     result,
     sys::{self, CUdevice_attribute as Attribute, CUresult},
 };
+pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
 use symheap_kernels::{Compiled, Compiler, Nvrtc, abi};
 
@@ -202,7 +203,7 @@ impl Device for Gpu {
     }
 
     fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>> {
-        Ok(Box::new(nvshmem::NvshmemHeap::open(self.context, world, request)?))
+        Ok(Box::new(NvshmemHeap::open(self.context, world, request)?))
     }
 
     unsafe fn unload_all(&self) -> Result<()> {

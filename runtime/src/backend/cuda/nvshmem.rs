@@ -46,7 +46,7 @@ fn check(function: &str, status: i32) -> Result<()> {
     }
 }
 
-pub(super) struct NvshmemHeap {
+pub(crate) struct NvshmemHeap {
     context: Context,
     bases: Vec<Option<u64>>,
     local: u64,
@@ -58,7 +58,7 @@ pub(super) struct NvshmemHeap {
 }
 
 impl NvshmemHeap {
-    pub fn open(context: Context, world: &Exchange, request: &HeapRequest) -> Result<Self> {
+    pub(super) fn open(context: Context, world: &Exchange, request: &HeapRequest) -> Result<Self> {
         let nvshmem =
             world.confirm("load NVSHMEM", context.call("use the GPU", || Ok(())).and(library()))?;
         let version = version(&nvshmem);
@@ -119,6 +119,41 @@ impl NvshmemHeap {
         members.confirm("create a multicast team", check("nvshmemx_team_init", status))?;
         self.teams.lock().push(team);
         Ok(team)
+    }
+}
+
+#[cfg(feature = "testing")]
+impl NvshmemHeap {
+    /// Whether NVSHMEM would exit the process on a reduction: ranks share a GPU without proper MPS.
+    pub fn is_limited(&self) -> bool {
+        // SAFETY: allowed at any time.
+        let status = library().map(|nvshmem| unsafe { nvshmem.nvshmemx_init_status() });
+        status == Ok(sys::NVSHMEM_STATUS_LIMITED_MPG as i32)
+    }
+
+    /// # Safety
+    /// The operands must be in the heap and of one size, and `stream` must be live.
+    pub unsafe fn reduce(
+        &self,
+        input: crate::Tensor<'_>,
+        output: crate::Tensor<'_>,
+        stream: *mut c_void,
+    ) -> Result<()> {
+        let (from, to) = (input.as_bytes().address(), output.as_bytes().address());
+        let (nvshmem, all, count, stream) =
+            (self.enter()?, sys::NVSHMEM_TEAM_WORLD, input.count(), stream.cast());
+        // SAFETY: the caller's promise.
+        let status = unsafe {
+            match input.dtype() {
+                crate::Dtype::Bf16 => nvshmem
+                    .nvshmemx_bfloat16_sum_reduce_on_stream(all, to as _, from as _, count, stream),
+                crate::Dtype::Fp16 => nvshmem
+                    .nvshmemx_half_sum_reduce_on_stream(all, to as _, from as _, count, stream),
+                _ => nvshmem
+                    .nvshmemx_float_sum_reduce_on_stream(all, to as _, from as _, count, stream),
+            }
+        };
+        check("nvshmemx_sum_reduce_on_stream", status)
     }
 }
 

@@ -1,0 +1,48 @@
+//! For symheap's own tests and benchmarks. Outside the compatibility promise.
+
+use std::any::Any;
+
+pub use symheap_kernels::locate;
+
+pub use crate::backend::sim::SimulatedDevice;
+use crate::{Error, Result, Runtime, Stream, Tensor, backend::cuda::NvshmemHeap, memory::Origin};
+
+impl Runtime {
+    /// Why [`nvshmem_reduce`](Self::nvshmem_reduce) cannot run here; nothing if it can.
+    pub fn why_no_nvshmem_reduce(&self) -> Option<String> {
+        self.nvshmem().err().map(|why| why.to_string())
+    }
+
+    /// Queues NVSHMEM's own sum over all ranks, on symmetric operands. Its waits have no deadline.
+    pub fn nvshmem_reduce(
+        &self,
+        input: Tensor<'_>,
+        output: Tensor<'_>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let _open = self.context.enter()?;
+        let is_symmetric =
+            |tensor: Tensor<'_>| matches!(tensor.as_bytes().origin, Origin::Symmetric { .. });
+        if !is_symmetric(input)
+            || !is_symmetric(output)
+            || input.as_bytes().len() != output.as_bytes().len()
+        {
+            return Err(Error::invalid(
+                "output",
+                "both operands must be symmetric, and of one size",
+            ));
+        }
+        // SAFETY: both operands are in the heap, and of one size.
+        unsafe { self.nvshmem()?.reduce(input, output, stream.as_raw()) }
+    }
+
+    fn nvshmem(&self) -> Result<&NvshmemHeap> {
+        match (&*self.context.heap as &dyn Any).downcast_ref::<NvshmemHeap>() {
+            None => Err(Error::Unsupported("NVSHMEM needs a GPU".into())),
+            Some(heap) if heap.is_limited() => Err(Error::Unsupported(
+                "on a shared GPU, NVSHMEM reduces only under MPS with the SMs divided up".into(),
+            )),
+            Some(heap) => Ok(heap),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Times one configuration of ours, and checks its results.
+
+use symheap::{AllReduce, Method, Plan};
+
+use super::timing::{Repeats, Timer, Timing};
+use crate::{
+    failure::Outcome,
+    oracle::{
+        Tolerance,
+        device::{Oracle, Trial},
+        judge::judge,
+    },
+    session::{Rank, Session},
+};
+
+pub struct Bench<'a> {
+    pub oracle: Oracle<'a>,
+    pub timer: Timer<'a>,
+    pub repeats: Repeats,
+}
+
+pub fn call<'a>(trial: &Trial<'a>, method: Method, blocks: Option<u32>) -> AllReduce<'a> {
+    let call = AllReduce::new(trial.input, trial.output).method(method).pdl(true);
+    blocks.map_or(call, |blocks| call.blocks(blocks))
+}
+
+impl<'a> Bench<'a> {
+    /// Collective.
+    pub fn new(rank: &'a Rank, repeats: Repeats) -> Outcome<Self> {
+        Ok(Self { oracle: Oracle::new(rank)?, timer: Timer::new(rank)?, repeats })
+    }
+
+    /// Collective.
+    pub fn measure(
+        &self,
+        session: &mut Session,
+        trials: &[Trial],
+        method: Method,
+        blocks: Option<u32>,
+    ) -> Outcome<(Plan, Timing)> {
+        let Rank { communicator, stream, .. } = self.oracle.rank;
+        let plan = communicator.supports(&call(&trials[0], method, blocks))?;
+        let tolerance = Tolerance::of(&plan, trials[0].input.dtype(), session.job.size());
+        let trials: Vec<_> = trials.iter().map(|&trial| Trial { tolerance, ..trial }).collect();
+        self.oracle.generate(&trials)?;
+        let issue =
+            |trial: &Trial| communicator.all_reduce(&call(trial, method, blocks), stream).map(drop);
+        let timing = self.timer.time(method.name(), self.repeats, &trials, issue)?;
+        session.record(&plan, communicator);
+        let first = session.report.calls_checked;
+        judge(&self.oracle, session, &trials, &vec![plan.method(); trials.len()], first)?;
+        Ok((plan, timing))
+    }
+}

@@ -1,0 +1,129 @@
+//! What `--compare` times beside our methods.
+
+use std::{rc::Rc, time::Duration};
+
+use clap::ValueEnum;
+use symheap::{Dtype, Error, Result};
+
+use super::{
+    buffers::{Kind, Pool},
+    copy::CopyFloor,
+    measure::Bench,
+    timing::{Repeats, Timing},
+};
+use crate::{
+    failure::Outcome,
+    libraries::{Library, Mpi, Nccl, Nvshmem},
+    oracle::{Tolerance, device::Trial},
+    session::{Rank, Session},
+};
+
+/// A library that is slower than this for `--iters` calls gets fewer.
+const RUN_BUDGET: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Comparison {
+    /// NCCL on the same buffers, and on its own symmetric windows
+    Nccl,
+    /// NVSHMEM's own reduce
+    Nvshmem,
+    /// MPI, through the host
+    Mpi,
+    /// All ranks copy their message at once: the floor
+    Copy,
+}
+
+pub enum Runner<'a> {
+    /// With a pool, the library works there instead of on the benchmark's buffers.
+    Library(Rc<dyn Library + 'a>, Option<Pool<'static>>),
+    Copy(CopyFloor<'a>),
+}
+
+pub struct Rival<'a> {
+    pub name: &'static str,
+    /// Or why it cannot run.
+    pub runner: Result<Runner<'a>, String>,
+}
+
+/// Collective.
+pub fn open<'a>(
+    comparisons: &[Comparison],
+    rank: &'a Rank,
+    session: &mut Session,
+    kind: Kind,
+    max_bytes: usize,
+) -> Outcome<Vec<Rival<'a>>> {
+    fn plain<'a>(library: impl Library + 'a) -> Runner<'a> {
+        Runner::Library(Rc::new(library), None)
+    }
+    let mut opened: Vec<(&'static str, Result<Runner>)> = Vec::new();
+    for comparison in Comparison::value_variants().iter().filter(|c| comparisons.contains(c)) {
+        match comparison {
+            Comparison::Nccl => {
+                let nccl = Nccl::open(rank, true).map(Rc::new);
+                session
+                    .report
+                    .versions
+                    .extend(nccl.iter().map(|nccl| ("nccl".into(), nccl.version())));
+                opened.push(("nccl", nccl.clone().map(|nccl| Runner::Library(nccl, None))));
+                let windowed = nccl.and_then(|nccl| {
+                    let pool = Pool(nccl.window(Pool::bytes_for(max_bytes))?);
+                    Ok(Runner::Library(nccl, Some(pool)))
+                });
+                opened.push(("nccl_window", windowed));
+            }
+            Comparison::Nvshmem if kind != Kind::Symmetric => {
+                opened.push((
+                    "nvshmem",
+                    Err(Error::Unsupported("it needs symmetric buffers".into())),
+                ));
+            }
+            Comparison::Nvshmem => opened.push(("nvshmem", Nvshmem::open(rank).map(plain))),
+            Comparison::Mpi => opened.push(("mpi", Mpi::open(rank, session).map(plain))),
+            Comparison::Copy => opened.push(("copy", CopyFloor::new(rank).map(Runner::Copy))),
+        }
+    }
+    let rival = |(name, runner)| match runner {
+        Ok(runner) => Ok(Rival { name, runner: Ok(runner) }),
+        Err(Error::Unsupported(why)) => Ok(Rival { name, runner: Err(why) }),
+        Err(other) => Err(other.into()),
+    };
+    opened.into_iter().map(rival).collect()
+}
+
+impl Rival<'_> {
+    /// The timing, and the wrong elements on all ranks; nothing if it cannot run. Collective.
+    pub fn measure(
+        &self,
+        bench: &Bench,
+        ours: &[Trial],
+        seed: u64,
+    ) -> Outcome<Option<(Timing, u64)>> {
+        let (library, pool) = match &self.runner {
+            Err(_) => return Ok(None),
+            Ok(Runner::Copy(floor)) => return Ok(Some((floor.time(bench, ours)?, 0))),
+            Ok(Runner::Library(library, pool)) => (library, pool),
+        };
+        let world = bench.oracle.rank.communicator.group();
+        let (bytes, dtype): (usize, Dtype) =
+            (ours[0].input.as_bytes().len(), ours[0].input.dtype());
+        let trials = pool.map_or(Ok(ours.into()), |pool| pool.trials(bytes, dtype, seed))?;
+        // Other libraries may round after every addition.
+        let tolerance = Tolerance::bounded(dtype, world.size(), world.size() as u32);
+        let trials: Vec<_> = trials.into_iter().map(|trial| Trial { tolerance, ..trial }).collect();
+        bench.oracle.generate(&trials)?;
+
+        let issue = |trial: &Trial| library.all_reduce(trial.input, trial.output);
+        let calls =
+            bench.timer.calls_within(RUN_BUDGET, || issue(&trials[0]))?.min(bench.repeats.calls);
+        let eager = bench.repeats.eager || !library.can_be_captured();
+        let timing = bench.timer.time(
+            self.name,
+            Repeats { calls, eager, ..bench.repeats },
+            &trials,
+            issue,
+        )?;
+        let wrong: u64 = bench.oracle.verify(&trials)?.iter().map(|finding| finding.wrong).sum();
+        Ok(Some((timing, world.host_all_gather(wrong)?.iter().sum())))
+    }
+}

@@ -1,0 +1,39 @@
+//! MPI's all-reduce, through the host and in f32, since MPI has no 16-bit floats.
+
+use symheap::{Error, MpiBootstrap, Result, Tensor};
+
+use super::Library;
+use crate::{
+    oracle::host,
+    session::{Rank, Session},
+};
+
+pub struct Mpi<'a> {
+    rank: &'a Rank,
+    mpi: MpiBootstrap,
+    timeout: std::time::Duration,
+}
+
+impl<'a> Mpi<'a> {
+    pub fn open(rank: &'a Rank, session: &Session) -> Result<Self> {
+        let absent = || Error::Unsupported("MPI needs a launcher such as mpirun".into());
+        Ok(Self {
+            rank,
+            mpi: session.job.mpi().ok_or_else(absent)?,
+            timeout: session.common.timeout,
+        })
+    }
+}
+
+impl Library for Mpi<'_> {
+    fn all_reduce(&self, input: Tensor, output: Tensor) -> Result<()> {
+        let (stream, dtype) = (&self.rank.stream, input.dtype());
+        let terms = host::to_floats(dtype, &stream.download(input.as_bytes())?);
+        let sums = self.mpi.sum(terms, self.timeout)?;
+        stream.upload(output.as_bytes(), &host::from_floats(dtype, sums))
+    }
+
+    fn can_be_captured(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,183 @@
+//! NCCL, loaded at run time. cudarc's binding never tries the name under which wheels ship it.
+
+use std::{
+    env,
+    ffi::{CStr, c_char, c_int, c_void},
+    ptr,
+};
+
+use symheap::{Backend, DeviceSlice, Dtype, Error, Result, Tensor, testing::locate};
+
+use super::Library;
+use crate::session::Rank;
+
+type Handle = *mut c_void;
+
+/// Version codes: 10,000 x major + 100 x minor + patch.
+const FIRST_WITH_WINDOWS: c_int = 22_700;
+const FIRST_TO_SHARE_A_GPU: c_int = 23_003;
+const SUM: c_int = 0;
+const SYMMETRIC_WINDOW: c_int = 1;
+const WINDOW_ALIGNMENT: usize = 4096;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct UniqueId([u8; 128]);
+
+/// Calls a function of nccl.h with the given parameter types, and checks its status.
+macro_rules! call {
+    ($library:expr, $name:ident($($value:expr => $type:ty),*)) => {{
+        let name = stringify!($name);
+        match $library.get::<unsafe extern "C" fn($($type),*) -> c_int>(name.as_bytes()) {
+            Ok(function) => check($library, name, function($($value),*)),
+            Err(cause) => Err(Error::Unsupported(cause.to_string())),
+        }
+    }};
+}
+
+fn check(library: &libloading::Library, function: &str, status: c_int) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    // SAFETY: the type is that of nccl.h, and the function returns a static string.
+    let meaning = unsafe {
+        let describe =
+            library.get::<unsafe extern "C" fn(c_int) -> *const c_char>(b"ncclGetErrorString");
+        describe
+            .map(|describe| CStr::from_ptr(describe(status)).to_string_lossy())
+            .unwrap_or_default()
+    };
+    Err(Error::Unsupported(format!("{function} failed: {meaning} ({status})")))
+}
+
+/// A communicator over all ranks. It and its windows last until the process ends.
+pub struct Nccl<'a> {
+    rank: &'a Rank,
+    library: &'static libloading::Library,
+    all_reduce: unsafe extern "C" fn(u64, u64, usize, c_int, c_int, Handle, Handle) -> c_int,
+    communicator: Handle,
+    version: c_int,
+}
+
+impl<'a> Nccl<'a> {
+    /// Collective. `for_speed` refuses a set-up whose timings would mean nothing.
+    pub fn open(rank: &'a Rank, for_speed: bool) -> Result<Self> {
+        if rank.runtime.backend() != Backend::Cuda {
+            return Err(Error::Unsupported("NCCL needs a GPU".into()));
+        }
+        let world = rank.communicator.group();
+        let (library, version) = world.vote("load NCCL", load())?;
+        if rank.runtime.topology().shares_gpu() {
+            if version < FIRST_TO_SHARE_A_GPU && for_speed {
+                let why = "before 2.30.3, NCCL can join ranks on one GPU only through sockets";
+                return Err(Error::Unsupported(why.into()));
+            }
+            share_the_gpu(rank, version);
+        }
+
+        let (mut id, mut communicator) = (UniqueId([0; 128]), ptr::null_mut());
+        let (size, number) = (world.size() as c_int, world.rank() as c_int);
+        // SAFETY: the types are those of nccl.h, and the pointers are to live locals.
+        unsafe {
+            let made = if number == 0 {
+                call!(library, ncclGetUniqueId(&mut id => *mut UniqueId))
+            } else {
+                Ok(())
+            };
+            world.vote("create NCCL's id", made)?;
+            let ids = world.host_all_gather(id.0.to_vec())?;
+            id.0.copy_from_slice(&ids[0]);
+            let started = call!(library, ncclCommInitRank(
+                &mut communicator => *mut Handle, size => c_int, id => UniqueId, number => c_int
+            ));
+            world.vote("initialise NCCL", started)?;
+            let all_reduce =
+                library.get(b"ncclAllReduce").map_err(|e| Error::Unsupported(e.to_string()))?;
+            Ok(Self { rank, library, all_reduce: *all_reduce, communicator, version })
+        }
+    }
+
+    pub fn version(&self) -> String {
+        format!("{}.{}.{}", self.version / 10_000, self.version / 100 % 100, self.version % 100)
+    }
+
+    /// Memory on which NCCL uses its symmetric kernels. Collective.
+    pub fn window(&self, bytes: usize) -> Result<DeviceSlice<'static, u8>> {
+        if self.version < FIRST_WITH_WINDOWS {
+            return Err(Error::Unsupported("symmetric windows need NCCL 2.27".into()));
+        }
+        let (world, bytes) =
+            (self.rank.communicator.group(), bytes.next_multiple_of(WINDOW_ALIGNMENT));
+        let (mut address, mut window) = (0, ptr::null_mut());
+        // SAFETY: the types are those of nccl.h, and the memory is never freed.
+        unsafe {
+            let allocated =
+                call!(self.library, ncclMemAlloc(&mut address => *mut u64, bytes => usize));
+            world.vote("allocate for NCCL", allocated)?;
+            let registered = call!(self.library, ncclCommWindowRegister(
+                self.communicator => Handle, address => u64, bytes => usize,
+                &mut window => *mut Handle, SYMMETRIC_WINDOW => c_int
+            ));
+            // NCCL reports success without a window where it has no symmetric support.
+            let missing = || Error::Unsupported("NCCL offers no symmetric windows here".into());
+            let present =
+                registered.and_then(|()| if window.is_null() { Err(missing()) } else { Ok(()) });
+            world.vote("register a window with NCCL", present)?;
+            DeviceSlice::from_raw(address, bytes)
+        }
+    }
+}
+
+fn load() -> Result<(&'static libloading::Library, c_int)> {
+    let path =
+        locate::NCCL_LIBRARY.find().map_err(|missing| Error::Unsupported(missing.to_string()))?;
+    let mut version = 0;
+    // SAFETY: the file is NCCL. It is never unloaded, because it starts threads.
+    unsafe {
+        let library =
+            libloading::Library::new(path).map_err(|e| Error::Unsupported(e.to_string()))?;
+        let library = &*Box::leak(Box::new(library));
+        call!(library, ncclGetVersion(&mut version => *mut c_int))?;
+        Ok((library, version))
+    }
+}
+
+/// The settings under which NCCL runs several ranks on one GPU. The user's own values win.
+fn share_the_gpu(rank: &Rank, version: c_int) {
+    let world = rank.communicator.group();
+    let mut settings = vec![
+        // With more blocks than this it hangs.
+        (
+            "NCCL_MAX_CTAS",
+            (112 / world.size() as u32).clamp(1, rank.communicator.max_blocks()).to_string(),
+        ),
+        match version >= FIRST_TO_SHARE_A_GPU {
+            true => ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),
+            false => ("NCCL_HOSTID", format!("rank{}", world.rank())),
+        },
+    ];
+    let ranks = rank.runtime.topology().ranks();
+    if ranks.iter().all(|other| other.host == ranks[0].host) {
+        settings.extend([("NCCL_SOCKET_IFNAME", "lo".into()), ("NCCL_IB_DISABLE", "1".into())]);
+    }
+    for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+        // SAFETY: the other threads of this process read the environment only while they start.
+        unsafe { env::set_var(name, value) };
+    }
+}
+
+impl Library for Nccl<'_> {
+    fn all_reduce(&self, input: Tensor, output: Tensor) -> Result<()> {
+        let dtype = match input.dtype() {
+            Dtype::Fp16 => 6,
+            Dtype::Bf16 => 9,
+            _ => 7,
+        };
+        let (from, to) = (input.as_bytes().address(), output.as_bytes().address());
+        let (count, stream) = (input.count().min(output.count()), self.rank.stream.as_raw());
+        // SAFETY: both operands hold `count` elements, and outlive queued work.
+        let status =
+            unsafe { (self.all_reduce)(from, to, count, dtype, SUM, self.communicator, stream) };
+        check(self.library, "ncclAllReduce", status)
+    }
+}

@@ -1,0 +1,36 @@
+use std::fs;
+
+use crate::harness::Folder;
+
+const QUICK: &str = "--iters 1 --verify-shapes 10 --verify-hang 0";
+
+#[test]
+fn auto_follows_a_tuned_table_and_other_hardware_ignores_it() {
+    let folder = Folder::new();
+    let tune = "tune --method double_tree --max-nbytes 8K --iters 2 --tuning t.toml";
+    folder.stress(2, tune).ends(0, "pass");
+    let tuned = folder.stress(2, &format!("--tuning t.toml {QUICK}"));
+    assert_eq!(tuned.ends(0, "pass")["methods_run"], serde_json::json!(["double_tree"]));
+    assert!(folder.stress(2, "info --tuning t.toml").stdout.contains("by t.toml"));
+
+    let ordered = folder.stress(2, &format!("--tuning t.toml --deterministic {QUICK}"));
+    assert_eq!(ordered.ends(0, "pass")["methods_run"], serde_json::json!(["two_shot"]));
+
+    let elsewhere = folder.stress(3, &format!("--tuning t.toml {QUICK}"));
+    assert!(!elsewhere.ends(0, "pass")["methods_run"].to_string().contains("double_tree"));
+    assert_eq!(elsewhere.stderr.matches("warning: t.toml is ignored").count(), 1);
+
+    folder.stress(3, tune).ends(0, "pass");
+    assert_eq!(fs::read_to_string(folder.path("t.toml")).unwrap().matches("[[table]]").count(), 2);
+}
+
+#[test]
+fn a_damaged_table_is_refused_and_left_untouched() {
+    let folder = Folder::new();
+    fs::write(folder.path("t.toml"), "format = 1\ntabel = []\n").unwrap();
+    for command in ["info --tuning t.toml", "tune --output t.toml"] {
+        folder.stress(2, command).is_refused("t.toml: line 2: unknown field `tabel`");
+    }
+    folder.stress(2, "--tuning missing.toml").is_refused("missing.toml");
+    assert_eq!(fs::read_to_string(folder.path("t.toml")).unwrap(), "format = 1\ntabel = []\n");
+}
