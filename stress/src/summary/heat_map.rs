@@ -1,0 +1,136 @@
+//! Who waited for whom, as inline SVG. A late rank shows as a dark column.
+
+use maud::{Markup, html};
+
+/// Larger jobs are binned, to keep the page small and the cells visible.
+const MOST_CELLS_A_SIDE: usize = 32;
+const MOST_LABELS_A_SIDE: usize = 8;
+const SIDE: f64 = 352.0;
+const MARGIN: f64 = 56.0;
+
+/// `waits[r][p]`, a square matrix, is the microseconds that rank r waited for rank p.
+pub fn render(waits: &[Vec<f64>]) -> Markup {
+    let Some((most_awaited, total)) = most_awaited(waits) else { return html! {} };
+    let bins = Bins::new(waits);
+    let longest = bins.cells.iter().flatten().copied().fold(0.0, f64::max);
+    html! {
+        div {
+            h4 { "Who waited for whom" }
+            figure.heat {
+                (bins.draw(longest))
+                figcaption.muted {
+                    p { "0" span.ramp {} (show_time(longest)) }
+                    "The ranks waited longest for rank " (most_awaited) ": " (show_time(total))
+                    " in all."
+                    @if bins.width > 1 {
+                        " A cell shows the longest wait among " (bins.width) " × " (bins.width)
+                        " pairs of ranks."
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// With the sum of the waits for it. None if nobody waited.
+fn most_awaited(waits: &[Vec<f64>]) -> Option<(usize, f64)> {
+    let totals =
+        (0..waits.len()).map(|peer| (peer, waits.iter().map(|row| row[peer]).sum::<f64>()));
+    totals.filter(|&(_, total)| total > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+struct Bins {
+    ranks: usize,
+    /// Ranks a bin; the last may have fewer.
+    width: usize,
+    cells: Vec<Vec<f64>>,
+}
+
+impl Bins {
+    /// A cell keeps its longest wait, because a mean would hide a single bad link.
+    fn new(waits: &[Vec<f64>]) -> Self {
+        let (ranks, width) = (waits.len(), waits.len().div_ceil(MOST_CELLS_A_SIDE));
+        let mut cells = vec![vec![0.0_f64; ranks.div_ceil(width)]; ranks.div_ceil(width)];
+        for (rank, row) in waits.iter().enumerate() {
+            for (peer, &wait) in row.iter().enumerate() {
+                let cell = &mut cells[rank / width][peer / width];
+                *cell = cell.max(wait);
+            }
+        }
+        Self { ranks, width, cells }
+    }
+
+    fn name(&self, bin: usize) -> String {
+        match (bin * self.width, ((bin + 1) * self.width).min(self.ranks) - 1) {
+            (first, last) if first == last => format!("rank {first}"),
+            (first, last) => format!("ranks {first}–{last}"),
+        }
+    }
+
+    fn draw(&self, longest: f64) -> Markup {
+        let bins = self.cells.len();
+        let step = SIDE / bins as f64;
+        let at = |cells: f64| format!("{:.1}", MARGIN + cells * step);
+        let (whole, middle) = (MARGIN + SIDE, MARGIN + SIDE / 2.0);
+        let size = format!("{:.1}", step - 1.0);
+        html! {
+            svg viewBox={ "0 0 " (whole) " " (whole) } role="img" aria-label="Waits by rank" {
+                text x=(middle) y="16" { "Rank waited for" }
+                text x=(-middle) y="10" transform="rotate(-90)" { "Waiting rank" }
+                @for bin in (0..bins).step_by(bins.div_ceil(MOST_LABELS_A_SIDE)) {
+                    @let centre = at(bin as f64 + 0.5);
+                    text x=(centre) y=(MARGIN - 12.0) { (bin * self.width) }
+                    text x=(MARGIN - 18.0) y=(centre) { (bin * self.width) }
+                }
+                @for (row, cells) in self.cells.iter().enumerate() {
+                    @for (column, &wait) in cells.iter().enumerate() {
+                        rect x=(at(column as f64)) y=(at(row as f64)) width=(size) height=(size)
+                            fill-opacity=(format!("{:.2}", 0.04 + 0.96 * wait / longest))
+                        {
+                            title {
+                                (self.name(row)) " waited " (show_time(wait))
+                                " for " (self.name(column))
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+pub fn show_time(microseconds: f64) -> String {
+    match microseconds {
+        1e6.. => format!("{:.1} s", microseconds / 1e6),
+        1e3.. => format!("{:.1} ms", microseconds / 1e3),
+        _ => format!("{microseconds:.1} µs"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_wait_for_columns() {
+        let page = render(&[vec![0.0, 2500.0], vec![4.0, 0.0]]).into_string();
+        assert!(page.contains(r#"x="232.0" y="56.0" width="175.0" height="175.0" fill-opacity="1.00"><title>rank 0 waited 2.5 ms for rank 1<"#), "{page}");
+        assert!(page.contains("longest for rank 1: 2.5 ms in all"));
+    }
+
+    #[test]
+    fn one_bad_link_among_a_thousand_ranks_stays_visible() {
+        let mut waits = vec![vec![1.0; 1000]; 1000];
+        waits[40][999] = 3e6;
+        let page = render(&waits).into_string();
+        assert_eq!(page.matches("<rect").count(), 32 * 32);
+        assert!(page.contains(r#""1.00"><title>ranks 32–63 waited 3.0 s for ranks 992–999<"#));
+        assert!(page.contains("longest for rank 999"));
+    }
+
+    #[test]
+    fn without_waits_there_is_no_map() {
+        assert_eq!(render(&[]).into_string(), "");
+        assert_eq!(render(&[vec![0.0]]).into_string(), "");
+    }
+}

@@ -1,0 +1,142 @@
+//! `stress report`.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Folder, Run};
+
+fn report(folder: &Folder, words: &str) -> Run {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stress"));
+    command.arg("report").args(words.split(' ')).current_dir(folder.path("."));
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    let code = output.status.code().unwrap();
+    Run { code, stdout: text(output.stdout), stderr: text(output.stderr), report: Value::Null }
+}
+
+fn save(folder: &Folder, name: &str, report: &Value) {
+    fs::write(folder.path(name), format!("{report:#}")).unwrap();
+}
+
+fn page(folder: &Folder) -> String {
+    fs::read_to_string(folder.path("page.html")).unwrap()
+}
+
+/// One method at 1K, 2K and so on.
+fn timed(world_size: usize, times_us: &[f64]) -> Value {
+    let rows = times_us.iter().enumerate().map(|(step, time)| {
+        json!({"op": "all_reduce", "method": "two_shot", "dtype": "bf16", "bytes": 1024 << step,
+            "time_us": time, "spread_us": 0.25})
+    });
+    json!({"schema": 1, "status": "pass", "backend": "cuda", "world_size": world_size,
+        "shared_gpu": true, "results": Vec::from_iter(rows)})
+}
+
+#[test]
+fn a_real_benchmark_becomes_a_labelled_self_contained_page() {
+    let folder = Folder::new();
+    let bench = "bench --method two_shot_multimem --compare copy --sizes 128,1K,8K --iters 2";
+    folder.stress(2, bench).ends(0, "pass");
+    let run = report(&folder, "report.json --html page.html --baseline report.json");
+    assert_eq!(run.code, 0, "{}", run.stderr);
+    assert!(run.stdout.contains("0 regressions in 6 rows compared."), "{}", run.stdout);
+
+    let page = page(&folder);
+    assert_eq!(page.matches("<circle").count(), 2 * 6, "each row is a point in both plots");
+    for text in ["The run passed", "not GPU timings", "Multicast was emulated", "Bus bandwidth"] {
+        assert!(page.contains(text), "no '{text}'");
+    }
+    for text in ["<script", "src=", "href=\"http", "url(", "@import"] {
+        assert!(!page.contains(text), "'{text}'");
+    }
+}
+
+#[test]
+fn verdicts_waits_and_stragglers_are_shown_and_all_text_is_escaped() {
+    let (folder, markup) = (Folder::new(), "<zz>\u{1b}\"&");
+    let row = json!({"op": markup, "pattern": markup, "method": markup, "dtype": markup,
+        "buffers": markup, "bytes": 8, "time_us": 1});
+    let hang = json!({
+        "schema": 1, "status": markup, "command": markup, "backend": markup, "multicast": markup,
+        "ranks": [{"host": "node0"}, {"host": markup, "device": {"name": markup, "ordinal": 5}}],
+        "verdict": {"kind": "not_issued", "culprits": [1, 9], "call": 30, "message": markup,
+            "evidence": {markup: [markup]}},
+        "replay": "stress --seed 7 <in", "versions": {markup: markup}, "results": [row],
+        "methods_run": [markup], "methods_unsupported": {markup: markup},
+        "stragglers": [{"rank": 0, "lateness_us": 1500}], "waits_us": [[0, 9], [2, 0]],
+    });
+    save(&folder, "<zz>.json", &hang);
+    let run = report(&folder, "<zz>.json --html page.html");
+    assert_eq!(run.code, 0, "{}", run.stderr);
+
+    let page = page(&folder);
+    assert!(!page.contains("<zz") && !page.contains('\u{1b}') && !run.stdout.contains('\u{1b}'));
+    for text in [
+        "1 of 1 run failed",
+        "<dt>kind</dt><dd>not_issued</dd>",
+        "<dd>rank 1 (&lt;zz&gt;\u{fffd}&quot;&amp;, GPU 5), rank 9</dd>",
+        "<pre>stress --seed 7 &lt;in</pre>",
+        "<td>rank 0 (node0)</td><td class=\"number\">1.5 ms</td>",
+        "rank 0 waited 9.0 µs for rank 1",
+    ] {
+        assert!(page.contains(text), "no '{text}'");
+    }
+}
+
+#[test]
+fn only_rows_beyond_the_noise_are_regressions() {
+    let folder = Folder::new();
+    save(&folder, "old.json", &timed(8, &[10.0, 10.0, 10.0, 10.0]));
+    save(&folder, "new.json", &timed(8, &[10.9, 11.1, 5.0]));
+    let run = report(&folder, "new.json --baseline old.json");
+    assert_eq!(run.code, 7);
+    assert_eq!(
+        run.stdout,
+        "new.json: 1 regression in 3 rows compared; 1 row only in the baseline.\n  \
+         SLOWER: two_shot at 2K (all_reduce, bf16): 11.10 us, was 10.00 (+11.0%; the limit is 11.00)\n  \
+         The ranks share a GPU: these are not NVLink timings.\n"
+    );
+    assert_eq!(report(&folder, "new.json --baseline old.json --html page.html").code, 7);
+    assert!(page(&folder).contains("<title>stress: 1 regression</title>"));
+}
+
+#[test]
+fn comparing_nothing_is_no_success() {
+    let folder = Folder::new();
+    save(&folder, "old.json", &timed(8, &[10.0]));
+    save(&folder, "four.json", &timed(4, &[99.0]));
+    save(&folder, "check.json", &timed(8, &[]));
+    let run = report(&folder, "four.json check.json --baseline old.json --html page.html");
+    run.is_refused("no report could be compared with old.json");
+    assert!(run.stdout.contains("check.json: not compared: it has no timings"));
+    assert!(page(&folder).contains("Nothing could be compared"));
+    report(&folder, "old.json --baseline check.json").is_refused("which has no timings");
+
+    let run = report(&folder, "four.json old.json --baseline old.json");
+    assert_eq!(run.code, 0);
+    assert!(run.stdout.contains("(world size: 4, but 8 in the baseline)"), "{}", run.stdout);
+}
+
+#[test]
+fn bad_files_are_named_and_reports_are_never_overwritten() {
+    let folder = Folder::new();
+    save(&folder, "a.json", &timed(8, &[10.0]));
+    save(&folder, "b.json", &timed(8, &[10.0]));
+    let before = fs::read(folder.path("a.json")).unwrap();
+    fs::write(folder.path("cut.json"), "{\n\"schema\": 1,").unwrap();
+    std::os::unix::fs::symlink("a.json", folder.path("link.html")).unwrap();
+    for (words, cause) in [
+        ("a.json", "--html"),
+        ("a.json cut.json --html page.html", "cut.json: it is cut short at line 2"),
+        ("a.json --baseline gone.json", "cannot read gone.json"),
+        ("a.json --html gone/page.html", "cannot write gone/page.html"),
+        ("a.json --html link.html", "would overwrite a report"),
+        ("b.json --baseline a.json --html link.html", "would overwrite a report"),
+        ("--html a.json b.json", "would overwrite a report"),
+    ] {
+        report(&folder, words).is_refused(cause);
+    }
+    assert_eq!(fs::read(folder.path("a.json")).unwrap(), before);
+    assert_eq!(folder.files(), ["a.json", "b.json", "cut.json", "link.html"]);
+}
