@@ -17,6 +17,8 @@ pub const MAX_DOMAIN_RANKS: usize = 72;
 /// What `Status::call` holds when the wait was in a user's kernel.
 pub const USER_KERNEL_CALL: u64 = u64::MAX - 1;
 
+/// Flags that a block has for its rail: prims/rail.cuh.
+pub const RAIL_FLAGS: u32 = 32;
 /// Every byte of an empty inbox: prims/inbox.cuh.
 pub const EMPTY_INBOX_BYTE: u8 = 0xff;
 
@@ -32,10 +34,12 @@ pub enum Phase {
     Exit,
     Reduce,
     Broadcast,
+    Network,
 }
 
 impl Phase {
-    pub const ALL: &[Self] = &[Self::Entry, Self::Exit, Self::Reduce, Self::Broadcast];
+    pub const ALL: &[Self] =
+        &[Self::Entry, Self::Exit, Self::Reduce, Self::Broadcast, Self::Network];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -43,6 +47,7 @@ impl Phase {
             Self::Exit => "exit",
             Self::Reduce => "reduce",
             Self::Broadcast => "broadcast",
+            Self::Network => "network",
         }
     }
 }
@@ -86,6 +91,41 @@ pub struct Area {
     pub stride: u64,
 }
 
+/// prims/call.cuh
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RailAction {
+    Put,
+    Wait,
+    Add,
+}
+
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RailStep {
+    pub action: u32,
+    pub domain: u32,
+    pub pe: u32,
+    pub flag: u32,
+    pub from: u32,
+    pub to: u32,
+    pub parts: u32,
+}
+
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RailArgs {
+    pub steps: u64,
+    pub step_count: u32,
+    pub parts: u32,
+    pub rotation: u32,
+    pub result: u32,
+    pub scratch: u64,
+    pub flags: Area,
+    pub buffers: Area,
+}
+
 /// prims/call.cuh, up to its three windows, whose size depends on the number of ranks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -106,6 +146,7 @@ pub struct CallArgs {
     pub flags: Area,
     pub staging: Area,
     pub inbox: Area,
+    pub rail: RailArgs,
 }
 
 /// stream/hold.cuh

@@ -12,7 +12,7 @@ mod program;
 mod spec;
 
 pub use cache::{Cache, Compiled};
-pub use compiler::{Compiler, HostCompiler, Nvrtc};
+pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker};
 pub use dtype::Dtype;
 pub use program::Program;
 pub use spec::{Fabric, KernelSpec, Protocol};

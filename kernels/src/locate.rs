@@ -26,7 +26,12 @@ const CUDA: Product = Product {
     home_variable: "CUDA_HOME",
     prefixes: &["/usr/local/cuda", "/opt/cuda"],
     package_folders: &[],
-    wheel_prefixes: &["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cuda_runtime"],
+    wheel_prefixes: &[
+        "nvidia/cu13",
+        "nvidia/cuda_nvrtc",
+        "nvidia/cuda_runtime",
+        "nvidia/nvjitlink",
+    ],
 };
 
 const NVSHMEM: Product = Product {
@@ -78,6 +83,13 @@ pub const NVSHMEM_HEADER: Component = Component {
     ..NVSHMEM_LIBRARY
 };
 
+/// NVSHMEM's device library.
+pub const NVSHMEM_ARCHIVE: Component = Component {
+    title: "NVSHMEM's device library",
+    files: &["libnvshmem_device.a"],
+    ..NVSHMEM_LIBRARY
+};
+
 /// NCCL, for benchmarks to compare with.
 pub const NCCL_LIBRARY: Component = Component {
     title: "NCCL",
@@ -94,6 +106,14 @@ pub const NVRTC_LIBRARY: Component = Component {
     kind: Kind::Library,
     files: &["libnvrtc.so.13", "libnvrtc.so.12"],
     wheel: "nvidia-cuda-nvrtc",
+};
+
+/// The run-time linker.
+pub const NVJITLINK_LIBRARY: Component = Component {
+    title: "nvJitLink",
+    files: &["libnvJitLink.so.13", "libnvJitLink.so.12"],
+    wheel: "nvidia-nvjitlink",
+    ..NVRTC_LIBRARY
 };
 
 /// The CUDA runtime's main header.
@@ -136,6 +156,11 @@ impl Component {
     /// The file's path.
     pub fn find(&'static self) -> Result<PathBuf, NotFound> {
         self.find_with(|name| env::var_os(name), python_paths)
+    }
+
+    /// The folder that holds the file.
+    pub fn folder(&'static self) -> Result<PathBuf, NotFound> {
+        self.find().map(|file| file.with_file_name(""))
     }
 
     fn find_with<'a>(

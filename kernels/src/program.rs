@@ -15,6 +15,8 @@ pub struct Program {
     pub source: String,
     /// Every header that it can include, as (path, text).
     pub headers: Vec<(String, String)>,
+    /// Whether on a GPU it must be linked with NVSHMEM.
+    pub uses_network: bool,
 }
 
 impl Program {
@@ -26,7 +28,12 @@ impl Program {
         let mut headers = Vec::new();
         collect_headers(&CUDA, &mut headers);
         headers.sort();
-        Self { name: name.to_owned(), source, headers }
+        Self { name: name.to_owned(), source, headers, uses_network: false }
+    }
+
+    /// The functions through which kernels reach NVSHMEM.
+    pub(crate) fn nvshmem_glue() -> Self {
+        Self::new("nvshmem", "#include \"arch/nvshmem.cu\"\n", 1, Fabric::Unicast)
     }
 
     /// The kernel `hold`, which keeps a stream busy.

@@ -81,21 +81,29 @@ pub struct KernelSpec {
     pub dtype: Dtype,
     /// Ranks in the domain.
     pub ranks: usize,
+    /// Whether other domains take part, through the network.
+    pub across_domains: bool,
 }
 
 impl KernelSpec {
     /// The kernel's symbol, as profilers show it.
     pub fn name(&self) -> String {
         let Self { protocol, fabric, dtype, ranks, .. } = self;
-        format!("symheap_{}_{fabric:?}_{}_{dtype}_x{ranks}", protocol.name(), self.operands())
-            .to_lowercase()
+        let rails = if self.across_domains { "_rails" } else { "" };
+        format!(
+            "symheap_{}_{fabric:?}_{}_{dtype}_x{ranks}{rails}",
+            protocol.name(),
+            self.operands()
+        )
+        .to_lowercase()
     }
 
     /// The translation unit that defines it.
     pub fn program(&self) -> Program {
         let (name, protocol) = (self.name(), self.protocol.name());
         let (element, fabric) = (self.dtype.cuda_name(), self.fabric);
-        let mut policies = format!("{element}, {fabric:?}");
+        let scope = if self.across_domains { "AcrossDomains" } else { "OneDomain" };
+        let mut policies = format!("{element}, {fabric:?}, {scope}");
         if self.protocol.has_direct_form() {
             policies += &format!(", {}<{element}>", self.operands());
         }
@@ -109,7 +117,10 @@ SYMHEAP_KERNEL({name}, CallArgs, {MAX_THREADS}) {{
 }}
 "
         );
-        Program::new(&name, &source, self.ranks, fabric)
+        Program {
+            uses_network: self.across_domains,
+            ..Program::new(&name, &source, self.ranks, fabric)
+        }
     }
 
     fn operands(&self) -> &'static str {

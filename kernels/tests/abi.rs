@@ -30,7 +30,9 @@ fn host_and_device_agree_on_every_field() {
         layout!(Area: offset, stride),
         layout!(HoldArgs: released, ticket, limit_ns),
         layout!(CallArgs: watch, counters, fingerprint, input, output, bytes, rank, rounds, span,
-            shard, scratch, delay_phase, delay_us, flags, staging, inbox),
+            shard, scratch, delay_phase, delay_us, flags, staging, inbox, rail),
+        layout!(RailStep: action, domain, pe, flag, from, to, parts),
+        layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
         vec![
             format!("__builtin_offsetof(CallArgs, workspace) == {}", size_of::<abi::CallArgs>()),
@@ -41,6 +43,8 @@ fn host_and_device_agree_on_every_field() {
                 "__builtin_offsetof(Pipeline, tiles) + kStages * 16 == {}",
                 abi::pipeline_bytes(1)
             ),
+            format!("kRailFlags == {}", abi::RAIL_FLAGS),
+            format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
             format!("kMaxBlocks == {}", abi::MAX_BLOCKS),
             format!("kPhases == {}", abi::Phase::ALL.len()),
         ],

@@ -70,6 +70,7 @@ fn specs(protocols: &[Protocol], fabric: Fabric, turn: usize) -> impl Iterator<I
         staged,
         dtype: Dtype::ALL[turn % Dtype::ALL.len()],
         ranks: [8, 2, 16, 3, 72][turn % 5],
+        across_domains: false,
     })
 }
 

@@ -75,9 +75,8 @@ impl Context {
     }
 
     pub fn load(&self, program: &Program, name: &str) -> Result<Function> {
-        let compiled = self.cache.get(self.device.compiler(), program)?;
         let _open = self.enter()?;
-        self.device.load(&compiled, name)
+        self.device.load(&self.cache, program, name)
     }
 
     pub fn begin_graph(&self) -> Arc<GraphLife> {

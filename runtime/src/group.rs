@@ -7,15 +7,15 @@ use std::sync::{
 
 use bytemuck::Pod;
 use serde::{Serialize, de::DeserializeOwned};
-use symheap_kernels::{Fabric, Program, abi::MAX_DOMAIN_RANKS};
+use symheap_kernels::{Fabric, Program};
 
 use crate::{
     CommunicatorBuilder, DeviceSlice, Error, Kernel, Multicast, Registration, Result,
-    SymmetricBuffer, bootstrap::Exchange, context::Context,
+    SymmetricBuffer, bootstrap::Exchange, context::Context, domains,
 };
 
-/// MPI promises no larger tag.
-const LAST_CHANNEL: u16 = 32_767;
+/// MPI promises no tag above 32,767, and the last few are kept for other uses.
+const LAST_CHANNEL: u16 = 32_760;
 
 /// Some ranks of the job. Clones are the same group.
 ///
@@ -26,41 +26,53 @@ pub struct Group(Arc<State>);
 struct State {
     context: Arc<Context>,
     exchange: Exchange,
-    /// Where this rank maps the members' heaps; none if the group spans domains.
-    bases: Option<Vec<u64>>,
+    reach: Reach,
     multicast: Multicast,
-    multicast_base: Option<u64>,
     registrations: AtomicU32,
+}
+
+enum Reach {
+    /// Where this rank maps each member's heap, and all of them at once.
+    OneDomain { bases: Vec<u64>, multicast_base: Option<u64> },
+    /// The members in this rank's domain, and its rail unless the domains differ in size.
+    Several { domain: Group, rail: Result<Vec<usize>> },
 }
 
 impl Group {
     pub(crate) fn new(context: Arc<Context>, exchange: Exchange) -> Result<Self> {
         let members = exchange.members();
+        let domains: Vec<usize> =
+            members.iter().map(|&rank| context.topology.ranks()[rank].domain).collect();
+        let (reach, multicast) = if domains.iter().all(|&domain| domain == domains[0]) {
+            Self::map_domain(&context, &exchange)?
+        } else {
+            let domain = Self::split_of(&context, &exchange, domains[exchange.index()] as u64)?;
+            let kinds = exchange.vote("compare multicast", Ok(domain.multicast()))?;
+            let alike = kinds.iter().all(|&kind| kind == kinds[0]);
+            let rail = domains::rail(&domains, exchange.index());
+            (Reach::Several { domain, rail }, if alike { kinds[0] } else { Multicast::Unavailable })
+        };
+        Ok(Self(Arc::new(State { context, exchange, reach, multicast, registrations: 0.into() })))
+    }
+
+    fn map_domain(context: &Context, exchange: &Exchange) -> Result<(Reach, Multicast)> {
+        let members = exchange.members();
         let bases: Option<Vec<_>> =
             members.iter().map(|&rank| context.heap.base_of(rank)).collect();
-        let bases = bases.filter(|bases| bases.len() <= MAX_DOMAIN_RANKS);
-        let all_mapped = exchange.vote("form a group", Ok(bases.is_some()))?.iter().all(|&is| is);
-        let bases = bases.filter(|_| all_mapped);
-
-        let mut multicast =
-            context.topology.multicast(members, context.backend, context.multicast_mode);
-        let mut multicast_base = None;
-        if multicast == Multicast::Hardware {
-            // A switch can run out of groups. The other methods still work then.
-            match all_mapped.then(|| context.heap.map_multicast(&exchange)) {
-                Some(Ok(base)) => multicast_base = Some(base),
-                None | Some(Err(Error::Setup { .. })) => multicast = Multicast::Unavailable,
-                Some(Err(error)) => return Err(error),
-            }
-        }
-        Ok(Self(Arc::new(State {
-            context,
-            exchange,
-            bases,
-            multicast,
-            multicast_base,
-            registrations: 0.into(),
-        })))
+        let bases =
+            bases.ok_or_else(|| Error::System("only some of its domain's ranks are mapped".into()));
+        let bases = exchange.confirm("form a group", bases)?;
+        let (multicast, multicast_base) =
+            match context.topology.multicast(members, context.backend, context.multicast_mode) {
+                Multicast::Hardware => match context.heap.map_multicast(exchange) {
+                    Ok(base) => (Multicast::Hardware, Some(base)),
+                    // A switch can run out of groups. The other methods still work then.
+                    Err(Error::Setup { .. }) => (Multicast::Unavailable, None),
+                    Err(error) => return Err(error),
+                },
+                other => (other, None),
+            };
+        Ok((Reach::OneDomain { bases, multicast_base }, multicast))
     }
 
     /// This rank's number in the group.
@@ -85,19 +97,32 @@ impl Group {
 
     /// The group of the members that pass the same `color`, in their present order. Collective.
     pub fn split(&self, color: u64) -> Result<Self> {
-        let next_channel = &self.context().next_channel;
-        let own = (color, next_channel.load(Ordering::Relaxed));
-        let votes = self.exchange().vote("split a group", Ok(own))?;
+        Self::split_of(self.context(), self.exchange(), color)
+    }
+
+    fn split_of(context: &Arc<Context>, parent: &Exchange, color: u64) -> Result<Self> {
+        let own = (color, context.next_channel.load(Ordering::Relaxed));
+        let votes = parent.vote("split a group", Ok(own))?;
         let channel = votes.iter().map(|&(_, channel)| channel).max().unwrap_or(own.1);
         if channel >= LAST_CHANNEL {
             return Err(Error::Unsupported(format!(
                 "a job can split {LAST_CHANNEL} times at most"
             )));
         }
-        next_channel.fetch_max(channel + 1, Ordering::Relaxed);
-        let members = self.members().iter().zip(&votes).filter(|(_, vote)| vote.0 == color);
-        let exchange = self.exchange().subset(members.map(|(&rank, _)| rank).collect(), channel);
-        Self::new(Arc::clone(self.context()), exchange)
+        context.next_channel.fetch_max(channel + 1, Ordering::Relaxed);
+        let members = parent.members().iter().zip(&votes).filter(|(_, vote)| vote.0 == color);
+        Self::new(
+            Arc::clone(context),
+            parent.subset(members.map(|(&rank, _)| rank).collect(), channel),
+        )
+    }
+
+    /// The members that are in this rank's domain: the group itself, unless it spans several.
+    pub fn domain(&self) -> &Self {
+        match &self.0.reach {
+            Reach::OneDomain { .. } => self,
+            Reach::Several { domain, .. } => domain,
+        }
     }
 
     /// `len` uninitialised elements on every member, at the same place in their heaps. Collective.
@@ -121,12 +146,13 @@ impl Group {
     }
 
     /// Compiles the user's own CUDA C++ for this group, and loads the `SYMHEAP_KERNEL` called
-    /// `name`. The source may include `symheap.cuh`. Local to this rank.
+    /// `name`. The source may include `symheap.cuh`, and sees the ranks of [`domain`](Self::domain).
+    /// Local to this rank.
     pub fn kernel(&self, source: &str, name: &str) -> Result<Kernel> {
         let fabric =
-            if self.0.multicast_base.is_some() { Fabric::Hardware } else { Fabric::Emulated };
-        let function =
-            self.context().load(&Program::new(name, source, self.size(), fabric), name)?;
+            if self.multicast_base().is_some() { Fabric::Hardware } else { Fabric::Emulated };
+        let program = Program::new(name, source, self.domain().size(), fabric);
+        let function = self.context().load(&program, name)?;
         Ok(Kernel::new(Arc::clone(self.context()), function))
     }
 
@@ -164,20 +190,34 @@ impl Group {
             || other.members().iter().all(|rank| self.members().binary_search(rank).is_ok())
     }
 
-    /// The words of a device `Window` on the place `offset` bytes into the members' heaps.
-    pub(crate) fn window(&self, offset: usize) -> Result<impl Iterator<Item = u64>> {
-        let bases = self.0.bases.as_ref().ok_or_else(|| {
-            Error::Unsupported(format!(
-                "the group's ranks do not all map each other's memory: a collective needs one \
-                 domain of at most {MAX_DOMAIN_RANKS} ranks"
-            ))
-        })?;
-        let at = move |base: &u64| base + offset as u64;
-        Ok(std::iter::once(self.0.multicast_base.as_ref().map_or(0, at))
-            .chain(bases.iter().map(at)))
+    /// The members with this rank's place in their domains, one for each, numbered in the group.
+    pub(crate) fn rail(&self) -> Result<Vec<usize>> {
+        match &self.0.reach {
+            Reach::OneDomain { .. } => Ok(vec![self.rank()]),
+            Reach::Several { rail, .. } => rail.clone(),
+        }
+    }
+
+    /// A rank of this rank's domain, numbered in the group instead.
+    pub(crate) fn rank_of_neighbour(&self, in_domain: usize) -> Option<usize> {
+        self.members().binary_search(self.domain().members().get(in_domain)?).ok()
+    }
+
+    /// The words of a device `Window` on the place `offset` bytes into the domain's heaps.
+    pub(crate) fn window(&self, offset: usize) -> impl Iterator<Item = u64> {
+        let (bases, multicast_base) = self.bases();
+        let at = move |base: u64| base + offset as u64;
+        std::iter::once(multicast_base.map_or(0, at)).chain(bases.iter().copied().map(at))
     }
 
     pub(crate) fn multicast_base(&self) -> Option<u64> {
-        self.0.multicast_base
+        self.bases().1
+    }
+
+    fn bases(&self) -> (&[u64], Option<u64>) {
+        match &self.0.reach {
+            Reach::OneDomain { bases, multicast_base } => (bases, *multicast_base),
+            Reach::Several { domain, .. } => domain.bases(),
+        }
     }
 }

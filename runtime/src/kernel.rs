@@ -69,12 +69,13 @@ impl KernelArgs {
         self.value(memory.into().address())
     }
 
-    /// A `Window`: where symmetric memory lies on each rank of the group that allocated it.
+    /// A `Window`: where symmetric memory lies on each rank of this rank's domain, in the group that
+    /// allocated it.
     pub fn window<'a, T: Pod>(self, memory: impl Into<DeviceSlice<'a, T>>) -> Result<Self> {
         let Origin::Symmetric { group, offset } = memory.into().origin else {
             return Err(Error::invalid("memory", "only symmetric memory has a window"));
         };
-        Ok(group.window(offset)?.fold(self, Self::value))
+        Ok(group.window(offset).fold(self, Self::value))
     }
 
     /// A `Watch`, which bounds the kernel's waits. One that expires fails `communicator`.

@@ -32,6 +32,7 @@ mod backoff;
 mod bootstrap;
 mod communicator;
 mod context;
+mod domains;
 mod error;
 mod group;
 mod kernel;

@@ -11,6 +11,7 @@ use crate::{
     backend::{Device, Heap, HeapRequest, cuda::Gpu, sim},
     bootstrap::Exchange,
     context::Context,
+    domains,
     memory::Arena,
     topology::any_shared,
 };
@@ -28,6 +29,7 @@ pub struct RuntimeBuilder {
     timeout: Duration,
     setup_timeout: Duration,
     multicast: MulticastMode,
+    domain_size: Option<usize>,
     cache: Option<PathBuf>,
     simulated_device: sim::SimulatedDevice,
 }
@@ -64,6 +66,12 @@ impl RuntimeBuilder {
         Self { multicast, ..self }
     }
 
+    /// Cuts the detected domains into smaller ones, whose kernels reach all other ranks only through
+    /// the network API. It must divide the detected size.
+    pub fn domain_size(self, ranks: usize) -> Self {
+        Self { domain_size: Some(ranks), ..self }
+    }
+
     /// Where compiled kernels are kept. The default is `SYMHEAP_CACHE_DIR`, or `~/.cache/symheap`.
     pub fn cache_folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { cache: Some(folder.into()), ..self }
@@ -85,8 +93,9 @@ impl RuntimeBuilder {
         let backend = self.backend.unwrap_or_else(Backend::detect);
         let host = gethostname::gethostname().to_string_lossy().into_owned();
         let hosts = world.vote("start", self.validate().map(|()| host))?;
-        let settings = (backend, self.heap_bytes, self.multicast);
-        world.agree("(back end, heap bytes, multicast)", settings)?;
+        let settings = (backend, self.heap_bytes, self.multicast, self.domain_size);
+        world.agree("(back end, heap bytes, multicast, domain size)", settings)?;
+        domains::check_placement(&hosts, self.domain_size)?;
 
         let local_rank = hosts[..rank].iter().filter(|host| **host == hosts[rank]).count();
         let device =
@@ -94,8 +103,8 @@ impl RuntimeBuilder {
         let devices = world.vote("describe its device", Ok(device.info()))?;
         let cache = self.cache.clone().map_or_else(Cache::from_environment, Cache::at);
         // The first kernel also shows that the compiler and the cache work, before NVSHMEM starts.
-        let prepared = (cache.get(device.compiler(), &Program::hold()).map_err(Error::from))
-            .and_then(|compiled| Ok((device.load(&compiled, "hold")?, device.queue()?)));
+        let prepared = (device.load(&cache, &Program::hold(), "hold"))
+            .and_then(|hold| Ok((hold, device.queue()?)));
         let (hold_kernel, service) = world.confirm("compile a kernel", prepared)?;
 
         let arena = Arena::new(self.heap_bytes);
@@ -155,7 +164,7 @@ impl RuntimeBuilder {
     fn find_domains(&self, world: &Exchange, heap: &dyn Heap) -> Result<Vec<(usize, bool)>> {
         let first_mapped = (0..world.index()).find(|&rank| heap.base_of(rank).is_some());
         let own = (first_mapped.unwrap_or(world.index()), heap.has_multicast());
-        let mut places = world.vote("find its domain", Ok(own))?;
+        let places = world.vote("find its domain", Ok(own))?;
         if self.multicast == MulticastMode::Hardware
             && let Some(rank) = places.iter().position(|&(_, multicast)| !multicast)
         {
@@ -164,13 +173,8 @@ impl RuntimeBuilder {
                  GPUs of sm_90 or later on an NVSwitch"
             )));
         }
-        let mut leaders: Vec<usize> = places.iter().map(|&(leader, _)| leader).collect();
-        leaders.sort_unstable();
-        leaders.dedup();
-        for (leader, _) in &mut places {
-            *leader = leaders.partition_point(|other| other < leader);
-        }
-        Ok(places)
+        let (leaders, multicast): (Vec<usize>, Vec<bool>) = places.into_iter().unzip();
+        Ok(domains::assign(&leaders, self.domain_size)?.into_iter().zip(multicast).collect())
     }
 }
 
@@ -193,6 +197,7 @@ impl Runtime {
             timeout: Duration::from_secs(30),
             setup_timeout: Duration::from_secs(120),
             multicast: MulticastMode::Auto,
+            domain_size: None,
             cache: None,
             simulated_device: sim::SimulatedDevice::default(),
         }

@@ -4,10 +4,27 @@ use std::any::Any;
 
 pub use symheap_kernels::locate;
 
-pub use crate::backend::sim::SimulatedDevice;
-use crate::{Error, Result, Runtime, Stream, Tensor, backend::cuda::NvshmemHeap, memory::Origin};
+pub use crate::backend::sim::{Link, SimulatedDevice, Traffic};
+use crate::{
+    Error, Result, Runtime, Stream, Tensor,
+    backend::{cuda::NvshmemHeap, sim::Simulator},
+    memory::Origin,
+};
 
 impl Runtime {
+    /// What this rank's kernels send while `work` runs. On a GPU it runs nothing and gives nothing.
+    pub fn count_traffic(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Traffic>> {
+        let device = &*self.context.device;
+        let Some(simulator) = (device as &dyn Any).downcast_ref::<Simulator>() else {
+            return Ok(None);
+        };
+        device.synchronize()?;
+        simulator.take_traffic(true);
+        let outcome = work().and_then(|()| device.synchronize());
+        let traffic = simulator.take_traffic(false);
+        outcome.map(|()| traffic)
+    }
+
     /// Why [`nvshmem_reduce`](Self::nvshmem_reduce) cannot run here; nothing if it can.
     pub fn why_no_nvshmem_reduce(&self) -> Option<String> {
         self.nvshmem().err().map(|why| why.to_string())

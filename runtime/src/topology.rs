@@ -108,7 +108,7 @@ impl FromStr for MulticastMode {
 }
 
 /// The multicast that a group has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Multicast {
     /// `multimem` instructions, through NVSwitch.

@@ -8,7 +8,7 @@ use crate::{
     info,
     job::Job,
     session::Session,
-    tune,
+    summary, tune,
 };
 
 pub fn run() -> u8 {
@@ -29,6 +29,14 @@ pub fn run() -> u8 {
             return if message.use_stderr() { USAGE_EXIT_CODE } else { 0 };
         }
     };
+    if let Command::Report(args) = &cli.command {
+        let console = Console::new(true);
+        let outcome = if job.rank() == 0 { summary::run(args, console) } else { Ok(0) };
+        job.leave();
+        return outcome
+            .inspect_err(|failure| console.error(failure))
+            .unwrap_or_else(|f| f.exit_code());
+    }
     let mut session = Session::new(&job, &cli);
     let outcome = session.write_report().and_then(|()| dispatch(&cli.command, &mut session));
     match outcome.and_then(|()| session.pass()) {
@@ -46,6 +54,7 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
         Command::Bench(args) => bench::run(args, session),
         Command::Apply(args) => apply::run(args, session),
         Command::Tune(args) => tune::run(args, session),
+        Command::Report(_) => unreachable!("it runs without a session"),
         Command::Info => info::run(session),
     }
 }

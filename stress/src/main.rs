@@ -10,10 +10,12 @@ mod failure;
 mod files;
 mod info;
 mod job;
+mod junit;
 mod libraries;
 mod oracle;
 mod report;
 mod session;
+mod summary;
 mod tensor_file;
 mod tune;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use symheap::{Backend, Dtype, Method, RankInfo};
+use symheap::{Backend, Dtype, Method, RankInfo, testing::Traffic};
 
 use crate::failure::{Status, Verdict};
 
@@ -75,6 +75,9 @@ pub struct Row {
     pub buffers: &'static str,
     /// Whether `auto` chose the method.
     pub auto: bool,
+    /// On the simulator, what each rank sent in one call.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub traffic: Vec<Traffic>,
 }
 
 impl Report {

@@ -1,9 +1,14 @@
 //! What every command shares: the runtime, the console and the report.
 
-use std::{path::PathBuf, rc::Rc, time::Instant};
+use std::{
+    path::{Path, PathBuf},
+    rc::Rc,
+    time::Instant,
+};
 
 use symheap::{
     Backend, Communicator, Dtype, Error, Method, Multicast, Plan, RuleSource, Runtime, Stream,
+    testing::SimulatedDevice,
 };
 
 use crate::{
@@ -12,6 +17,7 @@ use crate::{
     failure::{Failure, Outcome, Status},
     files,
     job::Job,
+    junit,
     report::Report,
 };
 
@@ -60,11 +66,18 @@ impl<'a> Session<'a> {
             let why = self.common.backend.0.map_or("no NVIDIA GPU was found", |_| "as asked");
             self.console.say(format_args!("Simulating on the CPU ({why}): timings mean nothing."));
         }
-        let builder = Runtime::builder()
+        let mut builder = Runtime::builder()
             .backend(self.backend)
             .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
             .timeout(self.common.timeout)
+            .simulated_device(SimulatedDevice {
+                network_seed: self.common.seed,
+                ..Default::default()
+            })
             .multicast(self.common.multicast);
+        if let Some(ranks) = self.common.domain_size {
+            builder = builder.domain_size(ranks as usize);
+        }
         let runtime = Rc::new(self.job.start(builder)?);
         self.runtime = Some(Rc::clone(&runtime));
 
@@ -100,7 +113,14 @@ impl<'a> Session<'a> {
             let sharing = if *shared_gpu { "a shared " } else { "" };
             line += &format!(", on {sharing}{}, with NVSHMEM {nvshmem}", ranks[0].device.name);
         }
-        line + "."
+        let one_host = ranks.iter().all(|rank| rank.host == ranks[0].host);
+        line + match (*domains > 1, self.backend) {
+            (true, Backend::Sim) => ". The network between domains is simulated.",
+            (true, _) if one_host => {
+                ". Domains talk through NVSHMEM's device API, but over no network."
+            }
+            _ => ".",
+        }
     }
 
     /// The methods that `--method` names, with their kernels ready. Collective.
@@ -151,13 +171,14 @@ impl<'a> Session<'a> {
     }
 
     fn write_report_from_any_rank(&self) -> Outcome {
-        let Some(path) = &self.common.json else { return Ok(()) };
-        // A pipe cannot be rewritten, so it gets only the final report.
-        let is_pipe = path.metadata().is_ok_and(|file| !file.is_file() && !file.is_dir());
-        if is_pipe && self.report.status == Status::Interrupted && self.report.verdict.is_none() {
-            return Ok(());
-        }
-        files::write_atomically(path, &self.report.to_json())
+        let is_final = self.report.status != Status::Interrupted || self.report.verdict.is_some();
+        let write = |path: &Option<PathBuf>, render: fn(&Report) -> Vec<u8>| {
+            // A pipe cannot be rewritten, so it gets only the final report.
+            let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
+            let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
+            path.map_or(Ok(()), |path| files::write_atomically(path, &render(&self.report)))
+        };
+        write(&self.common.json, Report::to_json).and(write(&self.common.junit, junit::render))
     }
 
     /// Collective.

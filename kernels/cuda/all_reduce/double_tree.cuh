@@ -11,6 +11,7 @@
 // area is free two epochs later. In place is safe: a chunk comes down only after it went up.
 #pragma once
 
+#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
 
@@ -99,8 +100,10 @@ class TreeRound {
   const TreeNode node_;
 };
 
-template <class T, class Fabric>
+template <class T, class Fabric, class Scope>
 SYMHEAP_DEVICE bool double_tree(const Round& round) {
+  static_assert(!Scope::kCrossesNetwork,
+                "across domains the plan runs two-shot, with trees on the rails");
   const TreeRound<T> tree(round);
   const u32 chunks = least(round.span().size() / kLeastChunkVectors + 1, kTreeChunks);
   const u32 length = (round.span().size() + 8 * chunks - 1) / (8 * chunks) * 8;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "all_reduce/operands.cuh"
+#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
 
@@ -17,13 +18,14 @@ namespace symheap {
 // Step 2 with plain loads. one_shot_tma.cuh has another way.
 template <class T, class Fabric>
 struct LoadReduce {
-  static SYMHEAP_DEVICE bool sum(const Round& round, Range range, View inputs) {
-    round.output<T>().receive(range, Fabric::template load_reduce<T>(inputs));
+  template <class Destination>
+  static SYMHEAP_DEVICE bool sum(const Round&, Range range, View inputs, const Destination& to) {
+    to.receive(range, Fabric::template load_reduce<T>(inputs));
     return true;
   }
 };
 
-template <class T, class Fabric, class Operands, class Reducer = LoadReduce<T, Fabric>>
+template <class T, class Fabric, class Scope, class Operands, class Reducer = LoadReduce<T, Fabric>>
 SYMHEAP_DEVICE bool one_shot(const Round& round) {
   const Operands operands{round};
   operands.publish_input();
@@ -31,7 +33,11 @@ SYMHEAP_DEVICE bool one_shot(const Round& round) {
 
   // A staged round has no exit barrier to be late for, so its straggler reads late instead.
   if constexpr (Operands::kStaged) round.delay_before(kExit);
-  if (!Reducer::sum(round, operands.whole(round.span()), operands.inputs())) return false;
+  const Range range = operands.whole(round.span());
+  const auto produce = [&](const auto& to) {
+    return Reducer::sum(round, range, operands.inputs(), to);
+  };
+  if (!Scope::template sum<T>(round, range, round.output<T>(), produce)) return false;
   operands.reduce_tail(round.span(),
                        [&](u32 i, const Vec& sum) { round.output<T>().store(i, sum); });
 

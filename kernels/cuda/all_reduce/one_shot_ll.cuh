@@ -7,21 +7,23 @@
 // only after this rank's own copy of it has arrived. prims/inbox.cuh says when a slot is reused.
 #pragma once
 
+#include "all_reduce/scope.cuh"
 #include "prims/inbox.cuh"
 #include "prims/multicast.cuh"
 
 namespace symheap {
 
-template <class T, class Fabric>
+template <class T, class Fabric, class Scope>
 SYMHEAP_DEVICE bool one_shot_ll(const Round& round) {
-  Inbox<Fabric> inbox(round);
+  Inbox<Fabric, Scope::kCrossesNetwork> inbox(round);
   const auto post = never_empty(Fabric::post(inbox.view()));
   // Each load feeds W stores, so few loads in flight are enough.
   round.input<T>().template send<2>(
       round.span(), [&](u32 i, const Vec& v) { post(slot_index(round.args.rank, i), v); });
 
   round.delay_before(kExit);
-  round.output<T>().receive(round.span(), inbox.template sum<T>(0));
+  const auto sums = inbox.template sums<T>(round.span());
+  if (!Scope::template sum<T>(round, round.span(), round.output<T>(), sums)) return false;
   return inbox.finish_round();
 }
 

@@ -2,8 +2,8 @@
 //
 // The protocol is one_shot.cuh's. The span is cut into tiles of one vector a thread, and copy
 // number n brings tile n / W of rank n % W into stage n % kStages of shared memory. Thread 0 starts
-// the copies; all threads wait on the stage's mbarrier, add their vector, and meet at a block
-// barrier, after which the stage is free for copy n + kStages.
+// the copies; all threads wait on the stage's mbarrier, add their vector, fence, and meet at a
+// block barrier, after which the stage is free for copy n + kStages.
 #pragma once
 
 #include "all_reduce/one_shot.cuh"
@@ -20,7 +20,9 @@ struct Pipeline {
 
 template <class T>
 struct BulkReduce {
-  static SYMHEAP_DEVICE bool sum(const Round& round, Range range, View inputs) {
+  template <class Destination>
+  static SYMHEAP_DEVICE bool sum(const Round& round, Range range, View inputs,
+                                 const Destination& to) {
     Pipeline& pipeline = shared_memory<Pipeline>();
     Vec* const tiles = pipeline.tiles;
     const u32 copies = (range.size() + blockDim.x - 1) / blockDim.x * kRanks;
@@ -40,7 +42,6 @@ struct BulkReduce {
     }
     __syncthreads();
 
-    const Tensor<T> output = round.output<T>();
     Sum<T> sum = Sum<T>::negative_zero();
 #pragma unroll 1
     for (u32 n = 0; n < copies; ++n) {
@@ -48,11 +49,12 @@ struct BulkReduce {
         return Poll{pipeline.landed[n % kStages].has_landed(n / kStages), n % kRanks, n, 0};
       });
       sum.add(tiles[n % kStages * blockDim.x + threadIdx.x]);
+      fence_bulk_shared();
       if (!__syncthreads_and(landed)) return false;
       if (threadIdx.x == 0) start(n + kStages);
       if (n % kRanks != kRanks - 1) continue;
       const u32 i = tile_of(n).begin + threadIdx.x;
-      if (i < range.end) output.store(i, sum.rounded());
+      if (i < range.end) to.store(i, sum.rounded());
       sum = Sum<T>::negative_zero();
     }
 
@@ -63,9 +65,9 @@ struct BulkReduce {
   }
 };
 
-template <class T, class Fabric, class Operands>
+template <class T, class Fabric, class Scope, class Operands>
 SYMHEAP_DEVICE bool one_shot_tma(const Round& round) {
-  return one_shot<T, Fabric, Operands, BulkReduce<T>>(round);
+  return one_shot<T, Fabric, Scope, Operands, BulkReduce<T>>(round);
 }
 
 }  // namespace symheap

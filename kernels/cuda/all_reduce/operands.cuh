@@ -20,9 +20,11 @@ struct Direct {
   SYMHEAP_DEVICE void publish_input() const {}
   SYMHEAP_DEVICE void collect_output() const {}
 
-  // The part of `range` that 16-byte accesses may touch.
+  // The part of `range` that 16-byte accesses may touch. Across domains the plan sees to it that
+  // this is all of it.
   SYMHEAP_DEVICE Range whole(Range range) const {
-    return {range.begin, least<u32>(range.end, round.bytes() / sizeof(Vec))};
+    const u32 end = least<u32>(range.end, round.bytes() / sizeof(Vec));
+    return {least(range.begin, end), end};
   }
 
   // If `range` ends in a partial vector, one thread sums it in rank order and calls

@@ -8,20 +8,22 @@
 #pragma once
 
 #include "all_reduce/operands.cuh"
+#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
 
 namespace symheap {
 
-template <class T, class Fabric, class Operands>
+template <class T, class Fabric, class Scope, class Operands>
 SYMHEAP_DEVICE bool two_shot(const Round& round) {
   const Operands operands{round};
   operands.publish_input();
   if (!barrier<Fabric, Operands::kEntryOrder>(round, kEntry)) return false;
 
-  const Range shard = round.shard(round.args.rank);
-  transform(operands.whole(shard), Fabric::template load_reduce<T>(operands.inputs()),
-            Fabric::store(operands.outputs()));
+  const Range shard = round.shard(round.args.rank), whole = operands.whole(shard);
+  const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
+  if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
+    return false;
   operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 
   if (!barrier<Fabric>(round, kExit)) return false;

@@ -10,23 +10,26 @@
 #pragma once
 
 #include "all_reduce/operands.cuh"
+#include "all_reduce/scope.cuh"
 #include "prims/inbox.cuh"
 #include "prims/multicast.cuh"
 
 namespace symheap {
 
-template <class T, class Fabric>
+template <class T, class Fabric, class Scope>
 SYMHEAP_DEVICE bool two_shot_ll(const Round& round) {
-  Inbox<Fabric> inbox(round);
+  Inbox<Fabric, Scope::kCrossesNetwork> inbox(round);
   const auto post = [](Vec* to, const Vec& v) { store_vec_relaxed(to, v); };
   round.input<T>().send(round.span(), never_empty(scatter_to(round, inbox.view(), post)));
 
   round.delay_before(kExit);
   const Range shard = round.shard(round.args.rank);
   const auto broadcast = Fabric::post(inbox.view().skip(round.args.span));
-  transform(shard, inbox.template sum<T>(shard.begin), [&](u32 i, const Vec& sum) {
+  const auto everywhere = into([&](u32 i, const Vec& sum) {
     if (inbox.ok()) broadcast(i, sum);
   });
+  if (!Scope::template sum<T>(round, shard, everywhere, inbox.template sums<T>(shard)))
+    return false;
 
   round.output<T>().receive(round.span(), inbox.gathered(round.args.span));
   return inbox.finish_round();

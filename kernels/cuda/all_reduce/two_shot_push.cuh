@@ -9,12 +9,13 @@
 #pragma once
 
 #include "all_reduce/operands.cuh"
+#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
 
 namespace symheap {
 
-template <class T, class Fabric, class Operands>
+template <class T, class Fabric, class Scope, class Operands>
 SYMHEAP_DEVICE bool two_shot_push(const Round& round) {
   const Operands operands{round};
   const View slots = round.scratch(round.args.staging);
@@ -26,7 +27,8 @@ SYMHEAP_DEVICE bool two_shot_push(const Round& round) {
   const auto sums = summed<T, kRanks>([&](u32 sender, u32 i) {
     return load_vec(slots.on(round.args.rank, slot_index(sender, i - shard.begin)));
   });
-  transform(whole, sums, Fabric::store(operands.outputs()));
+  const auto everywhere = into(Fabric::store(operands.outputs()));
+  if (!Scope::template sum<T>(round, whole, everywhere, from(whole, sums))) return false;
   if (shard.holds(whole.end) && threadIdx.x == 0) {
     operands.store_tail(whole.end, sums.finish(whole.end, sums.fetch(whole.end)));
   }

@@ -9,6 +9,11 @@
   extern "C" __global__ void __launch_bounds__(max_threads, 2) \
       name(const __grid_constant__ Args args)
 
+// Defined by nvshmem.cu, and linked in only where they are called.
+extern "C" __device__ void symheap_put_signal(void*, const void*, unsigned long long, void*,
+                                              unsigned long long, int);
+extern "C" __device__ bool symheap_test_signal(void*, unsigned long long);
+
 namespace symheap {
 
 // A poll takes about half a microsecond, so a wait looks at its deadline every half millisecond.
@@ -192,6 +197,29 @@ class BulkBarrier {
 
 // Orders ordinary accesses before the bulk copies that follow.
 SYMHEAP_DEVICE void fence_bulk() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// The same for shared memory alone. A block barrier is not enough: it does not wait for a thread's
+// loads, which a later bulk copy can then overtake.
+SYMHEAP_DEVICE void fence_bulk_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// ---- Network. All addresses are this rank's own, in the symmetric heap; `pe` counts in the whole
+// job.
+
+// The block sends `vectors` to `to` on `pe`, then sets `flag` there. It returns before the source
+// has been read. The block must have met since it wrote the source.
+SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value,
+                               u32 pe) {
+  // Thread 0 hands the put to the transport, and a NIC reads at system scope.
+  if (threadIdx.x == 0) __threadfence_system();
+  symheap_put_signal(to, from, vectors * sizeof(Vec), flag, value, pe);
+}
+
+// Whether `pe` has set `flag` to `value`. An acquire of the flag must follow.
+SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 /*pe*/) {
+  return symheap_test_signal(flag, value);
+}
 
 // ---- Conversions. Narrowing rounds to nearest even and turns every NaN into 0x7fff.
 

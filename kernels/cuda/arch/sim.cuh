@@ -9,6 +9,15 @@ namespace symheap::sim {
 
 struct Lane;
 
+struct Put {
+  const void *to, *from;
+  u64 bytes;
+  const u64* flag;
+  u64 value, pe;
+};
+
+enum class Access : u32 { kLoad, kStore, kPoll, kSignal };
+
 struct Host {
   // Waits for the block's live threads; true if `vote` was true in all of them.
   bool (*sync_block)(Lane*, bool vote);
@@ -18,6 +27,10 @@ struct Host {
   u64 (*now_ns)();
   // The ordinary address behind a multicast one on its `member`th rank; null past the last.
   char* (*multicast_member)(Lane*, const void* address, u32 member);
+  void (*put)(Lane*, const Put*);
+  bool (*test_signal)(Lane*, const u64* flag, u64 value, u32 pe);
+  // Hears of every access while `Lane::observed` is set.
+  void (*observe)(Lane*, const void* address, u32 bytes, Access);
 };
 
 struct Dim {
@@ -28,6 +41,7 @@ struct Lane {
   const Host* host;
   char* shared_memory;
   Dim thread, block, threads, blocks;
+  bool observed;
 };
 
 // The running fiber. Per OS thread, since one process may run many ranks.
@@ -131,29 +145,35 @@ inline T* checked(const void* address) {
 }
 
 template <class T>
+inline T* accessed(const void* address, sim::Access access) {
+  if (sim::lane->observed) sim::lane->host->observe(sim::lane, address, sizeof(T), access);
+  return checked<T>(address);
+}
+
+template <class T>
 inline T load_scalar(const void* from) {
-  return *checked<T>(from);
+  return *accessed<T>(from, sim::Access::kLoad);
 }
 
 template <class T>
 inline void store_scalar(void* to, T value) {
-  *checked<T>(to) = value;
+  *accessed<T>(to, sim::Access::kStore) = value;
 }
 
-inline Vec load_vec(const void* from) { return *checked<Vec>(from); }
-inline void store_vec(void* to, const Vec& v) { *checked<Vec>(to) = v; }
+inline Vec load_vec(const void* from) { return load_scalar<Vec>(from); }
+inline void store_vec(void* to, const Vec& v) { store_scalar(to, v); }
 
 // ---- Data that shows its own arrival. A word at a time, since a GPU promises no more.
 
 inline Vec load_vec_relaxed(const void* from) {
-  const Vec* source = checked<Vec>(from);
+  const Vec* source = accessed<Vec>(from, sim::Access::kPoll);
   Vec v;
   for (u32 w = 0; w < 4; ++w) v.word[w] = __atomic_load_n(source->word + w, __ATOMIC_RELAXED);
   return v;
 }
 
 inline void store_vec_relaxed(void* to, const Vec& v) {
-  Vec* target = checked<Vec>(to);
+  Vec* target = accessed<Vec>(to, sim::Access::kStore);
   for (u32 w = 0; w < 4; ++w) __atomic_store_n(target->word + w, v.word[w], __ATOMIC_RELAXED);
 }
 
@@ -162,14 +182,14 @@ inline void store_vec_relaxed(void* to, const Vec& v) {
 template <Order kOrder>
 inline u64 load_flag(const u64* flag) {
   static_assert(kOrder != Order::kRelease);
-  return __atomic_load_n(checked<u64>(flag),
+  return __atomic_load_n(accessed<u64>(flag, sim::Access::kPoll),
                          kOrder == Order::kAcquire ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED);
 }
 
 template <Order kOrder>
 inline void store_flag(u64* flag, u64 value) {
   static_assert(kOrder != Order::kAcquire);
-  __atomic_store_n(checked<u64>(flag), value,
+  __atomic_store_n(accessed<u64>(flag, sim::Access::kSignal), value,
                    kOrder == Order::kRelease ? __ATOMIC_RELEASE : __ATOMIC_RELAXED);
 }
 
@@ -203,6 +223,18 @@ class BulkBarrier {
 };
 
 inline void fence_bulk() {}
+inline void fence_bulk_shared() {}
+
+// ---- Network
+
+inline void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value, u32 pe) {
+  const sim::Put put = {to, from, vectors * sizeof(Vec), checked<u64>(flag), value, pe};
+  if (threadIdx.x == 0) sim::lane->host->put(sim::lane, &put);
+}
+
+inline bool test_signal(u64* flag, u64 value, u32 pe) {
+  return sim::lane->host->test_signal(sim::lane, checked<u64>(flag), value, pe);
+}
 
 // ---- Conversions
 

@@ -29,7 +29,24 @@ struct Area {
   u64 offset, stride;
 };
 
-// Mirrored by kernels/src/abi.rs.
+// One step of prims/rail.cuh's schedule. These three structs are mirrored by kernels/src/abi.rs.
+struct RailStep {
+  enum Action : u32 { kPut, kWait, kAdd } action;
+  u32 domain, pe;  // the other side of a put or wait
+  u32 flag;
+  u32 from, to, parts;
+};
+
+struct RailArgs {
+  const RailStep* steps;
+  u32 step_count;
+  u32 parts;     // into which the range is cut
+  u32 rotation;  // the part that lies first
+  u32 result;    // where the sums end up
+  u64 scratch;   // vectors of `buffers` that a block has
+  Area flags, buffers;
+};
+
 struct CallArgs {
   Watch watch;
   Counters* counters;
@@ -37,7 +54,7 @@ struct CallArgs {
   char* input;
   char* output;
   u64 bytes;
-  u32 rank;
+  u32 rank;  // in the domain
   u32 rounds;
   u32 span;     // vectors that a block takes in a round
   u32 shard;    // vectors of a span that one rank reduces
@@ -45,6 +62,7 @@ struct CallArgs {
   u32 delay_phase;
   u32 delay_us;
   Area flags, staging, inbox;
+  RailArgs rail;  // set only across domains
   Window workspace;
   Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly
 };
@@ -55,6 +73,7 @@ enum Phase : u32 {
   kExit,       // peers are done with this rank's memory
   kReduce,     // terms arrive
   kBroadcast,  // sums arrive
+  kNetwork,    // another domain's data arrives
   kPhases,
 };
 

@@ -27,11 +27,12 @@ SYMHEAP_DEVICE auto never_empty(Sink sink) {
 }
 
 // One thread's view of its block's inbox. After a wait has expired, its sources yield garbage.
-template <class Fabric>
+template <class Fabric, bool kCrossesNetwork>
 class Inbox {
  public:
   // Also greets all ranks. Data alone could not tell that they disagree about the call, and an
   // empty call would hear from nobody. The last block does it, which the plan keeps idle if it can.
+  // Across domains every block does, and has the answers before its sums leave the domain.
   SYMHEAP_DEVICE explicit Inbox(const Round& round) : round_(round) {
     round.delay_before(kEntry);
     if (greets()) signal<Fabric, Order::kRelaxed>(round, kEntry);
@@ -40,16 +41,21 @@ class Inbox {
   SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
   SYMHEAP_DEVICE bool ok() const { return ok_; }
 
-  // A source: the sum of one message from each rank. Their first vector has the index `origin`.
+  // The `produce` of all_reduce/scope.cuh, for the sums of one message from each rank.
   template <class T>
-  SYMHEAP_DEVICE auto sum(u32 origin) {
-    Vec* const own = view().on(round_.args.rank);
-    const auto address = [=](u32 sender, u32 i) { return own + slot_index(sender, i - origin); };
-    return summed<T, kRanks>(
-        [=](u32 sender, u32 i) { return load_vec_relaxed(address(sender, i)); },
-        [=](auto& terms, u32 first, u32 count, u32 i) {
-          take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
-        });
+  SYMHEAP_DEVICE auto sums(Range range) {
+    return [this, range](const auto& to) {
+      Vec* const own = view().on(round_.args.rank);
+      const auto address = [=](u32 sender, u32 i) {
+        return own + slot_index(sender, i - range.begin);
+      };
+      const auto load = [=](u32 sender, u32 i) { return load_vec_relaxed(address(sender, i)); };
+      const auto settle = [=](auto& terms, u32 first, u32 count, u32 i) {
+        take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
+      };
+      to.receive(range, summed<T, kRanks>(load, settle));
+      return !kCrossesNetwork || (hears_greetings() && ok_);
+    };
   }
 
   // A source: vectors from `start` on, each sent by the rank that owns its shard.
@@ -59,7 +65,7 @@ class Inbox {
 
   // Ends the round. All threads of the block must call it.
   [[nodiscard]] SYMHEAP_DEVICE bool finish_round() {
-    if (greets() && !wait_for_all<Fabric>(round_, kEntry)) return false;
+    if (!kCrossesNetwork && !hears_greetings()) return false;
     const bool is_last = round_.index + 1 == round_.args.rounds;
     return is_last || (__syncthreads_and(ok_) && barrier<Fabric>(round_, kExit));
   }
@@ -78,7 +84,12 @@ class Inbox {
     }
   };
 
-  SYMHEAP_DEVICE bool greets() const { return round_.index == 0 && blockIdx.x + 1 == gridDim.x; }
+  SYMHEAP_DEVICE bool greets() const {
+    return round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
+  }
+  SYMHEAP_DEVICE bool hears_greetings() const {
+    return !greets() || wait_for_all<Fabric>(round_, kEntry);
+  }
 
   static SYMHEAP_DEVICE bool is_partial(const Vec& v) {
     return v.word[0] == kEmpty || v.word[1] == kEmpty || v.word[2] == kEmpty || v.word[3] == kEmpty;

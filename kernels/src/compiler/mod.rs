@@ -1,9 +1,11 @@
-//! The two compilers that take the same source.
+//! The compilers that take the same source.
 
 mod host;
+mod linker;
 mod nvrtc;
 
 pub use host::HostCompiler;
+pub use linker::{NvshmemFiles, NvshmemLinker};
 pub use nvrtc::Nvrtc;
 
 use crate::{Error, Program};

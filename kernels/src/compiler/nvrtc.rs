@@ -28,9 +28,9 @@ type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
 
 /// A pair of functions that gives one of a program's outputs.
 #[derive(Debug)]
-struct Getter {
-    size: unsafe extern "C" fn(Handle, *mut usize) -> c_int,
-    read: unsafe extern "C" fn(Handle, *mut u8) -> c_int,
+pub(super) struct Getter {
+    pub size: unsafe extern "C" fn(Handle, *mut usize) -> c_int,
+    pub read: unsafe extern "C" fn(Handle, *mut u8) -> c_int,
 }
 
 /// NVRTC, set up for one architecture.
@@ -55,6 +55,11 @@ impl Nvrtc {
             tool: path.display().to_string(),
             cause: cause.to_string(),
         })
+    }
+
+    pub(super) fn with_options(mut self, more: impl IntoIterator<Item = String>) -> Self {
+        self.options.extend(more);
+        self
     }
 
     /// # Safety
@@ -96,7 +101,7 @@ impl Nvrtc {
 impl Getter {
     /// # Safety
     /// `program` must be live.
-    unsafe fn get(&self, program: Handle) -> Vec<u8> {
+    pub unsafe fn get(&self, program: Handle) -> Vec<u8> {
         let mut size = 0;
         // SAFETY: the buffer has the size that NVRTC asked for.
         unsafe {

@@ -8,7 +8,7 @@ pub(crate) mod sim;
 use std::{any::Any, fmt, str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use symheap_kernels::{Compiled, Compiler};
+use symheap_kernels::{Cache, Program};
 
 use crate::{LaunchShape, Result, bootstrap::Exchange};
 
@@ -95,8 +95,8 @@ pub(crate) trait Device: Any + Send + Sync {
     fn info(&self) -> DeviceInfo;
     /// Names and versions of the software beneath.
     fn versions(&self) -> Vec<(String, String)>;
-    fn compiler(&self) -> &dyn Compiler;
-    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function>;
+    /// Compiles `program` unless it is cached, and loads its kernel `name`.
+    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function>;
     /// # Safety
     /// No kernel is running, and none will be launched again.
     unsafe fn unload_all(&self) -> Result<()>;

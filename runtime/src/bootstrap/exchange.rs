@@ -43,6 +43,10 @@ impl Exchange {
         Self { bootstrap, members, index, channel, timeout: self.timeout, broken: Mutex::default() }
     }
 
+    pub fn bootstrap(&self) -> Arc<dyn Bootstrap> {
+        Arc::clone(&self.bootstrap)
+    }
+
     pub fn members(&self) -> &[usize] {
         &self.members
     }

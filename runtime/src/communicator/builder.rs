@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Communicator, monitor::Monitor, tuned};
+use super::{Communicator, monitor::Monitor, rails::Rails, tuned};
 use crate::{
     Backend, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
     memory::Arena,
@@ -79,15 +79,14 @@ impl CommunicatorBuilder {
         if self.max_sms == 0 {
             return Err(Error::invalid("max_sms", "it is zero"));
         }
-        Ok(Layout::new(self.group.size(), self.scratch_bytes))
+        Ok(Layout::new(self.group.domain().size(), self.group.rail()?.len(), self.scratch_bytes))
     }
 
     /// Creates it. Collective; it returns only when every member's workspace is ready for signals.
     pub fn create(self) -> Result<Communicator> {
         let (group, context) = (&self.group, self.group.context());
         let _open = context.enter()?;
-        let layout = group.window(0).and_then(|_| self.layout());
-        let layout = group.vote("create a communicator", layout)?;
+        let layout = group.vote("create a communicator", self.layout())?;
         let options = (self.scratch_bytes, self.max_sms, self.deterministic, self.start_epoch);
         group.exchange().agree("(scratch bytes, SM cap, deterministic, start epoch)", options)?;
 
@@ -98,14 +97,15 @@ impl CommunicatorBuilder {
         let machine = Machine {
             gpu: topology.ranks()[group.members()[0]].device.name.clone(),
             ranks: group.size(),
-            domains: 1,
+            domains: group.size() / group.domain().size(),
             max_blocks: usable.fold(self.max_sms, u32::min),
             shared_gpu: topology.shares_gpu(),
             hardware_multicast: group.multicast() == Multicast::Hardware,
         };
         let (rules, rule_source) = tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
         let planner = Planner {
-            ranks: group.size(),
+            ranks: group.domain().size(),
+            domains: machine.domains,
             sm,
             multicast: group.multicast(),
             max_blocks: machine.max_blocks,
@@ -123,10 +123,11 @@ impl CommunicatorBuilder {
                 unsafe { context.service.fill(area.address(), byte, area.bytes()) }?;
             }
             let monitor = Monitor::new(group, self.start_epoch)?;
+            let rails = Rails::new(group, &layout)?;
             context.service.synchronize()?;
-            Ok((monitor, StreamOrder::new(context.device.event()?)))
+            Ok((monitor, rails, StreamOrder::new(context.device.event()?)))
         };
-        let (monitor, order) = match group.vote("prepare a workspace", prepare()) {
+        let (monitor, rails, order) = match group.vote("prepare a workspace", prepare()) {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
@@ -137,6 +138,7 @@ impl CommunicatorBuilder {
             planner,
             workspace,
             monitor,
+            rails,
             order,
             kernels: Default::default(),
             registrar: Default::default(),

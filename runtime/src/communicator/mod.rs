@@ -2,6 +2,7 @@
 
 mod builder;
 mod monitor;
+mod rails;
 mod registrar;
 mod tuned;
 
@@ -13,6 +14,7 @@ use std::{
 pub use builder::CommunicatorBuilder;
 use monitor::Monitor;
 use parking_lot::Mutex;
+use rails::Rails;
 use registrar::Registrar;
 use symheap_kernels::{
     KernelSpec,
@@ -44,6 +46,7 @@ pub struct Communicator {
     planner: Planner,
     workspace: SymmetricBuffer<u8>,
     monitor: Monitor,
+    rails: Rails,
     order: Arc<StreamOrder>,
     kernels: Mutex<HashMap<KernelSpec, Function>>,
     machine: Machine,
@@ -123,7 +126,7 @@ impl Communicator {
         let _range = IS_PROFILED.then(|| nvtx::range!("symheap::all_reduce {plan}"));
         let function = self.function(&plan.kernel)?;
         let mut words = [0; MAX_ARGUMENT_WORDS];
-        let arguments = self.arguments(call, &plan, &mut words)?;
+        let arguments = self.arguments(call, &plan, &mut words);
         debug_assert_eq!(size_of_val(arguments), function.argument_bytes);
 
         let _turn = self.order.take_turn(stream)?;
@@ -182,7 +185,7 @@ impl Communicator {
         call: &AllReduce<'_>,
         plan: &Plan,
         words: &'w mut [u64; MAX_ARGUMENT_WORDS],
-    ) -> Result<&'w [u64]> {
+    ) -> &'w [u64] {
         let (delay_phase, delay) = match call.delay {
             Some((DelayPoint::Entry, duration)) => (Phase::Entry, duration),
             Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
@@ -196,7 +199,7 @@ impl Communicator {
             input: call.input.as_bytes().address(),
             output: call.output.as_bytes().address(),
             bytes: call.input.as_bytes().len() as u64,
-            rank: self.group.rank() as u32,
+            rank: self.group.domain().rank() as u32,
             rounds: plan.grid.rounds,
             span: plan.grid.span,
             shard: plan.grid.shard,
@@ -206,9 +209,10 @@ impl Communicator {
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,
             inbox: self.planner.layout.inbox,
+            rail: self.rails.arguments(plan),
         }]));
 
-        let window_words = 1 + self.group.size();
+        let window_words = 1 + self.planner.ranks;
         let operands = [call.input, call.output].map(|operand| operand.as_bytes().origin);
         let origins = [
             Some(self.workspace.as_slice().origin),
@@ -217,7 +221,7 @@ impl Communicator {
         ];
         for (window, origin) in windows.chunks_mut(window_words).zip(origins) {
             match origin {
-                Some(Origin::Symmetric { offset, .. }) => fill(window, self.group.window(offset)?),
+                Some(Origin::Symmetric { offset, .. }) => fill(window, self.group.window(offset)),
                 Some(Origin::Registered { mapping, offset }) => {
                     fill(
                         &mut window[1..],
@@ -227,7 +231,7 @@ impl Communicator {
                 _ => {}
             }
         }
-        Ok(&words[..HEAD_WORDS + origins.len() * window_words])
+        &words[..HEAD_WORDS + origins.len() * window_words]
     }
 }
 

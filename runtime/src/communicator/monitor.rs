@@ -60,9 +60,14 @@ impl Monitor {
             return None;
         }
         let phase = Phase::ALL.get(read(offset_of!(Status, phase)) as usize);
+        let peer = read(offset_of!(Status, peer)) as usize;
+        let in_group = match phase {
+            Some(Phase::Network) => self.group.rail().ok().and_then(|rail| rail.get(peer).copied()),
+            _ => self.group.rank_of_neighbour(peer),
+        };
         Some(Error::Timeout(ExpiredWait {
             rank: self.group.rank(),
-            peer: read(offset_of!(Status, peer)) as usize,
+            peer: in_group.unwrap_or(peer),
             call: Some(read(offset_of!(Status, call))).filter(|&call| call != USER_KERNEL_CALL),
             phase: phase.map_or("user", |phase| phase.name()).into(),
             block: read(offset_of!(Status, block)) as u32,

@@ -40,9 +40,13 @@ pub(super) fn rules(
         )));
     }
 
-    let built_in = || match machine.shared_gpu || group.context().backend == Backend::Sim {
-        true => defaults::shared_gpu(machine.ranks / machine.domains),
-        false => defaults::nvlink(machine.ranks / machine.domains, sm, machine.hardware_multicast),
+    let built_in = || {
+        let ranks = machine.ranks / machine.domains;
+        let rules = match machine.shared_gpu || group.context().backend == Backend::Sim {
+            true => defaults::shared_gpu(ranks),
+            false => defaults::nvlink(ranks, sm, machine.hardware_multicast),
+        };
+        if machine.domains > 1 { defaults::across_domains(rules) } else { rules }
     };
     Ok(match (own, tuning) {
         (Some(rules), _) => (rules, RuleSource::File(path)),

@@ -95,7 +95,12 @@ impl<T: Pod> SymmetricBuffer<T> {
 
     /// The address at which this rank reaches member `rank`'s copy; none outside its domain.
     pub fn peer_address(&self, rank: usize) -> Option<u64> {
-        let base = self.group.context().heap.base_of(*self.group.members().get(rank)?)?;
+        let rank = self
+            .group
+            .members()
+            .get(rank)
+            .filter(|rank| self.group.domain().members().contains(rank))?;
+        let base = self.group.context().heap.base_of(*rank)?;
         Some(base + self.block.start as u64)
     }
 

@@ -6,7 +6,7 @@ use symheap_kernels::abi::VECTOR_BYTES;
 use super::{DeviceSlice, Origin};
 use crate::{Group, Result, backend::Export};
 
-/// Where this rank reaches each member's registered memory.
+/// Where this rank reaches the registered memory of each member in its domain.
 pub(crate) struct Mapping {
     pub group: Group,
     /// The same on all members.
@@ -22,10 +22,9 @@ impl Mapping {
         let (context, exchange) = (group.context(), group.exchange());
         let _open = context.enter()?;
         let shareable = !memory.is_empty() && memory.address().is_multiple_of(VECTOR_BYTES as u64);
-        let export =
-            memory.check_owner(context, "memory").and(group.window(0).map(drop)).map(|()| {
-                (shareable.then(|| context.device.export(memory.address(), memory.len()))).flatten()
-            });
+        let export = memory.check_owner(context, "memory").map(|()| {
+            (shareable.then(|| context.device.export(memory.address(), memory.len()))).flatten()
+        });
         let exports: Option<Vec<Export>> =
             exchange.vote("register memory", export)?.into_iter().collect();
         let Some(exports) = exports else { return Ok(None) };
@@ -33,7 +32,8 @@ impl Mapping {
         let id = group.next_registration();
         let mut mapping =
             Self { group: group.clone(), id, addresses: Vec::new(), imports: Vec::new() };
-        for (rank, export) in exports.iter().enumerate() {
+        let neighbours = (0..group.domain().size()).filter_map(|at| group.rank_of_neighbour(at));
+        for (rank, export) in neighbours.map(|rank| (rank, &exports[rank])) {
             if rank == group.rank() {
                 mapping.addresses.push(memory.address());
             } else if let Ok(base) = context.device.import(export) {
@@ -41,8 +41,8 @@ impl Mapping {
                 mapping.addresses.push(base + export.offset);
             }
         }
-        let mapped =
-            exchange.vote("map registered memory", Ok(mapping.addresses.len() == group.size()))?;
+        let mapped = exchange
+            .vote("map registered memory", Ok(mapping.addresses.len() == group.domain().size()))?;
         if mapped.contains(&false) {
             // SAFETY: no kernel has seen these addresses.
             return unsafe { mapping.unmap() }.map(|()| None);

@@ -16,8 +16,13 @@ const TWO_SHOT_LL_LIMIT: usize = M;
 /// Published figures show no gain from in-switch reduction at four GPUs.
 const FEWEST_RANKS_FOR_SWITCH: usize = 5;
 
+/// A limit of 0 leaves a step out.
 fn rules(steps: &[(usize, Method)]) -> Vec<Rule> {
-    steps.iter().map(|&(up_to, method)| Rule::new(up_to, method, None)).collect()
+    steps
+        .iter()
+        .filter(|step| step.0 > 0)
+        .map(|&(up_to, method)| Rule::new(up_to, method, None))
+        .collect()
 }
 
 /// For separate GPUs, from published crossovers.
@@ -27,23 +32,42 @@ pub(crate) fn nvlink(ranks: usize, sm: u32, has_switch: bool) -> Rules {
     let push_limit = limits[ranks.clamp(2, 8) - 2] * 8 / ranks.max(8);
     let switch_limit =
         |limit| if has_switch && ranks >= FEWEST_RANKS_FOR_SWITCH { limit } else { 0 };
-    let mut steps = vec![
+    let steps = [
         (switch_limit(push_limit), Method::OneShotMultimemLl),
         (push_limit, Method::OneShotLl),
         (TWO_SHOT_LL_LIMIT, Method::TwoShotLl),
         (switch_limit(usize::MAX), Method::TwoShotMultimem),
         (switch_limit(usize::MAX), Method::TwoShotMultimemSt),
     ];
-    steps.retain(|&(limit, _)| limit > 0);
     Rules { symmetric: rules(&steps), ordinary: rules(&steps) }
+}
+
+/// Across domains a one-shot method sends the whole message from every rank, so it pays only while
+/// the network's latency hides that. This limit is an estimate.
+pub(crate) fn across_domains(mut rules: Rules) -> Rules {
+    for rule in rules.symmetric.iter_mut().chain(&mut rules.ordinary) {
+        if matches!(rule.method, Method::OneShot | Method::OneShotLl | Method::OneShotMultimemLl) {
+            rule.up_to = rule.up_to.min(16 * K);
+        }
+    }
+    rules
 }
 
 /// For ranks that share a GPU, where the cost is HBM traffic. docs/performance.md has the
 /// measurements. They say nothing about NVLink.
 pub(crate) fn shared_gpu(ranks: usize) -> Rules {
-    let push = (2 * M / (ranks * ranks), Method::OneShotLl);
+    // The limits of one_shot_ll, then of two_shot_ll on symmetric and on ordinary operands.
+    let (push, symmetric_ll, ordinary_ll) = match ranks {
+        ..=2 => (768 * K, 0, 0),
+        3..=5 => (192 * K, 512 * K, 768 * K),
+        6..=11 => (64 * K, 96 * K, 384 * K),
+        _ => (24 * K * 16 / ranks.max(16), 128 * K, 384 * K),
+    };
+    let push = (push, Method::OneShotLl);
+    // Among few ranks, reading every staged input costs less than a second copy.
+    let staged_one_shot = (if ranks <= 5 { usize::MAX } else { 0 }, Method::OneShot);
     Rules {
-        symmetric: rules(&[push, (2 * M / ranks, Method::TwoShotLl)]),
-        ordinary: rules(&[push, (8 * M / ranks, Method::TwoShotLl)]),
+        symmetric: rules(&[push, (symmetric_ll, Method::TwoShotLl)]),
+        ordinary: rules(&[push, (ordinary_ll, Method::TwoShotLl), staged_one_shot]),
     }
 }

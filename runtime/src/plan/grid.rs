@@ -5,7 +5,7 @@ use symheap_kernels::{
     abi::{self, VECTOR_BYTES, WARP_LANES},
 };
 
-use super::Planner;
+use super::{Planner, rail::Algorithm};
 use crate::LaunchShape;
 
 /// Shards are whole 128-byte lines, so that no two ranks write the same one.
@@ -16,6 +16,12 @@ const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
 const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
+
+/// Each block sends its own puts, and a network wants few and large ones.
+const RAIL_BLOCKS: u64 = 32;
+const LEAST_RAIL_VECTORS: u64 = 1024;
+/// Up to here, a rail's latency counts for more than its bytes.
+const DOUBLING_VECTORS: u64 = 4096;
 
 /// All lengths are in vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +34,8 @@ pub(crate) struct Grid {
     pub shard: u32,
     /// A block's part of the staging area or inbox.
     pub scratch: u32,
+    /// A block's part of the rail buffers.
+    pub rail_scratch: u32,
 }
 
 /// What a protocol asks of the grid.
@@ -60,7 +68,13 @@ impl Needs {
 impl Planner {
     /// Spreads `vectors` evenly over `blocks`, or as many as they keep busy, in as few rounds as the
     /// workspace allows.
-    pub(super) fn grid(&self, kernel: &KernelSpec, vectors: u64, blocks: Option<u32>) -> Grid {
+    pub(super) fn grid(
+        &self,
+        kernel: &KernelSpec,
+        rail: Option<Algorithm>,
+        vectors: u64,
+        blocks: Option<u32>,
+    ) -> Grid {
         let Needs { shards, spans, moves_span, polls_data } = Needs::of(kernel);
         let area = if polls_data { self.layout.inbox } else { self.layout.staging };
         let capacity = if spans > 0 { area.stride / VECTOR_BYTES as u64 } else { u64::MAX };
@@ -70,28 +84,80 @@ impl Planner {
         let work = vectors.div_ceil(if moves_span { shards.min(2) } else { shards });
         let wanted = match (blocks, kernel.fabric) {
             (Some(blocks), _) => work.div_ceil(WARP_LANES.into()).min(blocks.into()),
+            (None, _) if rail.is_some() => (vectors / shards / LEAST_RAIL_VECTORS).min(RAIL_BLOCKS),
             (None, Fabric::Hardware) if !moves_span => {
                 work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
             }
             (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
         };
         let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
-        let blocks = wanted.clamp(1, most);
+        let rail = rail.map(|algorithm| self.rail_room(algorithm));
+        let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
         let threads = threads.min(self.max_threads.into()) as u32;
 
         let longest_shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
+        let longest_shard =
+            rail.map_or(longest_shard, |room| longest_shard.min(room.longest_shard(blocks)));
         let longest_shard = longest_shard / LINE_VECTORS * LINE_VECTORS;
         let rounds = vectors.div_ceil(blocks * shards * longest_shard).max(1);
         let shard = vectors.div_ceil(rounds * blocks * shards).next_multiple_of(LINE_VECTORS);
 
         // A block past the end of the message greets the peers while the others move data.
-        let greeter = polls_data && rounds == 1 && vectors > 0 && blocks < self.max_blocks.into();
+        let greeter = polls_data
+            && rail.is_none()
+            && rounds == 1
+            && vectors > 0
+            && blocks < self.max_blocks.into();
         let mut shape = LaunchShape::new(blocks as u32 + u32::from(greeter), threads);
         if kernel.protocol == Protocol::OneShotTma {
             shape.shared_bytes = abi::pipeline_bytes(threads);
         }
         let [span, scratch] = [shards, shards * spans].map(|n| (n * shard) as u32);
-        Grid { shape, rounds: rounds as u32, span, shard: shard as u32, scratch }
+        let rail_scratch = rail.map_or(0, |room| room.taken_by(shard)) as u32;
+        Grid { shape, rounds: rounds as u32, span, shard: shard as u32, scratch, rail_scratch }
+    }
+
+    /// The schedule that sums a message of `vectors` across domains.
+    pub(super) fn rail_algorithm(&self, kernel: &KernelSpec, vectors: u64) -> Algorithm {
+        let is_small = vectors / Needs::of(kernel).shards <= DOUBLING_VECTORS;
+        // Between two domains, doubling sends no more than the minimum either.
+        let circulant_gains =
+            self.domains > 2 && self.rail_room(Algorithm::Circulant).most_blocks() > 0;
+        if is_small || self.deterministic || !circulant_gains {
+            Algorithm::Doubling
+        } else {
+            Algorithm::Circulant
+        }
+    }
+
+    fn rail_room(&self, algorithm: Algorithm) -> RailRoom {
+        RailRoom {
+            capacity: self.layout.rail_buffers.stride / VECTOR_BYTES as u64,
+            parts: algorithm.parts(self.domains as u32).into(),
+            buffer_parts: algorithm.buffer_parts(self.domains as u32).into(),
+        }
+    }
+}
+
+/// The rail buffers, as one schedule uses them.
+#[derive(Clone, Copy)]
+struct RailRoom {
+    capacity: u64,
+    parts: u64,
+    buffer_parts: u64,
+}
+
+impl RailRoom {
+    fn taken_by(self, shard: u64) -> u64 {
+        self.buffer_parts * shard.div_ceil(self.parts)
+    }
+
+    fn most_blocks(self) -> u64 {
+        self.capacity / self.taken_by(LINE_VECTORS)
+    }
+
+    fn longest_shard(self, blocks: u64) -> u64 {
+        (self.capacity / blocks).min(MAX_SCRATCH_VECTORS) / self.buffer_parts * self.parts
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use symheap_kernels::abi::{Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, Phase};
+use symheap_kernels::abi::{Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, Phase, RAIL_FLAGS};
 
 /// Areas start on their own cache lines.
 const ALIGNMENT: u64 = 256;
@@ -16,28 +16,43 @@ pub(crate) struct Layout {
     pub staging: Area,
     /// Messages that show their own arrival. Nothing else may use it: it must stay empty.
     pub inbox: Area,
+    /// These two are empty within one domain.
+    pub rail_flags: Area,
+    pub rail_buffers: Area,
 }
 
 impl Layout {
     /// The least scratch space that gives every protocol room for one block of 72 ranks.
     pub const MIN_SCRATCH_BYTES: usize = 256 << 10;
 
-    pub fn new(ranks: usize, scratch_bytes: usize) -> Self {
-        let flag_bytes = Phase::ALL.len() * MAX_BLOCKS as usize * ranks * size_of::<u64>();
-        let flags = Area { offset: 0, stride: flag_bytes as u64 };
-        let stride = scratch_bytes as u64 / 4 / ALIGNMENT * ALIGNMENT;
-        let staging = Area { offset: end(flags), stride };
-        Self { flags, staging, inbox: Area { offset: end(staging), stride } }
+    /// `ranks` is the size of a domain.
+    pub fn new(ranks: usize, domains: usize, scratch_bytes: usize) -> Self {
+        let has_rails = u64::from(domains > 1);
+        let flags_for =
+            |each_block: usize| (MAX_BLOCKS as usize * each_block * size_of::<u64>()) as u64;
+        let share = scratch_bytes as u64 / (2 * (2 + has_rails)) / ALIGNMENT * ALIGNMENT;
+
+        let flags = Area { offset: 0, stride: flags_for(Phase::ALL.len() * ranks) };
+        let rail_flags =
+            Area { offset: end(flags), stride: has_rails * flags_for(RAIL_FLAGS as usize) };
+        let staging = Area { offset: end(rail_flags), stride: share };
+        let inbox = Area { offset: end(staging), stride: share };
+        let rail_buffers = Area { offset: end(inbox), stride: has_rails * share };
+        Self { flags, staging, inbox, rail_flags, rail_buffers }
     }
 
     pub fn bytes(&self) -> usize {
-        end(self.inbox) as usize
+        end(self.rail_buffers) as usize
     }
 
     /// The byte ranges that must be filled before the first call, and with what.
-    pub fn initial_contents(&self) -> [(Range<usize>, u8); 2] {
+    pub fn initial_contents(&self) -> [(Range<usize>, u8); 3] {
         let both_copies = |area: Area| area.offset as usize..end(area) as usize;
-        [(both_copies(self.flags), 0), (both_copies(self.inbox), EMPTY_INBOX_BYTE)]
+        [
+            (both_copies(self.flags), 0),
+            (both_copies(self.rail_flags), 0),
+            (both_copies(self.inbox), EMPTY_INBOX_BYTE),
+        ]
     }
 }
 

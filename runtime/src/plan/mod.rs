@@ -6,6 +6,7 @@ pub(crate) mod defaults;
 mod grid;
 mod layout;
 mod method;
+pub(crate) mod rail;
 #[cfg(test)]
 mod tests;
 mod tuning;
@@ -16,6 +17,7 @@ use grid::Grid;
 pub(crate) use layout::Layout;
 pub use method::Method;
 use method::Recipe;
+use rail::Algorithm;
 use symheap_kernels::{Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
 pub use tuning::{Machine, Rule, Rules, Tuning};
 
@@ -54,7 +56,9 @@ pub(crate) struct Request {
 /// What a communicator has to work with.
 #[derive(Clone, Debug)]
 pub(crate) struct Planner {
+    /// In one domain.
     pub ranks: usize,
+    pub domains: usize,
     /// Of the oldest GPU.
     pub sm: u32,
     pub multicast: Multicast,
@@ -71,6 +75,9 @@ pub struct Plan {
     method: Method,
     pub(crate) kernel: KernelSpec,
     pub(crate) grid: Grid,
+    /// Across domains.
+    pub(crate) rail: Option<Algorithm>,
+    partial_roundings: u32,
     /// The input and output, where peers reach them directly.
     pub(crate) direct: [Option<Shared>; 2],
 }
@@ -98,7 +105,12 @@ impl Plan {
 
     /// How often a term is rounded to the tensor's type before the final rounding, at most.
     pub fn partial_roundings(&self) -> u32 {
-        if self.kernel.protocol == Protocol::DoubleTree { self.kernel.ranks.ilog2() } else { 0 }
+        self.partial_roundings
+    }
+
+    /// Whether sums are in f32 in rank order, rounded once: an ordered method, within one domain.
+    pub fn is_ordered(&self) -> bool {
+        self.method.is_ordered() && self.rail.is_none()
     }
 
     /// A hash of all that ranks must agree on. It is part of every flag's value, so ranks that
@@ -128,6 +140,9 @@ impl fmt::Display for Plan {
         let LaunchShape { blocks, threads, .. } = self.shape();
         let operands = if self.is_staged() { "staged" } else { "no copy" };
         write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
+        if let Some(algorithm) = self.rail {
+            write!(f, ", {} on the rails", algorithm.name())?;
+        }
         if self.chunks() > 1 {
             write!(f, ", {} chunks", self.chunks())?;
         }
@@ -142,18 +157,42 @@ impl Planner {
         let bytes = bytes.ok_or_else(|| {
             Error::invalid("input", format!("{count} elements of {dtype} take more than 1 TiB"))
         })?;
+        // A rail carries whole vectors only, and staging pads the last.
+        let has_tail = self.domains > 1 && !bytes.is_multiple_of(VECTOR_BYTES);
+        let sharing = if has_tail { Sharing::default() } else { sharing };
         let (recipe, blocks) = match request.method.recipe() {
             Some(recipe) => (recipe, None),
             None => self.choose(bytes, sharing),
         };
+        let direct = self.direct_operands(recipe, sharing);
+        let kernel = self.kernel(recipe, dtype, direct == [None, None])?;
+
+        let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
+        let rail = kernel.across_domains.then(|| match recipe.protocol {
+            Protocol::DoubleTree if !self.deterministic => Algorithm::DoubleTree,
+            _ => self.rail_algorithm(&kernel, vectors),
+        });
+        let partial_roundings = match (rail, kernel.protocol) {
+            (Some(algorithm), _) => algorithm.additions(self.domains as u32),
+            (None, Protocol::DoubleTree) => self.ranks.ilog2(),
+            (None, _) => 0,
+        };
+        let grid = self.grid(&kernel, rail, vectors, request.blocks.or(blocks));
+        Ok(Plan { method: recipe.method, kernel, grid, rail, partial_roundings, direct })
+    }
+
+    fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
         let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
-        let direct = direct_operands(recipe, sharing);
-        let staged = direct == [None, None];
-        let kernel =
-            KernelSpec { protocol: recipe.protocol, fabric, staged, dtype, ranks: self.ranks };
-        let grid =
-            self.grid(&kernel, bytes.div_ceil(VECTOR_BYTES) as u64, request.blocks.or(blocks));
-        Ok(Plan { method: recipe.method, kernel, grid, direct })
+        let (protocol, ranks) = (self.protocol(recipe), self.ranks);
+        Ok(KernelSpec { protocol, fabric, staged, dtype, ranks, across_domains: self.domains > 1 })
+    }
+
+    /// What runs inside a domain. Across domains, the trees move to the rails.
+    fn protocol(&self, recipe: &Recipe) -> Protocol {
+        match recipe.protocol {
+            Protocol::DoubleTree if self.domains > 1 => Protocol::TwoShot,
+            protocol => protocol,
+        }
     }
 
     /// Every kernel that `method` may launch.
@@ -167,10 +206,9 @@ impl Planner {
                 .collect(),
         };
         let mut kernels = Vec::new();
-        for recipe @ &Recipe { protocol, .. } in recipes {
-            let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
-            for staged in [true, !protocol.has_direct_form()] {
-                let kernel = KernelSpec { protocol, fabric, staged, dtype, ranks: self.ranks };
+        for recipe in recipes {
+            for staged in [true, !self.protocol(recipe).has_direct_form()] {
+                let kernel = self.kernel(recipe, dtype, staged)?;
                 if !kernels.contains(&kernel) {
                     kernels.push(kernel);
                 }
@@ -218,13 +256,29 @@ impl Planner {
         let fits = |recipe: &Recipe| {
             !direct
                 || !recipe.protocol.has_direct_form()
-                || direct_operands(recipe, sharing) != [None, None]
+                || self.direct_operands(recipe, sharing) != [None, None]
         };
         let found =
             self.auto_rules(direct).find(|(recipe, rule)| bytes <= rule.up_to && fits(recipe));
         found
             .map(|(recipe, rule)| (recipe, rule.blocks))
             .expect("the last resort takes any message")
+    }
+
+    /// The input and output that peers reach directly. With neither, the call is staged.
+    fn direct_operands(&self, recipe: &Recipe, sharing: Sharing) -> [Option<Shared>; 2] {
+        // Only the heap has a multicast address.
+        let reach = |shared: Option<Shared>| {
+            shared.filter(|at| !recipe.multicast || at.registration.is_none())
+        };
+        match (self.protocol(recipe), reach(sharing.input), reach(sharing.output)) {
+            (Protocol::OneShot | Protocol::OneShotTma, input, _) if !sharing.in_place => {
+                [input, None]
+            }
+            (Protocol::TwoShot, input @ Some(_), output @ Some(_)) => [input, output],
+            (Protocol::TwoShotPush, _, output) => [None, output],
+            _ => [None, None],
+        }
     }
 
     /// Eligibility: how `recipe` would reach its peers, or what this machine lacks for it.
@@ -256,18 +310,5 @@ impl Lack {
                  multicast mode `emulate` runs it over peer pointers"
             ),
         })
-    }
-}
-
-/// The input and output that peers reach directly. With neither, the call is staged.
-fn direct_operands(recipe: &Recipe, sharing: Sharing) -> [Option<Shared>; 2] {
-    // Only the heap has a multicast address.
-    let reach =
-        |shared: Option<Shared>| shared.filter(|at| !recipe.multicast || at.registration.is_none());
-    match (recipe.protocol, reach(sharing.input), reach(sharing.output)) {
-        (Protocol::OneShot | Protocol::OneShotTma, input, _) if !sharing.in_place => [input, None],
-        (Protocol::TwoShot, input @ Some(_), output @ Some(_)) => [input, output],
-        (Protocol::TwoShotPush, _, output) => [None, output],
-        _ => [None, None],
     }
 }

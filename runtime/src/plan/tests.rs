@@ -3,9 +3,10 @@ use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use super::*;
 
 fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
-    let layout = Layout::new(ranks, scratch_bytes);
+    let layout = Layout::new(ranks, 1, scratch_bytes);
     Planner {
         ranks,
+        domains: 1,
         sm: 90,
         multicast: Multicast::Emulated,
         max_blocks,
@@ -42,11 +43,13 @@ proptest! {
         (ranks, max_blocks) in (1..=72usize, 1..=256u32),
         (count, scratch) in (edgy(38), edgy(34)),
         sharing in select(vec![SYMMETRIC, Sharing { in_place: true, ..SYMMETRIC }, Sharing::default()]),
+        domains in prop_oneof![Just(1), 2..=4096usize],
         blocks in prop::option::of(0..300u32),
     ) {
-        let planner = planner(ranks, max_blocks, scratch.max(Layout::MIN_SCRATCH_BYTES));
+        let layout = Layout::new(ranks, domains, scratch.max(Layout::MIN_SCRATCH_BYTES));
+        let planner = Planner { domains, layout, ..planner(ranks, max_blocks, 0) };
         let plan = planner.plan(&Request { blocks, ..request(method, count, sharing) }).unwrap();
-        let Grid { shape, rounds, span, scratch, .. } = plan.grid;
+        let Grid { shape, rounds, span, scratch, rail_scratch, .. } = plan.grid;
         let (blocks, span) = (u64::from(shape.blocks), u64::from(span) * 16);
         prop_assert!(rounds >= 1 && u64::from(rounds) * blocks * span >= 2 * count as u64);
         prop_assert!((1..=max_blocks).contains(&shape.blocks));
@@ -54,6 +57,7 @@ proptest! {
         prop_assert!(span < 1 << 31 && shape.shared_bytes <= 48 << 10);
         let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= planner.layout.staging.stride);
+        prop_assert!(blocks * u64::from(rail_scratch) * 16 <= layout.rail_buffers.stride);
         prop_assert!(planner.kernels(method, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 }

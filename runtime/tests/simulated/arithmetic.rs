@@ -19,7 +19,7 @@ fn messages_around_and_beyond_the_workspace() {
 
 #[test]
 fn the_launch_shapes_of_a_gpu() {
-    let device = SimulatedDevice { multiprocessors: 14, block_threads: 384, switch: false };
+    let device = SimulatedDevice { multiprocessors: 14, block_threads: 384, ..Default::default() };
     job(2, simulator().simulated_device(device), |rank| rank.check_all_methods(&[5, 100_003]));
 }
 

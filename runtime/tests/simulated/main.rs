@@ -1,6 +1,7 @@
 //! The runtime on the simulator, with all ranks as threads of this process.
 
 mod arithmetic;
+mod domains;
 mod failures;
 mod harness;
 mod kernels;

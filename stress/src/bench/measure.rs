@@ -1,6 +1,6 @@
 //! Times one configuration of ours, and checks its results.
 
-use symheap::{AllReduce, Method, Plan};
+use symheap::{AllReduce, Method, Plan, testing::Traffic};
 
 use super::timing::{Repeats, Timer, Timing};
 use crate::{
@@ -28,6 +28,15 @@ impl<'a> Bench<'a> {
     /// Collective.
     pub fn new(rank: &'a Rank, repeats: Repeats) -> Outcome<Self> {
         Ok(Self { oracle: Oracle::new(rank)?, timer: Timer::new(rank)?, repeats })
+    }
+
+    /// What each rank sends in one call; nothing on a GPU. Collective.
+    pub fn traffic(&self, trial: &Trial, method: Method) -> Outcome<Vec<Traffic>> {
+        let Rank { runtime, communicator, stream } = self.oracle.rank;
+        let own = runtime.count_traffic(|| {
+            communicator.all_reduce(&call(trial, method, None), stream).map(drop)
+        })?;
+        Ok(communicator.group().host_all_gather(own)?.into_iter().flatten().collect())
     }
 
     /// Collective.

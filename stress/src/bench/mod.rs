@@ -122,12 +122,18 @@ fn measure_line(
             wrong: 0,
             buffers: kind.name(),
             auto: false,
+            traffic: Vec::new(),
         }
     };
     let mut line = Vec::new();
     for &method in methods {
         let (plan, timing) = bench.measure(session, trials, method, None)?;
-        line.push(Some(Row { auto: method == Method::Auto, ..row(plan.method().name(), timing) }));
+        let traffic = bench.traffic(&trials[0], method)?;
+        line.push(Some(Row {
+            auto: method == Method::Auto,
+            traffic,
+            ..row(plan.method().name(), timing)
+        }));
     }
     for rival in rivals {
         let measured = rival.measure(bench, trials, session.common.seed)?;

@@ -9,7 +9,9 @@ use symheap::{Dtype, MulticastMode};
 pub use values::MethodChoice;
 use values::{BackendChoice, DtypeChoice};
 
-use crate::{apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, tune::TuneArgs};
+use crate::{
+    apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, summary::SummaryArgs, tune::TuneArgs,
+};
 
 const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
 
@@ -36,6 +38,8 @@ pub enum Command {
     Apply(ApplyArgs),
     /// Measure this machine's crossovers and save them for `auto`
     Tune(TuneArgs),
+    /// Turn JSON reports into one HTML page; compare them with a baseline
+    Report(SummaryArgs),
     /// Show libraries, topology, and which methods can run
     Info,
 }
@@ -47,6 +51,7 @@ impl Command {
             Self::Bench(_) => "bench",
             Self::Apply(_) => "apply",
             Self::Tune(_) => "tune",
+            Self::Report(_) => "report",
             Self::Info => "info",
         }
     }
@@ -61,6 +66,9 @@ pub struct Common {
     /// auto takes hardware if present, and emulates if ranks are simulated or share a GPU
     #[arg(long, global = true, default_value = "auto", value_name = "auto|hardware|emulate")]
     pub multicast: MulticastMode,
+    /// Ranks in a domain; must divide the world size and the detected size [default: detected]
+    #[arg(long, global = true, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    pub domain_size: Option<u32>,
     /// Methods by name, auto, or all that this machine can run; `stress info` lists them
     #[arg(
         long,
@@ -97,6 +105,9 @@ pub struct Common {
     /// Write a report, for failures too
     #[arg(long, global = true, value_name = "FILE")]
     pub json: Option<PathBuf>,
+    /// Write it as JUnit XML too
+    #[arg(long, global = true, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
 }
 
 impl Common {

@@ -18,7 +18,7 @@ pub enum Tolerance {
 
 impl Tolerance {
     pub fn of(plan: &Plan, dtype: Dtype, ranks: usize) -> Self {
-        if plan.method().is_ordered() {
+        if plan.is_ordered() {
             Self::Exact
         } else {
             Self::bounded(dtype, ranks, plan.partial_roundings())

@@ -3,6 +3,7 @@ use std::{path::PathBuf, process::Command};
 use serde_json::Value;
 use tempfile::TempDir;
 
+pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts");
 /// A job that outlives this has hung.
 const TIME_LIMIT_SECONDS: &str = "300";
 
@@ -36,17 +37,20 @@ impl Folder {
 
     /// Runs `stress` with `flags` on the simulator; as one rank without mpirun if `ranks` is 1.
     pub fn stress(&self, ranks: usize, flags: &str) -> Run {
+        let (library, count) = (format!("{SCRIPTS}/lib.sh"), ranks.to_string());
+        let mpirun = r#"source "$0"; local_mpirun; exec "${mpirun[@]}" "$@""#;
+        let launcher = ["bash", "-c", mpirun, &library, "-np", &count];
+        self.launch(if ranks > 1 { &launcher } else { &[] }, flags)
+    }
+
+    pub fn launch(&self, launcher: &[&str], flags: &str) -> Run {
         let report = self.path("report.json");
         let _ = std::fs::remove_file(&report);
         let mut command = Command::new("timeout");
         command.args(["-k", "5", TIME_LIMIT_SECONDS]).current_dir(self.0.path());
         // Keeps the user's own tuning table out.
         command.env("SYMHEAP_TUNING", self.path("no-tuning.toml"));
-        if ranks > 1 {
-            let library = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/lib.sh");
-            let launch = r#"source "$0"; local_mpirun; exec "${mpirun[@]}" "$@""#;
-            command.args(["bash", "-c", launch, library, "-np", &ranks.to_string()]);
-        }
+        command.args(launcher);
         command.args([env!("CARGO_BIN_EXE_stress"), "--backend", "sim", "--json", "report.json"]);
         let output = command.args(flags.split_whitespace()).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();

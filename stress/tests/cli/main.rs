@@ -4,5 +4,8 @@ mod apply;
 mod bench;
 mod check;
 mod harness;
+mod nightly;
+mod scale_out;
+mod summary;
 mod tune;
 mod usage;

@@ -3,8 +3,9 @@
 mod ipc;
 mod nvshmem;
 mod queue;
+mod settings;
 
-use std::{ffi::CString, fmt::Write, mem::ManuallyDrop, ptr};
+use std::{ffi::CString, fmt::Write, mem::ManuallyDrop, ptr, sync::OnceLock};
 
 use cudarc::driver::{
     result,
@@ -12,7 +13,7 @@ use cudarc::driver::{
 };
 pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
-use symheap_kernels::{Compiled, Compiler, Nvrtc, abi};
+use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemFiles, NvshmemLinker, Program, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
@@ -63,7 +64,10 @@ pub(crate) struct Gpu {
     driver_version: i32,
     /// Unloading NVRTC at exit races with its own destructors.
     compiler: ManuallyDrop<Nvrtc>,
-    modules: Mutex<Vec<usize>>,
+    /// Made when the first kernel crosses domains.
+    linker: ManuallyDrop<OnceLock<Result<NvshmemLinker>>>,
+    /// Each with whether NVSHMEM knows it.
+    modules: Mutex<Vec<(usize, bool)>>,
 }
 
 impl Gpu {
@@ -95,7 +99,20 @@ impl Gpu {
             return Err(Error::Unsupported(format!("{name} is sm_{sm}; sm_80 or later is needed")));
         }
         let compiler = ManuallyDrop::new(Nvrtc::new(info.sm)?);
-        Ok(Self { context, info, driver_version, compiler, modules: Mutex::default() })
+        Ok(Self {
+            context,
+            info,
+            driver_version,
+            compiler,
+            linker: Default::default(),
+            modules: Mutex::default(),
+        })
+    }
+
+    fn linker(&self) -> Result<&NvshmemLinker> {
+        let create =
+            || Ok(NvshmemLinker::new(self.info.sm, &NvshmemFiles::find(nvshmem::release()?)?)?);
+        self.linker.get_or_init(create).as_ref().map_err(Error::clone)
     }
 
     /// Wraps a stream that the caller keeps alive.
@@ -136,16 +153,23 @@ impl Device for Gpu {
         vec![("cuda_driver".into(), driver), ("compiler".into(), self.compiler.version().into())]
     }
 
-    fn compiler(&self) -> &dyn Compiler {
-        &*self.compiler
-    }
-
-    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function> {
+    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
+        let compiler: &dyn Compiler =
+            if program.uses_network { self.linker()? } else { &*self.compiler };
+        let image = cache.get(compiler, program)?.image;
         let symbol = CString::new(name).map_err(|_| Error::invalid("name", "it holds a NUL"))?;
-        // SAFETY: the image is a whole cubin, by its checksum, and the pointers are to live locals.
-        self.context.call(&format!("load kernel {name}"), || unsafe {
-            let module = result::module::load_data(compiled.image.as_ptr().cast())?;
-            self.modules.lock().push(module as usize);
+        let action = format!("load kernel {name}");
+        // SAFETY: the image is a whole cubin, by its checksum.
+        let module = self
+            .context
+            .call(&action, || unsafe { result::module::load_data(image.as_ptr().cast()) })?;
+        // SAFETY: the module was linked with NVSHMEM, and `unload_all` withdraws it.
+        let registered =
+            program.uses_network.then(|| unsafe { nvshmem::register(module as usize) });
+        self.modules.lock().push((module as usize, matches!(registered, Some(Ok(())))));
+        registered.transpose()?;
+        // SAFETY: the module is loaded, and the pointers are to live locals.
+        self.context.call(&action, || unsafe {
             let function = result::module::get_function(module, symbol)?;
             let (mut offset, mut argument_bytes) = (0, 0);
             sys::cuFuncGetParamInfo(function, 0, &mut offset, &mut argument_bytes).result()?;
@@ -207,9 +231,12 @@ impl Device for Gpu {
     }
 
     unsafe fn unload_all(&self) -> Result<()> {
-        self.modules.lock().drain(..).try_for_each(|module| {
-            // SAFETY: the caller's promise.
-            self.context.call("unload a kernel", || unsafe { result::module::unload(module as _) })
+        // SAFETY: the caller's promise.
+        self.modules.lock().drain(..).try_for_each(|(module, registered)| unsafe {
+            if registered {
+                nvshmem::unregister(module)?;
+            }
+            self.context.call("unload a kernel", || result::module::unload(module as _))
         })
     }
 }

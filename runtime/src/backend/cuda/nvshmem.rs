@@ -2,13 +2,13 @@
 //!
 //! NVSHMEM exits the process on most misuse, so each step is checked and voted on before the next.
 
-use std::{env, ffi::c_void, sync::OnceLock};
+use std::{ffi::c_void, sync::OnceLock};
 
 use nvshmem_sys::{self as sys, Nvshmem};
 use parking_lot::{Mutex, MutexGuard};
 use symheap_kernels::locate;
 
-use super::Context;
+use super::{Context, settings};
 use crate::{
     Error, Result,
     backend::{Heap, HeapRequest},
@@ -61,13 +61,13 @@ impl NvshmemHeap {
     pub(super) fn open(context: Context, world: &Exchange, request: &HeapRequest) -> Result<Self> {
         let nvshmem =
             world.confirm("load NVSHMEM", context.call("use the GPU", || Ok(())).and(library()))?;
-        let version = version(&nvshmem);
+        let version = version(&nvshmem).map(|number| number.to_string()).join(".");
         world.agree("NVSHMEM's version", version.clone())?;
         let initialised_here = !is_ready(&nvshmem);
         world.agree("whether NVSHMEM is already running", !initialised_here)?;
         if initialised_here {
-            check_placement(request.hosts)?;
-            set_defaults(request);
+            world.confirm("find a network transport", settings::check_transport(request))?;
+            settings::set_defaults(request);
             initialise(&nvshmem, world)?;
         }
         world.confirm("join NVSHMEM", check_numbering(&nvshmem, world))?;
@@ -195,49 +195,39 @@ impl Heap for NvshmemHeap {
     }
 }
 
-fn version(nvshmem: &Nvshmem) -> String {
+fn version(nvshmem: &Nvshmem) -> [i32; 3] {
     let (mut major, mut minor, mut patch) = (0, 0, 0);
     // SAFETY: the pointers are to live locals.
     unsafe { nvshmem.nvshmemx_vendor_get_version_info(&mut major, &mut minor, &mut patch) };
-    format!("{major}.{minor}.{patch}")
+    [major, minor, patch]
+}
+
+/// The major and minor version of the loaded library.
+pub(super) fn release() -> Result<(i32, i32)> {
+    library().map(|nvshmem| version(&nvshmem)).map(|[major, minor, _]| (major, minor))
+}
+
+/// Gives a module NVSHMEM's device state.
+///
+/// # Safety
+/// NVSHMEM must be ready, and the module linked with it. Call [`unregister`] before unloading.
+pub(super) unsafe fn register(module: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check("nvshmemx_cumodule_init", unsafe { library()?.nvshmemx_cumodule_init(module as _) })
+}
+
+/// # Safety
+/// The module must be registered, and idle.
+pub(super) unsafe fn unregister(module: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    check("nvshmemx_cumodule_finalize", unsafe {
+        library()?.nvshmemx_cumodule_finalize(module as _)
+    })
 }
 
 fn is_ready(nvshmem: &Nvshmem) -> bool {
     // SAFETY: allowed at any time.
     unsafe { nvshmem.nvshmemx_init_status() >= sys::NVSHMEM_STATUS_IS_INITIALIZED as i32 }
-}
-
-/// NVSHMEM requires the same number of ranks on every host.
-fn check_placement(hosts: &[String]) -> Result<()> {
-    let ranks_on = |host: &String| hosts.iter().filter(|other| *other == host).count();
-    let first = &hosts[0];
-    match hosts.iter().find(|host| ranks_on(host) != ranks_on(first)) {
-        None => Ok(()),
-        Some(other) => Err(Error::invalid(
-            "placement",
-            format!("{first} has {} ranks but {other} has {}", ranks_on(first), ranks_on(other)),
-        )),
-    }
-}
-
-/// NVSHMEM takes its settings only from the environment. The user's own values win.
-fn set_defaults(request: &HeapRequest) {
-    let one_host = request.hosts.iter().all(|host| *host == request.hosts[0]);
-    let defaults = [
-        // NCCL would serve only NVSHMEM's own collectives, and costs memory and seconds.
-        (true, "NVSHMEM_DISABLE_NCCL", "1"),
-        (one_host, "NVSHMEM_REMOTE_TRANSPORT", "none"),
-        (one_host, "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo"),
-        // Before 3.8 NVSHMEM tries to make a multicast group of one GPU repeated, and fails.
-        (request.shared_gpu, "NVSHMEM_DISABLE_NVLS", "1"),
-    ];
-    for (applies, name, value) in defaults {
-        if applies && env::var_os(name).is_none() {
-            // SAFETY: `RuntimeBuilder::init` tells callers to keep other threads off the
-            // environment meanwhile, or to set these themselves.
-            unsafe { env::set_var(name, value) };
-        }
-    }
 }
 
 fn initialise(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {

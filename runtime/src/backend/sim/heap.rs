@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::Machine;
+use super::{Machine, SimulatedDevice, network::Network};
 use crate::{
     Error, Result,
     backend::{Export, Heap, HeapRequest},
@@ -20,7 +20,7 @@ impl SimHeap {
         machine: Arc<Machine>,
         world: &Exchange,
         request: &HeapRequest,
-        has_switch: bool,
+        model: SimulatedDevice,
     ) -> Result<Self> {
         let own_host = &request.hosts[world.index()];
         let neighbours = request.hosts.iter().filter(|host| *host == own_host).count();
@@ -42,7 +42,12 @@ impl SimHeap {
         let bases: io::Result<Vec<_>> = exports.into_iter().enumerate().map(map).collect();
         let bases = bases.map_err(Error::system("map a peer's shared memory"));
         let bases = world.confirm("map the symmetric heap", bases)?;
-        Ok(Self { machine, bases, has_switch })
+        // SAFETY: `close` removes the network before it unmaps the heap.
+        let network = unsafe {
+            Network::new(world.bootstrap(), own..own + request.bytes as u64, model.network_seed)
+        };
+        *machine.network.lock() = Some(network);
+        Ok(Self { machine, bases, has_switch: model.switch })
     }
 }
 
@@ -67,6 +72,7 @@ impl Heap for SimHeap {
     }
 
     fn close(&self) -> Result<()> {
+        *self.machine.network.lock() = None;
         self.bases.iter().flatten().for_each(|&base| self.machine.memory.unmap(base));
         Ok(())
     }

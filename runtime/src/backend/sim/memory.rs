@@ -55,6 +55,15 @@ impl Memory {
         Ok(self.keep(Region { mapping: MmapRaw::map_raw(&file)?, file: None }))
     }
 
+    /// Whether `address` is in memory that another rank created.
+    pub fn is_a_peers(&self, address: u64) -> bool {
+        let regions = self.0.lock();
+        let found = regions.range(..=address).next_back();
+        found.is_some_and(|(base, region)| {
+            region.file.is_none() && address - base < region.mapping.len() as u64
+        })
+    }
+
     pub fn unmap(&self, address: u64) {
         self.0.lock().remove(&address);
     }

@@ -3,9 +3,11 @@
 mod abi;
 mod heap;
 mod memory;
+mod network;
 mod queue;
 mod scheduler;
 mod switch;
+mod traffic;
 
 use std::{
     ptr,
@@ -14,7 +16,10 @@ use std::{
 
 use libloading::Library;
 use parking_lot::{Condvar, Mutex};
-use symheap_kernels::{Compiled, Compiler, HostCompiler};
+use symheap_kernels::{Cache, Compiler, HostCompiler, Program};
+#[cfg(feature = "testing")]
+pub use traffic::Link;
+pub use traffic::Traffic;
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
@@ -31,12 +36,14 @@ pub struct SimulatedDevice {
     pub block_threads: u32,
     /// Whether `multimem` instructions work, through a simulated switch.
     pub switch: bool,
+    /// Fixes the order in which the network delivers puts.
+    pub network_seed: u64,
 }
 
 impl Default for SimulatedDevice {
     /// Small, so that a fiber has much to do between switches; odd, so that little divides evenly.
     fn default() -> Self {
-        Self { multiprocessors: 3, block_threads: 64, switch: false }
+        Self { multiprocessors: 3, block_threads: 64, switch: false, network_seed: 0 }
     }
 }
 
@@ -46,6 +53,10 @@ struct Machine {
     memory: memory::Memory,
     libraries: Mutex<Vec<Library>>,
     switch: switch::Switch,
+    /// Present while the heap is open.
+    network: Mutex<Option<network::Network>>,
+    /// Present while someone is counting.
+    traffic: Mutex<Option<Traffic>>,
     /// Work that is queued or running, on any stream.
     pending: Mutex<usize>,
     idle: Condvar,
@@ -66,6 +77,19 @@ impl Machine {
         }
     }
 
+    /// Lets the network do something. A failure becomes the device's, and gives the default.
+    fn with_network<T: Default>(
+        &self,
+        action: impl FnOnce(&mut network::Network) -> Result<T>,
+    ) -> T {
+        let outcome = self.network.lock().as_mut().map_or(Ok(T::default()), action);
+        outcome.map_err(|error| self.fault.get_or_init(|| error)).unwrap_or_default()
+    }
+
+    fn count(&self, update: impl FnOnce(&mut Traffic)) {
+        self.traffic.lock().as_mut().map(update);
+    }
+
     fn check(&self) -> Result<()> {
         self.fault.get().cloned().map_or(Ok(()), Err)
     }
@@ -79,6 +103,12 @@ pub(crate) struct Simulator {
 }
 
 impl Simulator {
+    /// Starts counting traffic afresh, or stops, and gives what had been counted.
+    #[cfg(feature = "testing")]
+    pub fn take_traffic(&self, go_on: bool) -> Option<Traffic> {
+        std::mem::replace(&mut self.machine.traffic.lock(), go_on.then(Traffic::default))
+    }
+
     pub fn open(model: SimulatedDevice, rank: usize) -> Result<Self> {
         Ok(Self { machine: Arc::default(), model, compiler: HostCompiler::new()?, rank })
     }
@@ -101,11 +131,8 @@ impl Device for Simulator {
         vec![("compiler".into(), self.compiler.version().into())]
     }
 
-    fn compiler(&self) -> &dyn Compiler {
-        &self.compiler
-    }
-
-    fn load(&self, compiled: &Compiled, name: &str) -> Result<Function> {
+    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
+        let compiled = cache.get(&self.compiler, program)?;
         // SAFETY: the file is our compiler's output, where SYMHEAP_KERNEL gives the symbols these
         // types. It stays loaded until `unload_all`.
         let load = || unsafe {
@@ -167,6 +194,6 @@ impl Device for Simulator {
 
     fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>> {
         let machine = Arc::clone(&self.machine);
-        Ok(Box::new(heap::SimHeap::open(machine, world, request, self.model.switch)?))
+        Ok(Box::new(heap::SimHeap::open(machine, world, request, self.model)?))
     }
 }

@@ -9,10 +9,11 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Machine, abi::Entry, scheduler::Scheduler};
+use super::{Machine, abi::Entry, network::Network, scheduler::Scheduler};
 use crate::{
     Error, LaunchShape, Result,
     backend::{Event, Function, Graph, Queue, own},
+    backoff::Backoff,
 };
 
 enum Work {
@@ -56,7 +57,7 @@ impl SimQueue {
         let for_worker = Arc::clone(&machine);
         let worker = move || {
             let mut scheduler = Scheduler::default();
-            for work in receiver {
+            while let Some(work) = next_work(&receiver, &for_worker) {
                 perform(&work, &for_worker, &mut scheduler);
                 for_worker.finish_work();
             }
@@ -83,12 +84,26 @@ impl SimQueue {
     }
 }
 
+/// Puts outlive their kernel, so an idle stream keeps the network going.
+fn next_work(receiver: &mpsc::Receiver<Work>, machine: &Machine) -> Option<Work> {
+    let mut backoff = Backoff::default();
+    loop {
+        match receiver.try_recv() {
+            Ok(work) => return Some(work),
+            Err(mpsc::TryRecvError::Empty) if machine.with_network(Network::advance) => {
+                backoff.pause()
+            }
+            Err(_) => return receiver.recv().ok(),
+        }
+    }
+}
+
 fn perform(work: &Work, machine: &Machine, scheduler: &mut Scheduler) {
     let pointer = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
     match *work {
         Work::Launch { entry, shape, ref arguments } => {
             // SAFETY: promised by whoever queued the work.
-            if let Err(error) = unsafe { scheduler.run(entry, shape, arguments, &machine.switch) } {
+            if let Err(error) = unsafe { scheduler.run(entry, shape, arguments, machine) } {
                 machine.fault.get_or_init(|| error);
             }
         }

@@ -4,8 +4,9 @@ use corosensei::{Coroutine, CoroutineResult, stack::DefaultStack};
 use symheap_kernels::abi::WARP_LANES;
 
 use super::{
+    Machine,
     abi::{Entry, HOST, Lane, Suspend},
-    switch::Switch,
+    network::Network,
 };
 use crate::{Error, LaunchShape, Result, backoff::Backoff};
 
@@ -47,9 +48,10 @@ impl Scheduler {
         entry: Entry,
         shape: LaunchShape,
         arguments: &[u64],
-        switch: &Switch,
+        machine: &Machine,
     ) -> Result<()> {
-        let (arguments, switch) = (arguments.as_ptr(), std::ptr::from_ref(switch));
+        let (arguments, observed) = (arguments.as_ptr(), machine.traffic.lock().is_some());
+        let machine_pointer = std::ptr::from_ref(machine);
         let LaunchShape { blocks, threads, shared_bytes, .. } = shape;
         let mut grid = Vec::new();
         let mut start = || {
@@ -69,8 +71,10 @@ impl Scheduler {
                             block,
                             threads,
                             blocks,
+                            observed,
                             yielder,
-                            switch,
+                            machine: machine_pointer,
+                            history: Default::default(),
                         };
                         // SAFETY: the caller's promise; no fiber outlives `run`.
                         unsafe { entry(&mut lane, arguments) }
@@ -80,7 +84,7 @@ impl Scheduler {
             }
             Ok(())
         };
-        let outcome = start().and_then(|()| run_to_end(&mut grid));
+        let outcome = start().and_then(|()| run_to_end(&mut grid, machine));
         for Fiber { mut coroutine, .. } in grid.into_iter().flat_map(|block| block.fibers) {
             // SAFETY: a fiber's stack holds nothing that needs dropping.
             unsafe { coroutine.force_reset() };
@@ -95,7 +99,7 @@ impl Scheduler {
     }
 }
 
-fn run_to_end(grid: &mut [Block]) -> Result<()> {
+fn run_to_end(grid: &mut [Block], machine: &Machine) -> Result<()> {
     let mut backoff = Backoff::default();
     loop {
         let mut progressed = false;
@@ -109,6 +113,9 @@ fn run_to_end(grid: &mut [Block]) -> Result<()> {
         if progressed {
             backoff = Backoff::default();
         } else if states().any(|state| matches!(state, State::Suspended(Suspend::Spin { .. }))) {
+            // Puts leave only now, as late as they can.
+            machine.with_network(Network::advance);
+            machine.check()?;
             backoff.pause();
         } else {
             return Err(Error::System("a kernel's threads wait at different barriers".into()));

@@ -1,0 +1,107 @@
+use symheap::{
+    AllReduce, Error, Method, bf16,
+    testing::{SimulatedDevice, Traffic},
+};
+
+use crate::harness::{Rank, SHORT_TIMEOUT, integers, job, simulator};
+
+#[test]
+fn every_method_sums_across_domains_of_any_size_and_number() {
+    for (ranks, size) in [(4, 2), (3, 1), (6, 2)] {
+        job(ranks, simulator().domain_size(size), |rank| {
+            assert_eq!(rank.runtime.topology().domains(), ranks / size);
+            rank.check_all_methods(&[0, 1, 1021, 40_000]);
+        });
+    }
+}
+
+#[test]
+fn each_domain_has_its_own_multicast_and_no_pointer_to_outsiders() {
+    let device = SimulatedDevice { switch: true, ..SimulatedDevice::default() };
+    job(4, simulator().domain_size(2).simulated_device(device), |rank| {
+        let buffer = rank.world.alloc::<u8>(1).unwrap();
+        assert!(
+            (0..4).all(|peer| buffer.peer_address(peer).is_some() == (peer / 2 == rank.number / 2))
+        );
+        rank.check_all_methods(&[1000]);
+    });
+}
+
+fn traffic(rank: &Rank, method: Method, bytes: usize) -> Traffic {
+    let buffer = rank.world.alloc::<f32>(bytes / 4).unwrap();
+    let call = || {
+        rank.communicator
+            .all_reduce(&AllReduce::in_place(&buffer).method(method), &rank.stream)
+            .map(drop)
+    };
+    rank.runtime.count_traffic(call).unwrap().unwrap()
+}
+
+#[test]
+fn large_messages_send_the_minimum_and_small_ones_take_few_steps() {
+    const LARGE: usize = 1 << 20;
+    for domains in [2usize, 3, 4, 5, 7] {
+        job(2 * domains, simulator().domain_size(2), |rank| {
+            for method in [Method::TwoShot, Method::TwoShotMultimem] {
+                let least = 2.0 * (LARGE / 2 * (domains - 1)) as f64 / domains as f64;
+                let large = traffic(rank, method, LARGE);
+                assert!(
+                    (large.network.bytes as f64 / least - 1.0).abs() <= 0.05,
+                    "{domains}: {large:?}"
+                );
+                // The rank loads its half from its one neighbour, and stores it there.
+                assert!(
+                    (large.domain.bytes as f64 / LARGE as f64 - 1.0).abs() <= 0.05,
+                    "{large:?}"
+                );
+
+                let small = traffic(rank, method, 4096);
+                let most = u64::from(domains.next_power_of_two().ilog2()) + 1;
+                assert!((1..=most).contains(&small.network.serial_steps), "{domains}: {small:?}");
+                assert_eq!((small.domain.messages, small.domain.serial_steps), (2, 2));
+            }
+        });
+    }
+}
+
+#[test]
+fn deterministic_sums_do_not_depend_on_the_size_of_the_message() {
+    job(6, simulator().domain_size(2), |rank| {
+        let communicator = rank.world.communicator().deterministic(true).create().unwrap();
+        let values: Vec<bf16> =
+            integers(1, rank.number, 300_000).into_iter().map(bf16::from_f32).collect();
+        let buffer = rank.world.alloc::<bf16>(values.len()).unwrap();
+        let sums = [values.len(), 9001, 100].map(|count| {
+            let part = buffer.as_slice().slice(..count).unwrap();
+            rank.stream.upload(part, &values[..count]).unwrap();
+            communicator.all_reduce(&AllReduce::in_place(part), &rank.stream).unwrap();
+            rank.stream.download(part).unwrap()
+        });
+        assert!(sums[0].starts_with(&sums[1]) && sums[0].starts_with(&sums[2]));
+    });
+}
+
+#[test]
+fn a_mismatch_in_one_domain_lets_no_rank_of_another_succeed() {
+    job(4, simulator().domain_size(2).timeout(SHORT_TIMEOUT), |rank| {
+        let buffer = rank.runtime.alloc::<f32>(64).unwrap();
+        for method in [Method::OneShotLl, Method::TwoShotLl, Method::OneShot] {
+            let communicator = rank.world.communicator().create().unwrap();
+            let call = match rank.number {
+                3 => AllReduce::in_place(buffer.as_slice().cast::<bf16>().unwrap()),
+                _ => AllReduce::in_place(&buffer),
+            };
+            communicator.all_reduce(&call.method(method), &rank.stream).unwrap();
+            assert!(communicator.synchronize(&rank.stream).is_err(), "{method}");
+        }
+    });
+}
+
+#[test]
+fn a_group_with_uneven_domains_gets_no_communicator() {
+    job(4, simulator().domain_size(2), |rank| {
+        let group = rank.world.split(u64::from(rank.number == 3)).unwrap();
+        let refused = matches!(group.communicator().create(), Err(Error::InvalidArgument { .. }));
+        assert_eq!(refused, rank.number != 3);
+    });
+}
