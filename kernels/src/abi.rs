@@ -3,6 +3,7 @@
 #![allow(missing_docs)]
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 /// Bytes in the unit of every bulk access.
 pub const VECTOR_BYTES: usize = 16;
@@ -14,9 +15,8 @@ pub const MAX_BLOCKS: u32 = 256;
 pub const MAX_THREADS: u32 = 384;
 /// The most ranks that can map each other's memory: an NVL72 rack.
 pub const MAX_DOMAIN_RANKS: usize = 72;
-/// What `Status::call` holds when the wait was in a user's kernel.
-pub const USER_KERNEL_CALL: u64 = u64::MAX - 1;
-
+/// Calls that the flight recorder holds.
+pub const RECORDED_CALLS: usize = 64;
 /// Flags that a block has for its rail: prims/rail.cuh.
 pub const RAIL_FLAGS: u32 = 32;
 /// Every byte of an empty inbox: prims/inbox.cuh.
@@ -28,18 +28,18 @@ pub const fn pipeline_bytes(threads: u32) -> u32 {
 }
 
 /// prims/call.cuh
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Phase {
     Entry,
-    Exit,
     Reduce,
-    Broadcast,
     Network,
+    Broadcast,
+    Exit,
 }
 
 impl Phase {
     pub const ALL: &[Self] =
-        &[Self::Entry, Self::Exit, Self::Reduce, Self::Broadcast, Self::Network];
+        &[Self::Entry, Self::Reduce, Self::Network, Self::Broadcast, Self::Exit];
 
     pub const fn name(self) -> &'static str {
         match self {
@@ -54,24 +54,36 @@ impl Phase {
 
 /// prims/wait.cuh
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Status {
     pub timeout_ns: u64,
     pub abort: u64,
     pub expired: u64,
-    pub call: u64,
-    pub phase: u64,
-    pub peer: u64,
-    pub block: u64,
+    pub spare: u64,
+    pub calls: [[u64; 4]; RECORDED_CALLS],
+    pub waiters: [Waiter; MAX_BLOCKS as usize],
+}
+
+/// prims/wait.cuh
+#[repr(C, align(32))]
+pub struct Waiter {
+    pub place: u64,
     pub expected: u64,
     pub seen: u64,
+}
+
+/// prims/wait.cuh, up to its waiting times, of which there is one for each peer.
+#[repr(C)]
+pub struct Ledger {
+    pub poison: u64,
+    pub accounted: u64,
+    pub finished: [u64; MAX_BLOCKS as usize],
 }
 
 /// prims/wait.cuh
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Watch {
-    pub poison: u64,
+    pub ledger: u64,
     pub status: u64,
 }
 
@@ -133,6 +145,7 @@ pub struct CallArgs {
     pub watch: Watch,
     pub counters: u64,
     pub fingerprint: u64,
+    pub label: u64,
     pub input: u64,
     pub output: u64,
     pub bytes: u64,
@@ -143,6 +156,7 @@ pub struct CallArgs {
     pub scratch: u64,
     pub delay_phase: u32,
     pub delay_us: u32,
+    pub drops_signal: u64,
     pub flags: Area,
     pub staging: Area,
     pub inbox: Area,

@@ -6,6 +6,8 @@ use crate::Fabric;
 
 static CUDA: Dir<'static> = include_dir!("$CARGO_MANIFEST_DIR/cuda");
 
+const WATCHED: &str = "#define SYMHEAP_WATCHED true";
+
 /// CUDA C++ source that is ready for either compiler.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Program {
@@ -23,12 +25,18 @@ impl Program {
     /// Specialises `source` for a domain of `ranks` and its kind of multicast.
     pub fn new(name: &str, source: &str, ranks: usize, multicast: Fabric) -> Self {
         let source = format!(
-            "#define SYMHEAP_RANKS {ranks}\n#define SYMHEAP_MULTICAST {multicast:?}\n#line 1\n{source}"
+            "#define SYMHEAP_RANKS {ranks}\n#define SYMHEAP_MULTICAST {multicast:?}\n{WATCHED}\n#line 1\n{source}"
         );
         let mut headers = Vec::new();
         collect_headers(&CUDA, &mut headers);
         headers.sort();
         Self { name: name.to_owned(), source, headers, uses_network: false }
+    }
+
+    /// Without the flight recorder, the mismatch check and the deadlines, to measure their cost.
+    #[must_use]
+    pub fn unwatched(self) -> Self {
+        Self { source: self.source.replacen(WATCHED, "#define SYMHEAP_WATCHED false", 1), ..self }
     }
 
     /// The functions through which kernels reach NVSHMEM.

@@ -24,13 +24,15 @@ fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
 #[test]
 fn host_and_device_agree_on_every_field() {
     let claims = [
-        layout!(Status: timeout_ns, abort, expired, call, phase, peer, block, expected, seen),
-        layout!(Watch: poison, status),
+        layout!(Status: timeout_ns, abort, expired, calls, waiters),
+        layout!(Waiter: place, expected, seen),
+        layout!(Ledger: poison, accounted, finished),
+        layout!(Watch: ledger, status),
         layout!(Counters: call, epoch),
         layout!(Area: offset, stride),
         layout!(HoldArgs: released, ticket, limit_ns),
-        layout!(CallArgs: watch, counters, fingerprint, input, output, bytes, rank, rounds, span,
-            shard, scratch, delay_phase, delay_us, flags, staging, inbox, rail),
+        layout!(CallArgs: watch, counters, fingerprint, label, input, output, bytes, rank, rounds, span,
+            shard, scratch, delay_phase, delay_us, drops_signal, flags, staging, inbox, rail),
         layout!(RailStep: action, domain, pe, flag, from, to, parts),
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
@@ -45,6 +47,7 @@ fn host_and_device_agree_on_every_field() {
             ),
             format!("kRailFlags == {}", abi::RAIL_FLAGS),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
+            format!("__builtin_offsetof(Ledger, waited_ns) == {}", size_of::<abi::Ledger>()),
             format!("kMaxBlocks == {}", abi::MAX_BLOCKS),
             format!("kPhases == {}", abi::Phase::ALL.len()),
         ],

@@ -35,19 +35,50 @@ pub struct AllReduce<'a> {
     pub(crate) blocks: Option<u32>,
     pub(crate) pdl: bool,
     pub(crate) delay: Option<(DelayPoint, Duration)>,
+    /// Planted faults, set only through the `testing` feature.
+    pub(crate) is_skipped: bool,
+    pub(crate) drops_signal: bool,
 }
 
 impl<'a> AllReduce<'a> {
     /// Sums `input` into `output`, by the method that [`Method::Auto`] picks.
     pub fn new(input: impl Into<Tensor<'a>>, output: impl Into<Tensor<'a>>) -> Self {
         let (input, output) = (input.into(), output.into());
-        Self { input, output, method: Method::Auto, blocks: None, pdl: false, delay: None }
+        Self {
+            input,
+            output,
+            method: Method::Auto,
+            blocks: None,
+            pdl: false,
+            delay: None,
+            is_skipped: false,
+            drops_signal: false,
+        }
     }
 
     /// Replaces `data` by the sum.
     pub fn in_place(data: impl Into<Tensor<'a>>) -> Self {
         let data = data.into();
         Self::new(data, data)
+    }
+
+    /// The input.
+    pub fn input(&self) -> Tensor<'a> {
+        self.input
+    }
+
+    /// The output.
+    pub fn output(&self) -> Tensor<'a> {
+        self.output
+    }
+
+    /// The same call on other operands.
+    pub fn with_operands(
+        self,
+        input: impl Into<Tensor<'a>>,
+        output: impl Into<Tensor<'a>>,
+    ) -> Self {
+        Self { input: input.into(), output: output.into(), ..self }
     }
 
     /// Names the method.

@@ -15,11 +15,12 @@ use crate::{
     Backend, Error, MulticastMode, Result, Topology,
     backend::{Device, Function, Heap, MemoryKind, Queue},
     memory::Arena,
+    watch::Watchdog,
 };
 
 pub(crate) struct Context {
     pub backend: Backend,
-    pub device: Box<dyn Device>,
+    pub device: Arc<dyn Device>,
     pub heap: Box<dyn Heap>,
     pub arena: Mutex<Arena>,
     pub topology: Topology,
@@ -32,6 +33,7 @@ pub(crate) struct Context {
     /// The lowest bootstrap channel that none of this rank's groups uses.
     pub next_channel: AtomicU16,
     pub lifetimes: Lifetimes,
+    pub watchdog: Watchdog,
 }
 
 /// Keeps device memory and kernels alive for the work that may still use them.
@@ -76,7 +78,7 @@ impl Context {
 
     pub fn load(&self, program: &Program, name: &str) -> Result<Function> {
         let _open = self.enter()?;
-        self.device.load(&self.cache, program, name)
+        self.watchdog.shared.while_compiling(|| self.device.load(&self.cache, program, name))
     }
 
     pub fn begin_graph(&self) -> Arc<GraphLife> {

@@ -35,7 +35,11 @@ pub enum Error {
     /// Ranks passed different values where they must agree.
     #[error("{0}")]
     Mismatch(String),
-    /// A kernel waited too long for another rank. The communicator is unusable from then on.
+    /// The job hung, or a rank died, and the watchdogs have found out why. Every communicator of the
+    /// job is unusable from then on.
+    #[error("{0}")]
+    Verdict(Box<crate::Verdict>),
+    /// A kernel waited too long for another rank, and no verdict has come. Its communicator is unusable.
     #[error("{0}")]
     Timeout(ExpiredWait),
     /// Some ranks did not reach a collective step on the host.

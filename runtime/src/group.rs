@@ -11,7 +11,7 @@ use symheap_kernels::{Fabric, Program};
 
 use crate::{
     CommunicatorBuilder, DeviceSlice, Error, Kernel, Multicast, Registration, Result,
-    SymmetricBuffer, bootstrap::Exchange, context::Context, domains,
+    SymmetricBuffer, bootstrap::Exchange, context::Context, domains, watch::CommunicatorId,
 };
 
 /// MPI promises no tag above 32,767, and the last few are kept for other uses.
@@ -29,6 +29,7 @@ struct State {
     reach: Reach,
     multicast: Multicast,
     registrations: AtomicU32,
+    communicators: AtomicU32,
 }
 
 enum Reach {
@@ -52,7 +53,14 @@ impl Group {
             let rail = domains::rail(&domains, exchange.index());
             (Reach::Several { domain, rail }, if alike { kinds[0] } else { Multicast::Unavailable })
         };
-        Ok(Self(Arc::new(State { context, exchange, reach, multicast, registrations: 0.into() })))
+        Ok(Self(Arc::new(State {
+            context,
+            exchange,
+            reach,
+            multicast,
+            registrations: 0.into(),
+            communicators: 0.into(),
+        })))
     }
 
     fn map_domain(context: &Context, exchange: &Exchange) -> Result<(Reach, Multicast)> {
@@ -64,7 +72,9 @@ impl Group {
         let bases = exchange.confirm("form a group", bases)?;
         let (multicast, multicast_base) =
             match context.topology.multicast(members, context.backend, context.multicast_mode) {
-                Multicast::Hardware => match context.heap.map_multicast(exchange) {
+                Multicast::Hardware => match exchange
+                    .inside_library("set up multicast", || context.heap.map_multicast(exchange))
+                {
                     Ok(base) => (Multicast::Hardware, Some(base)),
                     // A switch can run out of groups. The other methods still work then.
                     Err(Error::Setup { .. }) => (Multicast::Unavailable, None),
@@ -178,6 +188,14 @@ impl Group {
 
     pub(crate) fn next_registration(&self) -> u32 {
         self.0.registrations.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn next_communicator(&self) -> CommunicatorId {
+        (
+            self.members()[0],
+            self.exchange().channel(),
+            self.0.communicators.fetch_add(1, Ordering::Relaxed),
+        )
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

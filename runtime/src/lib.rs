@@ -41,6 +41,7 @@ mod plan;
 mod runtime;
 mod stream;
 mod topology;
+mod watch;
 
 pub use all_reduce::{AllReduce, DelayPoint};
 pub use backend::{Backend, DeviceInfo};
@@ -58,6 +59,10 @@ pub use runtime::{MAX_HEAP_BYTES, Runtime, RuntimeBuilder};
 pub use stream::{Event, Graph, Hold, Stream};
 pub use symheap_kernels::Dtype;
 pub use topology::{Multicast, MulticastMode, RankInfo, Topology};
+pub use watch::{
+    CallRecord, CommunicatorState, Evidence, Straggler, Verdict, VerdictHandler, VerdictKind, Wait,
+    WaitMatrix,
+};
 
 #[cfg(feature = "testing")]
 pub mod testing;

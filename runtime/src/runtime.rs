@@ -6,21 +6,24 @@ use bytemuck::Pod;
 use symheap_kernels::{Cache, Program};
 
 use crate::{
-    Backend, Bootstrap, DeviceBuffer, Error, Event, Group, MulticastMode, RankInfo, Result, Stream,
-    Topology,
+    Backend, Bootstrap, DeviceBuffer, DeviceInfo, Error, Event, Group, MulticastMode, RankInfo,
+    Result, Stream, Topology,
     backend::{Device, Heap, HeapRequest, cuda::Gpu, sim},
     bootstrap::Exchange,
     context::Context,
     domains,
     memory::Arena,
     topology::any_shared,
+    watch::{Settings, VerdictHandler, Watchdog},
 };
 
 /// The largest symmetric heap: 1 TiB a rank.
 pub const MAX_HEAP_BYTES: usize = 1 << 40;
 
+const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+
 /// Options for [`Runtime`]. Except for the device and the cache, all ranks must pass the same.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct RuntimeBuilder {
     backend: Option<Backend>,
@@ -31,6 +34,7 @@ pub struct RuntimeBuilder {
     multicast: MulticastMode,
     domain_size: Option<usize>,
     cache: Option<PathBuf>,
+    handler: Option<Arc<dyn VerdictHandler>>,
     simulated_device: sim::SimulatedDevice,
 }
 
@@ -51,7 +55,7 @@ impl RuntimeBuilder {
         Self { heap_bytes, ..self }
     }
 
-    /// The longest that a collective waits for another rank; 30 s by default.
+    /// The longest that a collective waits for a rank that makes no progress; 30 s by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -77,6 +81,11 @@ impl RuntimeBuilder {
         Self { cache: Some(folder.into()), ..self }
     }
 
+    /// Hears of a verdict as soon as it is reached. Without one, calls just fail with it.
+    pub fn on_verdict(self, handler: Arc<dyn VerdictHandler>) -> Self {
+        Self { handler: Some(handler), ..self }
+    }
+
     /// The device that the simulator imitates.
     #[cfg(feature = "testing")]
     pub fn simulated_device(self, simulated_device: sim::SimulatedDevice) -> Self {
@@ -88,13 +97,13 @@ impl RuntimeBuilder {
     /// On a GPU it may set the `NVSHMEM_*` variables that docs/library.md lists. Unless you have set
     /// them, no other thread may read the environment from C meanwhile.
     pub fn init(self, bootstrap: impl Bootstrap + 'static) -> Result<Runtime> {
-        let world = Exchange::world(Arc::new(bootstrap), self.setup_timeout);
+        let mut world = Exchange::world(Arc::new(bootstrap), self.setup_timeout);
         let rank = world.index();
         let backend = self.backend.unwrap_or_else(Backend::detect);
         let host = gethostname::gethostname().to_string_lossy().into_owned();
         let hosts = world.vote("start", self.validate().map(|()| host))?;
-        let settings = (backend, self.heap_bytes, self.multicast, self.domain_size);
-        world.agree("(back end, heap bytes, multicast, domain size)", settings)?;
+        let settings = (backend, self.heap_bytes, self.multicast, self.domain_size, self.timeout);
+        world.agree("(back end, heap bytes, multicast, domain size, timeout)", settings)?;
         domains::check_placement(&hosts, self.domain_size)?;
 
         let local_rank = hosts[..rank].iter().filter(|host| **host == hosts[rank]).count();
@@ -107,12 +116,25 @@ impl RuntimeBuilder {
             .and_then(|hold| Ok((hold, device.queue()?)));
         let (hold_kernel, service) = world.confirm("compile a kernel", prepared)?;
 
+        let place = |(host, gpu): (&String, &DeviceInfo)| {
+            format!("host {host}, GPU {}: {}", gpu.ordinal, gpu.name)
+        };
+        let settings = Settings {
+            timeout: self.timeout,
+            handler: self.handler.clone(),
+            spans_hosts: hosts.iter().any(|host| *host != hosts[0]),
+            places: hosts.iter().zip(&devices).map(place).collect(),
+        };
+        let watchdog = Watchdog::start(&world, Arc::clone(&device), settings)?;
+        world.watched_by(Arc::clone(&watchdog.shared));
+
         let arena = Arena::new(self.heap_bytes);
         let shared_gpu = any_shared(devices.iter());
         let request = HeapRequest { bytes: arena.capacity(), hosts: &hosts, shared_gpu };
-        let heap = device.open_heap(&world, &request)?;
+        let heap = world
+            .inside_library("set up the symmetric heap", || device.open_heap(&world, &request))?;
         let places = self.find_domains(&world, &*heap).inspect_err(|error| {
-            if !matches!(error, Error::RanksMissing { .. }) {
+            if !matches!(error, Error::RanksMissing { .. } | Error::Verdict(_)) {
                 let _ = heap.close();
             }
         })?;
@@ -133,6 +155,7 @@ impl RuntimeBuilder {
             hold_kernel,
             next_channel: 1.into(),
             lifetimes: Default::default(),
+            watchdog,
         });
         Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })
     }
@@ -142,8 +165,8 @@ impl RuntimeBuilder {
             let reason = format!("{} is not between 1 and {MAX_HEAP_BYTES}", self.heap_bytes);
             return Err(Error::invalid("heap_bytes", reason));
         }
-        if self.timeout.is_zero() {
-            return Err(Error::invalid("timeout", "it is zero"));
+        if self.timeout.is_zero() || self.timeout.max(self.setup_timeout) > MAX_TIMEOUT {
+            return Err(Error::invalid("timeout", "it must be above zero, and at most ten years"));
         }
         Ok(())
     }
@@ -153,10 +176,10 @@ impl RuntimeBuilder {
         backend: Backend,
         rank: usize,
         local_rank: usize,
-    ) -> Result<Box<dyn Device>> {
+    ) -> Result<Arc<dyn Device>> {
         Ok(match backend {
-            Backend::Cuda => Box::new(Gpu::open(self.device, local_rank)?),
-            Backend::Sim => Box::new(sim::Simulator::open(self.simulated_device, rank)?),
+            Backend::Cuda => Arc::new(Gpu::open(self.device, local_rank)?),
+            Backend::Sim => Arc::new(sim::Simulator::open(self.simulated_device, rank)?),
         })
     }
 
@@ -199,6 +222,7 @@ impl Runtime {
             multicast: MulticastMode::Auto,
             domain_size: None,
             cache: None,
+            handler: None,
             simulated_device: sim::SimulatedDevice::default(),
         }
     }
@@ -226,7 +250,7 @@ impl Runtime {
 
     /// A new stream.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(&self.context, self.context.device.queue()?)
+        Stream::new(&self.context, self.context.device.queue()?, false)
     }
 
     /// Wraps the caller's own `CUstream`.
@@ -238,7 +262,7 @@ impl Runtime {
         let gpu = (&*self.context.device as &dyn Any).downcast_ref::<Gpu>();
         let gpu =
             gpu.ok_or_else(|| Error::invalid("stream", "the simulator has no CUDA streams"))?;
-        Stream::new(&self.context, gpu.borrow_queue(stream.expose_provenance()))
+        Stream::new(&self.context, gpu.borrow_queue(stream.expose_provenance()), true)
     }
 
     /// A new event.
@@ -255,7 +279,13 @@ impl Runtime {
     /// Waits for this rank's device, then frees the heap and all that is in it. Collective over the
     /// job. Handles that are left give [`Error::Closed`].
     pub fn destroy(self) -> Result<()> {
-        self.world.exchange().confirm("shut down", self.context.close())?;
-        self.context.heap.close()
+        let (context, world) = (&self.context, self.world.exchange());
+        let idle = context.close();
+        context.watchdog.shared.begin_leaving();
+        let closed = (world.confirm("shut down", idle)).and_then(|()| {
+            world.inside_library("free the symmetric heap", || context.heap.close())
+        });
+        context.watchdog.stop();
+        closed
     }
 }

@@ -6,10 +6,22 @@ pub use symheap_kernels::locate;
 
 pub use crate::backend::sim::{Link, SimulatedDevice, Traffic};
 use crate::{
-    Error, Result, Runtime, Stream, Tensor,
+    AllReduce, Error, Result, Runtime, Stream, Tensor,
     backend::{cuda::NvshmemHeap, sim::Simulator},
     memory::Origin,
 };
+
+impl AllReduce<'_> {
+    /// Plants a fault: the call uses up its number and does nothing else.
+    pub fn skipped(self) -> Self {
+        Self { is_skipped: true, ..self }
+    }
+
+    /// Plants a fault: the call omits one signal to one peer.
+    pub fn dropping_a_signal(self) -> Self {
+        Self { drops_signal: true, ..self }
+    }
+}
 
 impl Runtime {
     /// What this rank's kernels send while `work` runs. On a GPU it runs nothing and gives nothing.

@@ -1,5 +1,9 @@
 //! The life of one rank: parse, run the command, report once, leave with the right exit code.
 
+use std::{thread, time::Duration};
+
+use symheap::Error;
+
 use crate::{
     apply, bench, check,
     cli::{Cli, Command},
@@ -11,7 +15,10 @@ use crate::{
     summary, tune,
 };
 
+const SETTLING_TIME: Duration = Duration::from_secs(10);
+
 pub fn run() -> u8 {
+    exit_when_signalled();
     let job = match Job::join() {
         Ok(job) => job,
         Err(error) => {
@@ -61,16 +68,34 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
 
 /// The lowest rank that has failed reports. Unless all have, the job is then ended by force.
 fn fail(job: &Job, mut session: Session, failure: Failure) -> u8 {
-    let present = job.roll_call();
-    let absent: Vec<usize> = (0..job.size()).filter(|rank| !present.contains(rank)).collect();
-    let (code, reports) = (failure.exit_code(), present.first() == Some(&job.rank()));
-    if reports {
-        session.fail(failure, &absent);
+    let code = failure.exit_code();
+    if let Failure::Runtime(Error::Verdict(_)) = failure {
+        // The watchdog has reported, and ends the job once all streams have drained.
+        thread::sleep(SETTLING_TIME);
+        job.abort(code, true);
     }
-    if !absent.is_empty() {
+    let present = job.roll_call();
+    let reports = present.first() == Some(&job.rank());
+    if reports {
+        session.publisher.remember(&session.report);
+        session.publisher.fail(failure);
+    }
+    if present.len() < job.size() {
         job.abort(code, reports);
     }
     let _ = session.stop_runtime();
     job.leave();
     code
+}
+
+/// The report on disk already says "interrupted", so only the exit code is left to set.
+fn exit_when_signalled() {
+    extern "C" fn exit(_signal: libc::c_int) {
+        // SAFETY: `_exit` may be called from a signal handler.
+        unsafe { libc::_exit(Status::Interrupted.exit_code().into()) }
+    }
+    for signal in [libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: the handler does nothing but exit.
+        unsafe { libc::signal(signal, exit as *const () as libc::sighandler_t) };
+    }
 }

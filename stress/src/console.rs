@@ -50,14 +50,18 @@ impl Console {
         self.say(table.trim_fmt());
     }
 
-    pub fn progress(self, total: u64, unit: &'static str) -> Progress {
+    /// Without a `total`, it only counts.
+    pub fn progress(self, total: Option<u64>, unit: &'static str) -> Progress {
         let target = match self.speaks && person_is_watching() {
             true => ProgressDrawTarget::term_like_with_hz(Box::new(::console::Term::stderr()), 10),
             false => ProgressDrawTarget::hidden(),
         };
-        let template = format!("{{bar:30}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left");
+        let template = match total {
+            Some(_) => format!("{{bar:30}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left"),
+            None => format!("{{spinner}} {{human_pos}} {unit} in {{elapsed}}"),
+        };
         let style = ProgressStyle::with_template(&template).expect("the template is valid");
-        let bar = ProgressBar::with_draw_target(Some(total), target).with_style(style);
+        let bar = ProgressBar::with_draw_target(total, target).with_style(style);
         Progress { console: self, bar, unit, last_line: Instant::now() }
     }
 }
@@ -84,9 +88,12 @@ impl Progress {
         self.bar.inc(steps);
         if self.bar.is_hidden() && self.last_line.elapsed() >= LOG_INTERVAL {
             self.last_line = Instant::now();
-            let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+            let (done, total) = (
+                self.bar.position(),
+                self.bar.length().map_or(String::new(), |total| format!("/{total}")),
+            );
             let (unit, seconds) = (self.unit, self.bar.elapsed().as_secs());
-            self.console.say(format_args!("{done}/{total} {unit} after {seconds} s"));
+            self.console.say(format_args!("{done}{total} {unit} after {seconds} s"));
         }
     }
 }

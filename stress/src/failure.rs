@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::{Map, Value};
-use symheap::Error;
+use symheap::{Error, VerdictKind};
 
 pub const USAGE_EXIT_CODE: u8 = 2;
 
@@ -76,6 +76,11 @@ impl Failure {
         match self {
             Self::Usage(_) | Self::Runtime(Error::InvalidArgument { .. }) => None,
             Self::WrongResult(_) => Some(Status::WrongResult),
+            Self::Runtime(Error::Verdict(verdict)) => Some(match verdict.kind {
+                VerdictKind::Died => Status::Interrupted,
+                VerdictKind::ArgumentsDiffer => Status::CallMismatch,
+                _ => Status::Hang,
+            }),
             Self::Runtime(Error::Timeout(_) | Error::RanksMissing { .. }) => Some(Status::Hang),
             Self::Runtime(Error::Mismatch(_)) => Some(Status::CallMismatch),
             Self::Runtime(Error::Unsupported(_)) => Some(Status::Unsupported),
@@ -88,8 +93,7 @@ impl Failure {
         self.status().map_or(USAGE_EXIT_CODE, Status::exit_code)
     }
 
-    /// `absent` are the ranks that did not fail along with this one.
-    pub fn into_verdict(self, absent: &[usize]) -> Verdict {
+    pub fn into_verdict(self) -> Verdict {
         let mut verdict = Verdict {
             kind: "unknown",
             culprits: Vec::new(),
@@ -99,12 +103,12 @@ impl Failure {
         };
         match self {
             Self::WrongResult(found) => verdict = *found,
+            Self::Runtime(Error::Verdict(found)) => {
+                (verdict.kind, verdict.call) = (found.kind.name(), found.call);
+                (verdict.evidence, verdict.culprits) = (evidence(&found.evidence), found.culprits);
+            }
             Self::Runtime(Error::Timeout(wait)) => {
-                if !absent.is_empty() {
-                    verdict.message += &format!("; rank(s) {absent:?} never gave up waiting");
-                }
-                (verdict.culprits, verdict.call) = (absent.into(), wait.call);
-                verdict.evidence = evidence(&wait);
+                (verdict.call, verdict.evidence) = (wait.call, evidence(&wait))
             }
             Self::Runtime(Error::RanksMissing { ranks, .. }) => verdict.culprits = ranks,
             Self::Runtime(Error::Setup { rank, .. }) => verdict.culprits = vec![rank],

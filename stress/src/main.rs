@@ -13,6 +13,7 @@ mod job;
 mod junit;
 mod libraries;
 mod oracle;
+mod publisher;
 mod report;
 mod session;
 mod summary;

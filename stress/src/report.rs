@@ -18,7 +18,7 @@ const REPORTED_VARIABLES: &[&str] = &[
     "NVSHMEM_REMOTE_TRANSPORT",
 ];
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Report {
     schema: u32,
     pub status: Status,
@@ -36,6 +36,9 @@ pub struct Report {
     seed: u64,
     pub verdict: Option<Verdict>,
     pub stragglers: Vec<Straggler>,
+    /// `[r][p]` is the time for which rank r waited for rank p.
+    pub waits_us: Vec<Vec<u64>>,
+    pub elapsed_s: f64,
     pub replay: Option<String>,
     pub results: Vec<Row>,
     /// What `--compare` could not run, and why.
@@ -46,7 +49,7 @@ pub struct Report {
     environment: BTreeMap<&'static str, String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Straggler {
     pub rank: usize,
     pub lateness_us: f64,
@@ -99,6 +102,8 @@ impl Report {
             seed,
             verdict: None,
             stragglers: Vec::new(),
+            waits_us: Vec::new(),
+            elapsed_s: 0.0,
             replay: None,
             results: Vec::new(),
             comparisons_unavailable: BTreeMap::new(),

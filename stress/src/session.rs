@@ -1,10 +1,6 @@
 //! What every command shares: the runtime, the console and the report.
 
-use std::{
-    path::{Path, PathBuf},
-    rc::Rc,
-    time::Instant,
-};
+use std::{path::PathBuf, rc::Rc, sync::Arc};
 
 use symheap::{
     Backend, Communicator, Dtype, Error, Method, Multicast, Plan, RuleSource, Runtime, Stream,
@@ -14,11 +10,10 @@ use symheap::{
 use crate::{
     cli::{Cli, Common, MethodChoice},
     console::Console,
-    failure::{Failure, Outcome, Status},
-    files,
+    failure::{Outcome, Status},
     job::Job,
-    junit,
-    report::Report,
+    publisher::Publisher,
+    report::{Report, Straggler},
 };
 
 /// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
@@ -34,7 +29,7 @@ pub struct Session<'a> {
     pub console: Console,
     pub report: Report,
     runtime: Option<Rc<Runtime>>,
-    started: Instant,
+    pub publisher: Arc<Publisher>,
 }
 
 /// A running rank.
@@ -47,6 +42,7 @@ pub struct Rank {
 impl<'a> Session<'a> {
     pub fn new(job: &'a Job, cli: &'a Cli) -> Self {
         let backend = cli.common.backend.0.unwrap_or_else(Backend::detect);
+        let report = Report::new(cli.command.name(), backend, job.size(), cli.common.seed);
         Self {
             job,
             common: &cli.common,
@@ -54,9 +50,9 @@ impl<'a> Session<'a> {
             methods: cli.common.method.clone(),
             tuning: cli.common.tuning.clone(),
             console: Console::new(job.rank() == 0),
-            report: Report::new(cli.command.name(), backend, job.size(), cli.common.seed),
+            publisher: Arc::new(Publisher::new(job, &cli.common, &report)),
+            report,
             runtime: None,
-            started: Instant::now(),
         }
     }
 
@@ -70,6 +66,7 @@ impl<'a> Session<'a> {
             .backend(self.backend)
             .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
             .timeout(self.common.timeout)
+            .on_verdict(Arc::<Publisher>::clone(&self.publisher))
             .simulated_device(SimulatedDevice {
                 network_seed: self.common.seed,
                 ..Default::default()
@@ -87,6 +84,7 @@ impl<'a> Session<'a> {
         self.report.ranks = topology.ranks().into();
         self.report.versions = runtime.versions().into_iter().collect();
         self.console.say(self.describe_machine());
+        self.publisher.remember(&self.report);
 
         let world = runtime.world();
         let mut options = (world.communicator().start_epoch(start_epoch))
@@ -95,7 +93,8 @@ impl<'a> Session<'a> {
         if let Some(path) = &self.tuning {
             options = options.tuning_file(path);
         }
-        let communicator = options.create()?;
+        let communicator =
+            if self.common.unwatched { options.unwatched() } else { options }.create()?;
         if let RuleSource::Ignored(path) = communicator.rule_source() {
             let path = path.display();
             self.console.complain(format_args!(
@@ -165,20 +164,27 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Rank 0 brings the report on disk up to date.
-    pub fn write_report(&self) -> Outcome {
-        if self.job.rank() == 0 { self.write_report_from_any_rank() } else { Ok(()) }
+    /// Notes who has waited for whom so far. Collective.
+    pub fn record_waits(&mut self, communicator: &Communicator) -> Outcome {
+        let waits = communicator.waits()?;
+        let late = waits.stragglers().into_iter();
+        self.report.stragglers = late
+            .map(|late| Straggler {
+                rank: late.rank,
+                lateness_us: late.lateness.as_secs_f64() * 1e6,
+            })
+            .collect();
+        let micros = |row: &Vec<std::time::Duration>| {
+            row.iter().map(|time| time.as_micros() as u64).collect()
+        };
+        self.report.waits_us = waits.waited.iter().map(micros).collect();
+        Ok(())
     }
 
-    fn write_report_from_any_rank(&self) -> Outcome {
-        let is_final = self.report.status != Status::Interrupted || self.report.verdict.is_some();
-        let write = |path: &Option<PathBuf>, render: fn(&Report) -> Vec<u8>| {
-            // A pipe cannot be rewritten, so it gets only the final report.
-            let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
-            let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
-            path.map_or(Ok(()), |path| files::write_atomically(path, &render(&self.report)))
-        };
-        write(&self.common.json, Report::to_json).and(write(&self.common.junit, junit::render))
+    /// Brings the reports on disk up to date.
+    pub fn write_report(&self) -> Outcome {
+        self.publisher.remember(&self.report);
+        self.publisher.write_latest()
     }
 
     /// Collective.
@@ -193,43 +199,22 @@ impl<'a> Session<'a> {
         self.report.status = Status::Pass;
         self.write_report()?;
         let Report { calls_checked, methods_run, multicast, backend, .. } = &self.report;
+        for Straggler { rank, lateness_us } in &self.report.stragglers {
+            let host = &self.report.ranks[*rank].host;
+            self.console.say(format_args!(
+                "Straggler: rank {rank} (host {host}) is {lateness_us:.0} us late, on average."
+            ));
+        }
         if *calls_checked > 0 {
             let methods: Vec<_> = methods_run.iter().map(|method| method.name()).collect();
             self.console.say(format_args!(
                 "PASS: {} checked in {:.1} s ({}; back end {backend}; multicast {multicast})",
                 count(*calls_checked as usize, "call"),
-                self.started.elapsed().as_secs_f64(),
+                self.publisher.seconds(),
                 methods.join(", "),
             ));
         }
         Ok(())
-    }
-
-    /// Reports `failure` for the whole job.
-    pub fn fail(&mut self, failure: Failure, absent: &[usize]) {
-        let console = Console::new(true);
-        let status = failure.status();
-        let verdict = failure.into_verdict(absent);
-        let replay = self.replay_command();
-        match status {
-            Some(Status::WrongResult | Status::Hang | Status::CallMismatch) => {
-                console.complain(format_args!("FAIL: {}\nTo repeat: {replay}", verdict.message));
-            }
-            _ => console.error(&verdict.message),
-        }
-        // Bad usage has no status of its own, and must not leave "interrupted" behind.
-        self.report.status = status.unwrap_or(Status::SetupFailed);
-        (self.report.verdict, self.report.replay) = (Some(verdict), Some(replay));
-        if let (Err(unwritten), Some(_)) = (self.write_report_from_any_rank(), status) {
-            console.error(unwritten);
-        }
-    }
-
-    fn replay_command(&self) -> String {
-        let launcher = ["mpirun".into(), "-np".into(), self.job.size().to_string()];
-        let own = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-        let words: Vec<String> = launcher.into_iter().chain(own).collect();
-        shlex::try_join(words.iter().map(String::as_str)).expect("arguments hold no NUL")
     }
 }
 

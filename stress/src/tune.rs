@@ -64,7 +64,7 @@ pub fn run(args: &TuneArgs, session: &mut Session) -> Outcome {
     }
     let methods = session.prepare_methods(&rank.communicator, &[dtype])?;
     let bench = Bench::new(&rank, Repeats { calls: args.iters, warmup_calls: 0, eager: false })?;
-    let mut progress = session.console.progress(2 * sizes.len() as u64, "sizes");
+    let mut progress = session.console.progress(Some(2 * sizes.len() as u64), "sizes");
     let mut rules_for = |kind: Kind| {
         kind.with_pool(&rank, max_bytes, |pool| {
             let mut measured = Vec::new();

@@ -90,7 +90,8 @@ class TreeRound {
 
   SYMHEAP_DEVICE void notify(Phase phase, u32 receiver, u32 step) const {
     __syncthreads();
-    if (receiver == kNobody) return;
+    const bool is_first = threadIdx.x == 0 && (phase == kReduce || is_root());
+    if (receiver == kNobody || (is_first && round_.drops_signal())) return;
     u64* flag =
         round_.current(round_.args.flags).on<u64>(receiver, flag_slot(phase, round_.args.rank));
     store_flag<Order::kRelease>(flag, token_at(round_, step));

@@ -45,7 +45,7 @@ struct BulkReduce {
     Sum<T> sum = Sum<T>::negative_zero();
 #pragma unroll 1
     for (u32 n = 0; n < copies; ++n) {
-      const bool landed = wait_until(round.args.watch, {round.call, kReduce}, [&] {
+      const bool landed = wait_until(round.args.watch, round.site(kReduce), [&] {
         return Poll{pipeline.landed[n % kStages].has_landed(n / kStages), n % kRanks, n, 0};
       });
       sum.add(tiles[n % kStages * blockDim.x + threadIdx.x]);

@@ -16,8 +16,8 @@ extern "C" __device__ bool symheap_test_signal(void*, unsigned long long);
 
 namespace symheap {
 
-// A poll takes about half a microsecond, so a wait looks at its deadline every half millisecond.
-constexpr u32 kSpinsPerCheck = 1024;
+// A poll takes about half a microsecond, so a wait takes its slow path about every 0.1 ms.
+constexpr u32 kSpinsPerCheck = 256;
 
 template <class T>
 SYMHEAP_DEVICE T& shared_memory() {

@@ -107,16 +107,20 @@ inline T atomicCAS(T* target, T expected, T value) {
 template <class T>
 inline T atomicMin(T* target, T value) {
   T seen = __atomic_load_n(target, __ATOMIC_RELAXED);
-  while (value < seen && !__atomic_compare_exchange_n(target, &seen, value, true, __ATOMIC_RELAXED,
-                                                      __ATOMIC_RELAXED)) {
-  }
+  for (T before; value < seen && (before = atomicCAS(target, seen, value)) != seen;) seen = before;
+  return seen;
+}
+template <class T>
+inline T atomicMax(T* target, T value) {
+  T seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  for (T before; value > seen && (before = atomicCAS(target, seen, value)) != seen;) seen = before;
   return seen;
 }
 
 namespace symheap {
 
 // A poll can cost a sleep here.
-constexpr u32 kSpinsPerCheck = 16;
+constexpr u32 kSpinsPerCheck = 8;
 
 template <class T>
 inline T& shared_memory() {

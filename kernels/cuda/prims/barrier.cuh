@@ -15,8 +15,16 @@ SYMHEAP_DEVICE u32 flag_slot(Phase phase, u32 sender) {
 // Sets this block's flag for `phase` on all ranks.
 template <class Fabric, Order kOrder>
 SYMHEAP_DEVICE void signal(const Round& round, Phase phase) {
-  Fabric::template signal<kOrder>(round.current(round.args.flags),
-                                  flag_slot(phase, round.args.rank), round.token());
+  const View flags = round.current(round.args.flags);
+  const u32 slot = flag_slot(phase, round.args.rank);
+  if (phase == kEntry && kRanks > 1 && round.drops_signal()) {
+    for (u32 peer = threadIdx.x; peer < kRanks; peer += blockDim.x) {
+      if (peer != (round.args.rank + 1) % kRanks)
+        store_flag<kOrder>(flags.on<u64>(peer, slot), round.token());
+    }
+  } else {
+    Fabric::template signal<kOrder>(flags, slot, round.token());
+  }
 }
 
 // Tells all ranks that this block has reached `phase`. With `kRelease`, whoever sees that also sees
@@ -41,7 +49,7 @@ SYMHEAP_DEVICE u64 token_at(const Round& round, u32 step) {
                                                 u32 step = 0) {
   const View flags = round.current(round.args.flags);
   const u64* flag = flags.on<u64>(round.args.rank, flag_slot(phase, sender));
-  return wait_until(round.args.watch, {round.call, phase}, [&] {
+  return wait_until(round.args.watch, round.site(phase), [&] {
     const u64 seen = load_flag<Order::kAcquire>(flag), ahead = seen - round.token();
     const bool arrived = ahead << (64 - kStepShift) == 0 && ahead >> kStepShift >= step;
     return Poll{arrived, sender, token_at(round, step), seen};

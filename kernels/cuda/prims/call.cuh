@@ -16,8 +16,6 @@
 
 namespace symheap {
 
-constexpr u32 kMaxBlocks = 256;
-
 // Each block has its own copy, so that reading and advancing them needs no atomics.
 struct alignas(16) Counters {
   u64 call;
@@ -51,29 +49,31 @@ struct CallArgs {
   Watch watch;
   Counters* counters;
   u64 fingerprint;  // a hash of the arguments on which all ranks must agree
+  u64 label;        // the plan, for the flight recorder
   char* input;
   char* output;
   u64 bytes;
-  u32 rank;  // in the domain
-  u32 rounds;
+  u32 rank;     // in the domain
+  u32 rounds;   // 0 only uses up the call's number: a planted fault
   u32 span;     // vectors that a block takes in a round
   u32 shard;    // vectors of a span that one rank reduces
   u64 scratch;  // vectors of `staging` or `inbox` that a block has
   u32 delay_phase;
   u32 delay_us;
+  u64 drops_signal;  // a planted fault: the last block omits its first signal to one peer
   Area flags, staging, inbox;
   RailArgs rail;  // set only across domains
   Window workspace;
   Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly
 };
 
-// Mirrored by `Phase` in kernels/src/abi.rs.
+// In the order in which a round passes them. Mirrored by `Phase` in kernels/src/abi.rs.
 enum Phase : u32 {
   kEntry,      // inputs are ready
-  kExit,       // peers are done with this rank's memory
   kReduce,     // terms arrive
-  kBroadcast,  // sums arrive
   kNetwork,    // another domain's data arrives
+  kBroadcast,  // sums arrive
+  kExit,       // peers are done with this rank's memory
   kPhases,
 };
 
@@ -118,13 +118,36 @@ class Round {
   // The value of this round's flags. Ranks that disagree about a call never see each other's.
   SYMHEAP_DEVICE u64 token() const { return args.fingerprint + epoch; }
 
+  SYMHEAP_DEVICE Site site(Phase phase, u32 step = 0) const { return {call, index, phase, step}; }
+
+  SYMHEAP_DEVICE bool drops_signal() const {
+    return args.drops_signal && index == 0 && blockIdx.x + 1 == gridDim.x;
+  }
+
   // Makes this rank a straggler, if the caller asked for that before `phase`.
   SYMHEAP_DEVICE void delay_before(Phase phase) const {
     if (args.delay_us == 0 || args.delay_phase != phase || index != 0) return;
-    if (threadIdx.x == 0) idle_for(args.delay_us * u64(1000), [] { return false; });
+    const auto is_aborted = [&] {
+      return load_flag<Order::kRelaxed>(&args.watch.status->abort) != 0;
+    };
+    if (threadIdx.x == 0) idle_for(args.delay_us * u64(1000), is_aborted);
     __syncthreads();
   }
 };
+
+// Writes the call to the flight recorder: one 32-byte store, which nothing waits for. Each word
+// ends in the same byte of the call's number, so that the host can tell an entry that is half
+// written.
+SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
+  const u32 word = threadIdx.x;
+  if (blockIdx.x + 1 != gridDim.x || word >= 4) return;
+  const u64 value = word == 0   ? call + 1
+                    : word == 1 ? args.label
+                    : word == 2 ? args.bytes
+                                : args.fingerprint;
+  store_flag<Order::kRelaxed>(&args.watch.status->calls[call % kRecordedCalls][word],
+                              value << 8 | u8(call / kRecordedCalls + 1));
+}
 
 // Runs `body(round)` for each round, until one returns false in all threads of the block.
 template <class Body>
@@ -132,18 +155,20 @@ SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
   wait_for_previous_kernel();
   release_next_kernel();
   const Counters counters = args.counters[blockIdx.x];
-  const u64 poison = load_flag<Order::kRelaxed>(args.watch.poison);
+  const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
   // This call's own poison is ignored here: it could reach some of the block's threads only.
   if (poison != 0 && poison != counters.call + 1) return;
+  if constexpr (kWatched) record_start(args, counters.call);
   __syncthreads();
   // Blocks that this launch lacks must find their counters in step when a larger one comes.
   for (u32 b = blockIdx.x + threadIdx.x * gridDim.x; b < kMaxBlocks; b += blockDim.x * gridDim.x) {
-    args.counters[b] = {counters.call + 1, counters.epoch + args.rounds};
+    args.counters[b] = {counters.call + 1, counters.epoch + (args.rounds > 0 ? args.rounds : 1)};
   }
 #pragma unroll 1
   for (u32 index = 0; index < args.rounds; ++index) {
     if (!body(Round(args, counters, index))) return;
   }
+  if (kWatched && threadIdx.x == 0) args.watch.ledger->finished[blockIdx.x] = counters.call + 1;
 }
 
 }  // namespace symheap

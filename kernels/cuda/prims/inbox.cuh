@@ -85,7 +85,7 @@ class Inbox {
   };
 
   SYMHEAP_DEVICE bool greets() const {
-    return round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
+    return kWatched && round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
   }
   SYMHEAP_DEVICE bool hears_greetings() const {
     return !greets() || wait_for_all<Fabric>(round_, kEntry);
@@ -100,7 +100,7 @@ class Inbox {
   template <u32 kSize, class Address>
   SYMHEAP_DEVICE void take(Vec (&terms)[kSize], u32 count, Phase phase, u32 first,
                            Address address) {
-    ok_ = ok_ && wait_until(round_.args.watch, {round_.call, phase}, [&] {
+    ok_ = ok_ && wait_until(round_.args.watch, round_.site(phase), [&] {
             Poll poll = {true, 0, 0, kEmpty};
 #pragma unroll
             for (u32 k = 0; k < kSize; ++k) {

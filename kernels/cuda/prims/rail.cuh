@@ -35,10 +35,14 @@ class Rail {
   // Runs the schedule. The block must have met since it stored its sums.
   [[nodiscard]] SYMHEAP_DEVICE bool exchange() const {
     const RailArgs& rail = round_.args.rail;
+    // In a larger domain, a barrier has dropped it.
+    bool drops_put = kRanks == 1 && round_.drops_signal();
 #pragma unroll 1
     for (u32 n = 0; n < rail.step_count; ++n) {
       const RailStep step = rail.steps[n];
-      if (step.action == RailStep::kPut) {
+      if (step.action == RailStep::kPut && drops_put) {
+        drops_put = false;
+      } else if (step.action == RailStep::kPut) {
         put_signal(at(step.to), at(step.from), step.parts * part_, flag(step), round_.token(),
                    step.pe);
       } else if (step.action == RailStep::kAdd) {
@@ -47,7 +51,7 @@ class Rail {
             summed<T, 2>([=](u32 k, u32 i) { return load_vec((k == 0 ? to : from) + i); });
         transform({0, step.parts * part_}, sums, write_to(to));
         __syncthreads();
-      } else if (!__syncthreads_and(threadIdx.x != 0 || wait(step))) {
+      } else if (!__syncthreads_and(threadIdx.x != 0 || wait(step, n))) {
         return false;
       }
     }
@@ -78,10 +82,11 @@ class Rail {
         .template on<u64>(round_.args.rank, blockIdx.x * kRailFlags + step.flag);
   }
 
-  SYMHEAP_DEVICE bool wait(const RailStep& step) const {
-    return wait_until(round_.args.watch, {round_.call, kNetwork}, [&] {
+  SYMHEAP_DEVICE bool wait(const RailStep& step, u32 n) const {
+    return wait_until(round_.args.watch, round_.site(kNetwork, n), [&] {
       const bool arrived = test_signal(flag(step), round_.token(), step.pe);
-      return Poll{arrived, step.domain, round_.token(), load_flag<Order::kAcquire>(flag(step))};
+      return Poll{arrived, kRanks + step.domain, round_.token(),
+                  load_flag<Order::kAcquire>(flag(step))};
     });
   }
 

@@ -1,58 +1,92 @@
 // Bounded waits. Every spin on another rank goes through `wait_until`.
 //
-// A wait that expires records where it stood and poisons its communicator. Its caller must then
-// return without publishing anything, or peers would finish with a wrong sum. Nothing traps, so the
-// GPU stays usable.
+// A wait that lasts tells the host where it stands, so that the watchdog can say who waits for
+// whom. One that expires poisons its communicator. Its caller must then return without publishing
+// anything, or peers would finish with a wrong sum. Nothing traps, so the GPU stays usable.
+//
+// The structs are mirrored by kernels/src/abi.rs.
 #pragma once
 
 #include "arch/arch.cuh"
 
 namespace symheap {
 
-// Host memory that the device maps. Only a wait's slow path touches it.
+constexpr u32 kMaxBlocks = 256;
+constexpr u32 kRecordedCalls = 64;
+
+// False only in a benchmark of what the recorder, the mismatch check and the deadlines cost.
+constexpr bool kWatched = SYMHEAP_WATCHED;
+
+// Where one of a block's threads is waiting.
+struct alignas(32) Waiter {
+  u64 place;  // 0 if nowhere
+  u64 expected, seen;
+};
+
+// Host memory that the device maps, so that the watchdog needs no CUDA call that could block.
 struct Status {
-  u64 timeout_ns;
-  u64 abort;    // set by the host
-  u64 expired;  // set by the device, after the fields below
-  u64 call, phase, peer, block, expected, seen;
+  u64 timeout_ns;  // the watchdog raises it while the awaited rank makes progress
+  u64 abort;       // set by the host
+  u64 expired;     // 1 + the block whose wait expired first
+  u64 spare;
+  u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
+  Waiter waiters[kMaxBlocks];
+};
+
+// Device memory.
+struct Ledger {
+  u64 poison;                // 0, or 1 + the number of the call that failed
+  u64 accounted;             // the time up to which waiting has been counted
+  u64 finished[kMaxBlocks];  // 1 + the last call that each block saw to its end
+  u64 waited_ns[1];          // for each peer
 };
 
 struct Watch {
-  u64* poison;  // in device memory: 0, or 1 + the number of the call that failed
+  Ledger* ledger;
   Status* status;
 };
 
 // What a wait is for.
 struct Site {
   u64 call;
-  u32 phase;
+  u32 round, phase, step;
 };
 
 // One look at the awaited memory.
 struct Poll {
   bool arrived;
-  u32 peer;  // the rank that is still missing
+  u32 peer;  // who is still missing: a rank of the domain, or the domain's size + another domain
   u64 expected, seen;
 };
 
+SYMHEAP_DEVICE Waiter& own_waiter(const Watch& watch) {
+  return watch.status->waiters[blockIdx.x % kMaxBlocks];
+}
+
 // The slow path. `since` is 0 on a wait's first visit.
 SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& poll, u64& since) {
-  if (load_flag<Order::kRelaxed>(watch.poison) != 0) return true;
+  Ledger& ledger = *watch.ledger;
   Status& status = *watch.status;
+  Waiter& waiter = own_waiter(watch);
+  store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
+  store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
+  store_flag<Order::kRelaxed>(
+      &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
+
+  // However many threads wait at once, each stretch of time is counted once.
   const u64 now = now_ns();
   if (since == 0) since = now;
+  const u64 accounted = atomicMax(&ledger.accounted, now),
+            start = accounted > since ? accounted : since;
+  if (now > start) atomicAdd(ledger.waited_ns + poll.peer, now - start);
+
+  if (load_flag<Order::kRelaxed>(&ledger.poison) != 0) return true;
   if (load_flag<Order::kRelaxed>(&status.abort) == 0 &&
       now - since < load_flag<Order::kRelaxed>(&status.timeout_ns)) {
     return false;
   }
-  if (atomicCAS(watch.poison, u64(0), site.call + 1) == 0) {
-    status.call = site.call;
-    status.phase = site.phase;
-    status.peer = poll.peer;
-    status.block = blockIdx.x;
-    status.expected = poll.expected;
-    status.seen = poll.seen;
-    store_flag<Order::kRelease>(&status.expired, 1);
+  if (atomicCAS(&ledger.poison, u64(0), site.call + 1) == 0) {
+    store_flag<Order::kRelease>(&status.expired, 1 + blockIdx.x % kMaxBlocks);
   }
   return true;
 }
@@ -63,10 +97,16 @@ template <class Look>
   u64 since = 0;
   for (u32 spins = 1;; ++spins) {
     const Poll poll = look();
-    if (poll.arrived) return true;
+    if (poll.arrived) break;
     spin_hint(spins);
-    if (spins % kSpinsPerCheck == 0 && should_give_up(watch, site, poll, since)) return false;
+    if constexpr (kWatched) {
+      if (spins % kSpinsPerCheck == 0 && should_give_up(watch, site, poll, since)) return false;
+    } else if (spins == 1 << 24) {
+      return false;
+    }
   }
+  if (since != 0) store_flag<Order::kRelaxed>(&own_waiter(watch).place, 0);
+  return true;
 }
 
 // Keeps this thread busy for `duration_ns`, or until `stop` returns true.

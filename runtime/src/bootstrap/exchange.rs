@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Bootstrap, Error, Result, backoff::Backoff};
+use crate::{Bootstrap, Error, Result, backoff::Backoff, watch};
 
 /// What a member sends: the step that it is in, and its value or its failure.
 type Ballot = (String, Result<Vec<u8>>);
@@ -26,6 +26,7 @@ pub(crate) struct Exchange {
     index: usize,
     channel: u16,
     timeout: Duration,
+    watchdog: Option<Arc<watch::Shared>>,
     /// Set once a rank went missing: its late message would be taken for a later step's.
     broken: Mutex<Option<Error>>,
 }
@@ -33,14 +34,47 @@ pub(crate) struct Exchange {
 impl Exchange {
     pub fn world(bootstrap: Arc<dyn Bootstrap>, timeout: Duration) -> Self {
         let (members, index) = ((0..bootstrap.world_size()).collect(), bootstrap.rank());
-        Self { bootstrap, members, index, channel: 0, timeout, broken: Mutex::default() }
+        Self {
+            bootstrap,
+            members,
+            index,
+            channel: 0,
+            timeout,
+            watchdog: None,
+            broken: Mutex::default(),
+        }
     }
 
     /// An exchange among `members`, which include this rank, on a channel that none of them uses.
     pub fn subset(&self, members: Vec<usize>, channel: u16) -> Self {
         let index = members.partition_point(|&rank| rank < self.bootstrap.rank());
         let bootstrap = Arc::clone(&self.bootstrap);
-        Self { bootstrap, members, index, channel, timeout: self.timeout, broken: Mutex::default() }
+        Self {
+            bootstrap,
+            members,
+            index,
+            channel,
+            timeout: self.timeout,
+            watchdog: self.watchdog.clone(),
+            broken: Mutex::default(),
+        }
+    }
+
+    /// From now on a verdict ends any wait, and a wait that lasts raises the alarm.
+    pub fn watched_by(&mut self, watchdog: Arc<watch::Shared>) {
+        self.watchdog = Some(watchdog);
+    }
+
+    /// Runs a collective step of another library. It cannot be ended, but can get a verdict.
+    pub fn inside_library<T>(&self, step: &str, work: impl FnOnce() -> T) -> T {
+        match &self.watchdog {
+            Some(watchdog) => watchdog.while_waiting(step, self.timeout, true, work),
+            None => work(),
+        }
+    }
+
+    pub fn channel(&self) -> u16 {
+        self.channel
     }
 
     pub fn bootstrap(&self) -> Arc<dyn Bootstrap> {
@@ -98,10 +132,15 @@ impl Exchange {
             return Err(error.clone());
         }
         let ballot = (step.to_owned(), own.and_then(|value| encode(&value)));
-        let tally = if self.index == 0 {
-            self.lead(timeout, ballot)
-        } else {
-            self.follow(timeout, &ballot)
+        let run = |timeout| {
+            if self.index == 0 { self.lead(timeout, ballot) } else { self.follow(timeout, &ballot) }
+        };
+        let tally = match &self.watchdog {
+            // The watchdogs can tell a stopped rank from a late one, so they get to speak first.
+            Some(watchdog) => {
+                watchdog.while_waiting(step, timeout, false, || run(timeout + watch::VERDICT_TIME))
+            }
+            None => run(timeout),
         };
         if let Err(error @ Error::RanksMissing { .. }) = &tally {
             *broken = Some(error.clone());
@@ -113,7 +152,7 @@ impl Exchange {
         let step = own.0.clone();
         let mut ballots: Vec<Option<Ballot>> = self.members.iter().map(|_| None).collect();
         ballots[0] = Some(own);
-        poll(timeout, || {
+        self.poll(timeout, || {
             for (ballot, &rank) in ballots.iter_mut().zip(&self.members) {
                 if ballot.is_none() {
                     *ballot = self.receive(rank)?;
@@ -136,7 +175,7 @@ impl Exchange {
         for &rank in &self.members[1..] {
             self.bootstrap.send(rank, self.channel, &answer)?;
         }
-        poll(patience, || Ok(self.bootstrap.try_flush()?.then_some(())))?;
+        self.poll(patience, || Ok(self.bootstrap.try_flush()?.then_some(())))?;
         tally
     }
 
@@ -156,10 +195,28 @@ impl Exchange {
         self.bootstrap.send(leader, self.channel, &encode(own)?)?;
         // The leader's deadline must pass first, or it would be blamed for whoever it waits for.
         let waited = timeout + ANSWER_MARGIN;
-        let tally = poll(waited, || self.bootstrap.try_flush().and_then(|_| self.receive(leader)))?;
+        let tally =
+            self.poll(waited, || self.bootstrap.try_flush().and_then(|_| self.receive(leader)))?;
         tally.unwrap_or_else(|| {
             Err(Error::RanksMissing { ranks: vec![leader], step: own.0.clone(), waited })
         })
+    }
+
+    /// Repeats `attempt` until it gives a value or the time is up.
+    fn poll<T>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut() -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        loop {
+            self.watchdog.as_ref().map_or(Ok(()), |watchdog| watchdog.check())?;
+            let value = attempt()?;
+            if value.is_some() || start.elapsed() >= timeout {
+                return Ok(value);
+            }
+            backoff.pause();
+        }
     }
 
     fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<Option<T>> {
@@ -168,18 +225,6 @@ impl Exchange {
 }
 
 const ANSWER_MARGIN: Duration = Duration::from_secs(1);
-
-/// Repeats `attempt` until it gives a value or the time is up.
-fn poll<T>(timeout: Duration, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
-    let (start, mut backoff) = (Instant::now(), Backoff::default());
-    loop {
-        let value = attempt()?;
-        if value.is_some() || start.elapsed() >= timeout {
-            return Ok(value);
-        }
-        backoff.pause();
-    }
-}
 
 fn encode<T: Serialize>(value: &T) -> Result<Vec<u8>> {
     postcard::to_stdvec(value).map_err(Error::system("encode a bootstrap message"))

@@ -1,6 +1,6 @@
 //! Bootstrap over MPI.
 
-use std::{mem, sync::Arc};
+use std::{mem, sync::Arc, time::Duration};
 
 use mpi::{
     Threading,
@@ -77,13 +77,18 @@ impl MpiBootstrap {
 
     /// Ends every rank of the job with exit code `code`.
     pub fn abort(&self, code: i32) -> ! {
-        let _serialized = self.session.lock();
+        // The holder may be stuck in MPI for good. Launchers end a job when a rank fails, too.
+        let Some(_serialized) =
+            self.session.try_lock_for(Duration::from_millis(500)).filter(|slot| slot.0.is_some())
+        else {
+            std::process::exit(code)
+        };
         SimpleCommunicator::world().abort(code)
     }
 
     /// MPI's own sum of `terms` over all ranks, to compare with. Outside the compatibility promise.
     #[cfg(feature = "testing")]
-    pub fn sum(&self, terms: Vec<f32>, timeout: std::time::Duration) -> Result<Vec<f32>> {
+    pub fn sum(&self, terms: Vec<f32>, timeout: Duration) -> Result<Vec<f32>> {
         use mpi::{collective::SystemOperation, traits::CommunicatorCollectives};
 
         let start = std::time::Instant::now();

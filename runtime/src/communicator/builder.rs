@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use super::{Communicator, monitor::Monitor, rails::Rails, tuned};
+use super::{Communicator, rails::Rails, recorder::Recorder, tuned};
 use crate::{
     Backend, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
     memory::Arena,
     plan::{Layout, Planner},
-    stream::StreamOrder,
 };
 
 /// Options for a [`Communicator`], from [`Group::communicator`]. All members must pass the same.
@@ -20,6 +19,7 @@ pub struct CommunicatorBuilder {
     deterministic: bool,
     start_epoch: u64,
     tuning_file: Option<PathBuf>,
+    is_watched: bool,
 }
 
 impl CommunicatorBuilder {
@@ -36,6 +36,7 @@ impl CommunicatorBuilder {
             deterministic: false,
             start_epoch: 0,
             tuning_file: None,
+            is_watched: true,
         }
     }
 
@@ -64,6 +65,13 @@ impl CommunicatorBuilder {
     /// Starts the protocol counters here instead of at 0, to test wrap-around.
     pub fn start_epoch(self, start_epoch: u64) -> Self {
         Self { start_epoch, ..self }
+    }
+
+    /// Leaves out the flight recorder, the mismatch check and the deadlines, to measure their cost.
+    /// A wait then gives up, in silence, after a fixed number of polls.
+    #[cfg(feature = "testing")]
+    pub fn unwatched(self) -> Self {
+        Self { is_watched: false, ..self }
     }
 
     /// The symmetric heap that the communicator will take on each rank, whatever it is used for.
@@ -116,18 +124,19 @@ impl CommunicatorBuilder {
         };
 
         let workspace = group.alloc::<u8>(layout.bytes())?;
+        let id = group.next_communicator();
         let prepare = || {
             for (range, byte) in layout.initial_contents() {
                 let area = workspace.as_slice().slice(range)?;
                 // SAFETY: the range is within the workspace, which nothing uses yet.
                 unsafe { context.service.fill(area.address(), byte, area.bytes()) }?;
             }
-            let monitor = Monitor::new(group, self.start_epoch)?;
+            let recorder = Recorder::new(group, id, self.start_epoch)?;
             let rails = Rails::new(group, &layout)?;
             context.service.synchronize()?;
-            Ok((monitor, rails, StreamOrder::new(context.device.event()?)))
+            Ok((recorder, rails))
         };
-        let (monitor, rails, order) = match group.vote("prepare a workspace", prepare()) {
+        let (recorder, rails) = match group.vote("prepare a workspace", prepare()) {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
@@ -137,9 +146,9 @@ impl CommunicatorBuilder {
             rule_source,
             planner,
             workspace,
-            monitor,
+            recorder,
             rails,
-            order,
+            is_watched: self.is_watched,
             kernels: Default::default(),
             registrar: Default::default(),
         })

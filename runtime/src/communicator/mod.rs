@@ -1,8 +1,9 @@
 //! Communicators: request -> plan -> launch.
 
 mod builder;
-mod monitor;
+mod health;
 mod rails;
+mod recorder;
 mod registrar;
 mod tuned;
 
@@ -12,9 +13,9 @@ use std::{
 };
 
 pub use builder::CommunicatorBuilder;
-use monitor::Monitor;
 use parking_lot::Mutex;
 use rails::Rails;
+use recorder::{Label, Recorder};
 use registrar::Registrar;
 use symheap_kernels::{
     KernelSpec,
@@ -23,8 +24,8 @@ use symheap_kernels::{
 pub use tuned::RuleSource;
 
 use crate::{
-    AllReduce, DelayPoint, Dtype, Error, Group, LaunchShape, Machine, Method, Plan, Result, Stream,
-    SymmetricBuffer, backend::Function, memory::Origin, plan::Planner, stream::StreamOrder,
+    AllReduce, DelayPoint, Dtype, Group, LaunchShape, Machine, Method, Plan, Result, Stream,
+    SymmetricBuffer, backend::Function, memory::Origin, plan::Planner,
 };
 
 const HEAD_WORDS: usize = size_of::<CallArgs>() / size_of::<u64>();
@@ -45,9 +46,9 @@ pub struct Communicator {
     group: Group,
     planner: Planner,
     workspace: SymmetricBuffer<u8>,
-    monitor: Monitor,
+    recorder: Arc<Recorder>,
     rails: Rails,
-    order: Arc<StreamOrder>,
+    is_watched: bool,
     kernels: Mutex<HashMap<KernelSpec, Function>>,
     machine: Machine,
     rule_source: RuleSource,
@@ -129,7 +130,7 @@ impl Communicator {
         let arguments = self.arguments(call, &plan, &mut words);
         debug_assert_eq!(size_of_val(arguments), function.argument_bytes);
 
-        let _turn = self.order.take_turn(stream)?;
+        let _turn = self.recorder.order.take_turn(stream, 1)?;
         if let Some((DelayPoint::Launch, duration)) = call.delay {
             stream.sleep(duration)?;
         }
@@ -140,34 +141,16 @@ impl Communicator {
         Ok(plan)
     }
 
-    /// Waits for `stream`, then tells whether the calls on it succeeded.
-    pub fn synchronize(&self, stream: &Stream) -> Result<()> {
-        stream.synchronize()?;
-        self.poll_error().map_or(Ok(()), Err)
-    }
-
-    /// The failure that has ended this communicator, if any. It does not wait.
-    ///
-    /// The outputs of the call that failed, and of all later ones, are undefined.
-    pub fn poll_error(&self) -> Option<Error> {
-        self.monitor.error()
-    }
-
-    /// Makes this rank's kernels stop waiting for peers, and fails all further calls.
-    pub fn abort(&self) {
-        self.monitor.abort();
-    }
-
     /// Waits for all members' devices, then frees the workspace. Collective. Replaying a graph
     /// that used the communicator does nothing afterwards.
     pub fn destroy(self) -> Result<()> {
         self.workspace.free()?;
-        self.monitor.poison()?;
+        self.recorder.poison()?;
         self.registrar.close()
     }
 
     pub(crate) fn watch(&self) -> Watch {
-        self.monitor.watch()
+        self.recorder.watch()
     }
 
     fn function(&self, spec: &KernelSpec) -> Result<Function> {
@@ -175,7 +158,8 @@ impl Communicator {
         if let Some(&function) = kernels.get(spec) {
             return Ok(function);
         }
-        let function = self.group.context().load(&spec.program(), &spec.name())?;
+        let program = if self.is_watched { spec.program() } else { spec.program().unwatched() };
+        let function = self.group.context().load(&program, &spec.name())?;
         kernels.insert(*spec, function);
         Ok(function)
     }
@@ -194,18 +178,20 @@ impl Communicator {
         let (head, windows) = words.split_at_mut(HEAD_WORDS);
         head.copy_from_slice(bytemuck::cast_slice(&[CallArgs {
             watch: self.watch(),
-            counters: self.monitor.counters(),
+            counters: self.recorder.counters(),
             fingerprint: plan.fingerprint(call.input.count()),
+            label: Label::encode(plan, !call.is_skipped),
             input: call.input.as_bytes().address(),
             output: call.output.as_bytes().address(),
             bytes: call.input.as_bytes().len() as u64,
             rank: self.group.domain().rank() as u32,
-            rounds: plan.grid.rounds,
+            rounds: if call.is_skipped { 0 } else { plan.grid.rounds },
             span: plan.grid.span,
             shard: plan.grid.shard,
             scratch: plan.grid.scratch.into(),
             delay_phase: delay_phase as u32,
             delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
+            drops_signal: call.drops_signal.into(),
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,
             inbox: self.planner.layout.inbox,

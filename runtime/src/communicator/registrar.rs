@@ -54,14 +54,10 @@ impl Communicator {
 
         let of_input = Mapping::open(&self.group, input)?;
         let of_output = if in_place { None } else { Mapping::open(&self.group, output)? };
-        let registered = AllReduce {
-            input: through(of_input.as_ref(), call.input)?,
-            output: through(
-                if in_place { of_input.as_ref() } else { of_output.as_ref() },
-                call.output,
-            )?,
-            ..*call
-        };
+        let registered = call.with_operands(
+            through(of_input.as_ref(), call.input)?,
+            through(if in_place { of_input.as_ref() } else { of_output.as_ref() }, call.output)?,
+        );
         let plan = self.launch(&registered, stream);
         self.registrar.mappings.lock().extend(of_input.into_iter().chain(of_output));
         plan

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering};
 
-use super::{Stream, StreamOrder};
+use super::{Stream, order::Share};
 use crate::{
     Error, Result, backend,
     context::{Context, GraphLife},
@@ -12,7 +12,7 @@ use crate::{
 pub struct Graph {
     context: Arc<Context>,
     executable: Box<dyn backend::Graph>,
-    communicators: Vec<Arc<StreamOrder>>,
+    communicators: Vec<Share>,
     _life: Arc<GraphLife>,
 }
 
@@ -39,7 +39,7 @@ impl Stream {
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let _open = self.enter_blocking()?;
         self.check_owner(&graph.context)?;
-        let turns = graph.communicators.iter().map(|order| order.take_turn(self));
+        let turns = graph.communicators.iter().map(|(order, calls)| order.take_turn(self, *calls));
         let _turns = turns.collect::<Result<Vec<_>>>()?;
         // SAFETY: memory that was dropped after the capture began is kept while the graph lives.
         unsafe { self.queue().replay(&*graph.executable) }

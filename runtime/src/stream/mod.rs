@@ -22,6 +22,7 @@ use crate::{
     backend::{self, Queue},
     context::Context,
     memory::Mapped,
+    watch::Watched,
 };
 
 /// An ordered queue of device work. Clones are the same stream.
@@ -31,22 +32,38 @@ pub struct Stream(Arc<State>);
 struct State {
     context: Arc<Context>,
     queue: Box<dyn Queue>,
+    /// The caller's own stream, which others may capture.
+    is_borrowed: bool,
     /// The last hold that was let go, where the device can see it.
     released: Mapped,
     last_ticket: AtomicU64,
     /// During [`Stream::capture`], the communicators that the graph uses.
-    capture: Mutex<Option<Vec<Arc<StreamOrder>>>>,
+    capture: Mutex<Option<Vec<order::Share>>>,
+}
+
+impl Watched for State {
+    /// Ends every hold and sleep.
+    fn abort(&self) {
+        self.released.word(0).store(u64::MAX, Ordering::Release);
+    }
 }
 
 impl Stream {
-    pub(crate) fn new(context: &Arc<Context>, queue: Box<dyn Queue>) -> Result<Self> {
-        Ok(Self(Arc::new(State {
+    pub(crate) fn new(
+        context: &Arc<Context>,
+        queue: Box<dyn Queue>,
+        is_borrowed: bool,
+    ) -> Result<Self> {
+        let state = Arc::new(State {
             released: Mapped::new(context, size_of::<u64>())?,
             context: Arc::clone(context),
             queue,
+            is_borrowed,
             last_ticket: 0.into(),
             capture: Mutex::default(),
-        })))
+        });
+        context.watchdog.shared.watch(Arc::<State>::downgrade(&state));
+        Ok(Self(state))
     }
 
     /// The `CUstream`; null on the simulator.

@@ -3,7 +3,7 @@ use symheap::{
     testing::{SimulatedDevice, Traffic},
 };
 
-use crate::harness::{Rank, SHORT_TIMEOUT, integers, job, simulator};
+use crate::harness::{Rank, integers, job, simulator};
 
 #[test]
 fn every_method_sums_across_domains_of_any_size_and_number() {
@@ -83,18 +83,18 @@ fn deterministic_sums_do_not_depend_on_the_size_of_the_message() {
 
 #[test]
 fn a_mismatch_in_one_domain_lets_no_rank_of_another_succeed() {
-    job(4, simulator().domain_size(2).timeout(SHORT_TIMEOUT), |rank| {
-        let buffer = rank.runtime.alloc::<f32>(64).unwrap();
-        for method in [Method::OneShotLl, Method::TwoShotLl, Method::OneShot] {
-            let communicator = rank.world.communicator().create().unwrap();
+    for method in [Method::OneShotLl, Method::TwoShotLl, Method::OneShot] {
+        job(4, simulator().domain_size(2), |rank| {
+            let buffer = rank.runtime.alloc::<f32>(64).unwrap();
             let call = match rank.number {
                 3 => AllReduce::in_place(buffer.as_slice().cast::<bf16>().unwrap()),
                 _ => AllReduce::in_place(&buffer),
             };
-            communicator.all_reduce(&call.method(method), &rank.stream).unwrap();
-            assert!(communicator.synchronize(&rank.stream).is_err(), "{method}");
-        }
-    });
+            rank.communicator.all_reduce(&call.method(method), &rank.stream).unwrap();
+            assert!(rank.communicator.synchronize(&rank.stream).is_err(), "{method}");
+            assert_eq!(rank.verdict().culprits, [3], "{method}");
+        });
+    }
 }
 
 #[test]

@@ -1,57 +1,110 @@
 use std::time::Duration;
 
-use symheap::{AllReduce, DeviceSlice, Dtype, Error, Method, bf16};
+use symheap::{AllReduce, DelayPoint, DeviceSlice, Dtype, Error, Method, VerdictKind, bf16};
 
 use crate::harness::{SHORT_TIMEOUT, job, simulator};
 
 #[test]
 fn when_a_rank_never_arrives_no_other_reports_success() {
-    job(3, simulator().timeout(SHORT_TIMEOUT), |rank| {
-        let buffer = rank.world.alloc::<f32>(1000).unwrap();
-        for (method, count) in Method::all().zip([1000, 0].into_iter().cycle()) {
-            let communicator = rank.world.communicator().create().unwrap();
-            communicator.prepare(&[method], &[Dtype::Fp32]).unwrap();
-            let call =
-                AllReduce::in_place(buffer.as_slice().slice(..count).unwrap()).method(method);
+    for (method, count) in Method::all().zip([1000, 1000, 0].into_iter().cycle()) {
+        job(3, simulator().timeout(SHORT_TIMEOUT), |rank| {
+            let buffer = rank.world.alloc::<f32>(count).unwrap();
+            rank.communicator.prepare(&[method], &[Dtype::Fp32]).unwrap();
+            let call = AllReduce::in_place(&buffer).method(method);
             let hold = rank.stream.hold(Duration::from_secs(60)).unwrap();
             for _ in 0..if rank.number == 2 { 1 } else { 50 } {
-                communicator.all_reduce(&call, &rank.stream).unwrap();
+                rank.communicator.all_reduce(&call, &rank.stream).unwrap();
             }
             drop(hold);
-            match communicator.synchronize(&rank.stream) {
-                Ok(()) => assert_eq!(rank.number, 2, "{method}"),
-                Err(Error::Timeout(wait)) => {
-                    assert_eq!((wait.rank, wait.call), (rank.number, Some(1)), "{method}");
-                    let again = communicator.all_reduce(&call, &rank.stream);
-                    assert_eq!(again, Err(Error::Timeout(wait)));
-                }
-                Err(other) => panic!("{method}: {other}"),
-            }
-            communicator.destroy().unwrap();
+            assert_eq!(
+                rank.communicator.synchronize(&rank.stream).is_ok(),
+                rank.number == 2,
+                "{method}"
+            );
+            let verdict = rank.verdict();
+            assert_eq!(
+                (verdict.kind, &verdict.culprits[..], verdict.call),
+                (VerdictKind::NotIssued, &[2][..], Some(1))
+            );
+            assert_eq!(verdict.evidence.waiting, [0, 1]);
+            let again = rank.communicator.all_reduce(&call, &rank.stream);
+            assert_eq!(again, Err(Error::Verdict(Box::new(verdict))));
+        });
+    }
+}
+
+#[test]
+fn ranks_that_disagree_are_told_how_long_before_the_timeout_and_touch_no_buffer() {
+    for (at, field) in ["count", "buffers", "dtype", "method"].into_iter().enumerate() {
+        job(3, simulator().timeout(Duration::from_secs(3600)), |rank| {
+            let buffer = rank.world.alloc::<f32>(1000).unwrap();
+            let part = |range: std::ops::Range<usize>| buffer.as_slice().slice(range).unwrap();
+            let usual = AllReduce::in_place(part(0..500)).method(Method::TwoShot);
+            let others = [
+                AllReduce::in_place(part(0..498)).method(Method::TwoShot),
+                AllReduce::in_place(part(4..504)).method(Method::TwoShot),
+                AllReduce::in_place(part(0..250).cast::<bf16>().unwrap()).method(Method::TwoShot),
+                usual.method(Method::OneShotLl).with_operands(part(0..500), part(500..1000)),
+            ];
+            rank.stream.upload(&buffer, &[1.0; 1000]).unwrap();
+            rank.communicator
+                .all_reduce(if rank.number == 0 { &others[at] } else { &usual }, &rank.stream)
+                .unwrap();
+            let verdict = rank.verdict();
+            assert_eq!(
+                (verdict.kind, &verdict.culprits[..]),
+                (VerdictKind::ArgumentsDiffer, &[0][..])
+            );
+            assert_eq!(verdict.evidence.field.as_deref(), Some(field));
+            assert_eq!(rank.stream.download(part(0..500)).unwrap(), [1.0; 500]);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_is_busy_on_another_communicator_is_no_hang() {
+    job(2, simulator().timeout(2 * SHORT_TIMEOUT), |rank| {
+        let own = rank.world.split(rank.number as u64).unwrap().communicator().create().unwrap();
+        let buffer = rank.runtime.alloc::<f32>(8).unwrap();
+        let call = AllReduce::in_place(&buffer).method(Method::TwoShot);
+        [&own, &rank.communicator]
+            .iter()
+            .for_each(|c| c.prepare(&[Method::TwoShot], &[Dtype::Fp32]).unwrap());
+        // Longer than the timeout and the device's first deadline together.
+        for _ in 0..if rank.number == 1 { 40 } else { 0 } {
+            own.all_reduce(
+                &call.delay(DelayPoint::Launch, Duration::from_millis(100)),
+                &rank.stream,
+            )
+            .unwrap();
         }
+        rank.communicator.all_reduce(&call, &rank.stream).unwrap();
+        rank.communicator.synchronize(&rank.stream).unwrap();
     });
 }
 
 #[test]
-fn ranks_that_disagree_all_fail_and_touch_no_buffer() {
-    job(2, simulator().timeout(SHORT_TIMEOUT), |rank| {
-        let buffer = rank.world.alloc::<f32>(1000).unwrap();
-        let part = |range: std::ops::Range<usize>| buffer.as_slice().slice(range).unwrap();
-        let usual = AllReduce::in_place(part(0..500)).method(Method::TwoShot);
-        let others = [
-            AllReduce::in_place(part(0..498)).method(Method::TwoShot),
-            AllReduce::in_place(part(4..504)).method(Method::TwoShot),
-            AllReduce::in_place(part(0..250).cast::<bf16>().unwrap()).method(Method::TwoShot),
-            usual.method(Method::OneShot),
-        ];
-        for other in others {
-            let communicator = rank.world.communicator().create().unwrap();
-            rank.stream.upload(&buffer, &[1.0; 1000]).unwrap();
-            communicator.all_reduce(&[usual, other][rank.number], &rank.stream).unwrap();
-            assert!(communicator.synchronize(&rank.stream).is_err());
-            communicator.destroy().unwrap();
-            assert_eq!(rank.stream.download(&buffer).unwrap(), [1.0; 1000]);
-        }
+fn the_flight_recorder_counts_inside_graph_replays() {
+    job(2, simulator(), |rank| {
+        let buffer = rank.runtime.alloc::<bf16>(9).unwrap();
+        let call = AllReduce::in_place(&buffer).method(Method::OneShot);
+        let graph = rank
+            .stream
+            .capture(|| rank.communicator.all_reduce(&call, &rank.stream).map(drop))
+            .unwrap();
+        let hold = rank.stream.hold(Duration::from_secs(60)).unwrap();
+        (0..100).for_each(|_| rank.stream.replay(&graph).unwrap());
+        let held = rank.communicator.dump_state();
+        assert_eq!((held.enqueued, held.started), (Some(100), 0));
+        drop(hold);
+        rank.communicator.synchronize(&rank.stream).unwrap();
+        let state = rank.communicator.dump_state();
+        assert_eq!((state.started, state.finished, state.calls.len()), (100, Some(100), 64));
+        let last = state.calls[63];
+        assert_eq!(
+            (last.number, last.method, last.dtype, last.count),
+            (99, Some(Method::OneShot), Dtype::Bf16, 9)
+        );
     });
 }
 

@@ -3,11 +3,11 @@ use std::{thread, time::Duration};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use symheap::{
-    AllReduce, Backend, Communicator, DeviceSlice, Element, Group, Method, Runtime, RuntimeBuilder,
-    Stream, ThreadBootstrap,
+    AllReduce, Backend, Communicator, DeviceSlice, Element, Error, Group, Method, Runtime,
+    RuntimeBuilder, Stream, ThreadBootstrap, Verdict,
 };
 
-pub const SHORT_TIMEOUT: Duration = Duration::from_millis(300);
+pub const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub fn simulator() -> RuntimeBuilder {
     Runtime::builder().backend(Backend::Sim).heap_bytes(32 << 20)
@@ -46,7 +46,9 @@ pub fn job<T: Send>(
         let communicator = world.communicator().create().unwrap();
         let rank = Rank { number, runtime, world, communicator, stream };
         let result = body(&rank);
-        rank.runtime.destroy().unwrap();
+        let has_verdict = matches!(rank.communicator.poll_error(), Some(Error::Verdict(_)));
+        let destroyed = rank.runtime.destroy();
+        assert_eq!(destroyed.is_err(), has_verdict, "{destroyed:?}");
         result
     })
 }
@@ -63,6 +65,15 @@ pub fn sum_of_integers(seed: usize, ranks: usize, count: usize) -> Vec<f32> {
 }
 
 impl Rank {
+    /// The job's verdict. A rank whose own calls succeeded waits for it on the host.
+    pub fn verdict(&self) -> Verdict {
+        let outcome = self.communicator.synchronize(&self.stream);
+        match outcome.and_then(|()| self.world.vote("wait for the verdict", Ok(()))) {
+            Err(Error::Verdict(verdict)) => *verdict,
+            other => panic!("rank {}: {other:?}", self.number),
+        }
+    }
+
     /// Sums `values` from `input` into `output`, and returns the result.
     pub fn sum<T: Element>(
         &self,

@@ -72,7 +72,8 @@ pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
     let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
 
     kind.with_pool(&rank, max_bytes, |pool| {
-        let mut progress = session.console.progress((dtypes.len() * sizes.len()) as u64, "sizes");
+        let mut progress =
+            session.console.progress(Some((dtypes.len() * sizes.len()) as u64), "sizes");
         for (&dtype, &size) in dtypes.iter().flat_map(|d| sizes.iter().map(move |s| (d, s))) {
             let trials =
                 pool.trials(size / dtype.size() * dtype.size(), dtype, session.common.seed)?;

@@ -1,17 +1,12 @@
 //! Runs batches of cases: generate all inputs, make the calls, then check all outputs.
 
-use std::{thread, time::Duration};
+use std::time::Duration;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use symheap::{AllReduce, Graph, Method};
 
-use super::{
-    faults::{Fault, Kind},
-    pools::Pools,
-    reference::Reference,
-    schedule::Case,
-};
+use super::{faults::Fault, pools::Pools, reference::Reference, schedule::Case};
 use crate::{
     failure::Outcome,
     oracle::{
@@ -31,6 +26,8 @@ pub struct Runner<'a> {
     pub pools: Pools,
     pub reference: Option<Reference<'a>>,
     pub graphs: bool,
+    /// Whether the next graph registers its ordinary operands, as an inference engine's would.
+    pub registers: bool,
     pub fault: Option<Fault>,
     /// The number of the next call, as the communicator counts.
     pub next_call: u64,
@@ -60,21 +57,22 @@ impl Runner<'_> {
             for (trial, call) in trials.iter_mut().zip(self.next_call..) {
                 trial.key = data_key(session.common.seed, call);
             }
-            let own_fault =
-                self.fault.filter(|fault| fault.rank == world.rank()).and_then(|fault| {
-                    let at = fault.call.checked_sub(self.next_call)? as usize;
-                    (at < trials.len()).then_some((fault, at))
-                });
+            let numbers = self.next_call..self.next_call + calls.len() as u64;
+            let fault = self.fault.filter(|fault| fault.rank == world.rank());
+            session.publisher.remember(&session.report);
             self.oracle.generate(&trials)?;
-            if let Some((Fault { kind: Kind::Stall, .. }, at)) = own_fault {
-                self.issue(&calls[..at])?;
-                loop {
-                    thread::park();
+            match fault {
+                Some(fault) if numbers.clone().any(|number| fault.alters(number)) => {
+                    self.issue_with(fault, &calls)?
+                }
+                _ => {
+                    self.launch(&calls, graph.as_ref(), hold.then_some(session.common.timeout / 2))?
                 }
             }
-            self.launch(&calls, graph.as_ref(), hold.then_some(session.common.timeout / 2))?;
-            if let Some((fault, at)) = own_fault {
-                fault.spoil(&self.oracle, &trials[at])?;
+            if let Some(fault) =
+                fault.filter(|f| f.kind.spoils_output() && numbers.contains(&f.call))
+            {
+                fault.spoil(&self.oracle, &trials[(fault.call - numbers.start) as usize])?;
             }
             judge(&self.oracle, session, &trials, &methods, self.next_call)?;
             if let Some(reference) = &self.reference {
@@ -87,11 +85,10 @@ impl Runner<'_> {
         Ok(trials.len())
     }
 
-    /// Every other graph registers its ordinary operands, as an inference engine's would.
     fn capture(&self, calls: &[AllReduce]) -> Outcome<Graph> {
         let Rank { communicator, stream, .. } = self.oracle.rank;
         let capture = || stream.capture(|| self.issue(calls));
-        if self.next_call.is_multiple_of(2) { capture() } else { communicator.registering(capture) }
+        if self.registers { communicator.registering(capture) } else { capture() }
     }
 
     fn launch(
@@ -106,6 +103,16 @@ impl Runner<'_> {
             Some(graph) => Ok(stream.replay(graph)?),
             None => self.issue(calls),
         }
+    }
+
+    /// The victim of a fault makes its calls one by one, while the others hold or replay theirs.
+    fn issue_with(&self, fault: Fault, calls: &[AllReduce]) -> Outcome {
+        calls.iter().zip(self.next_call..).try_for_each(|(&call, number)| {
+            match fault.alters(number) {
+                true => Ok(fault.issue(self.oracle.rank, call)?),
+                false => self.issue(&[call]),
+            }
+        })
     }
 
     fn issue(&self, calls: &[AllReduce]) -> Outcome {

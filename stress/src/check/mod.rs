@@ -6,16 +6,16 @@ mod pools;
 mod reference;
 mod schedule;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use batch::data_key;
 use batch::{REPLAYS, Runner};
 use clap::{Args, value_parser};
-use faults::Fault;
+use faults::{Fault, Kind};
 use pools::Pools;
 use reference::Reference;
 use schedule::{Case, Schedule};
-use symheap::Backend;
+use symheap::{Backend, Error};
 
 use crate::{
     cli::values::{self, show_size},
@@ -53,11 +53,15 @@ pub struct CheckArgs {
     /// Capture calls in graphs, and replay them on changing inputs
     #[arg(long)]
     graph: bool,
+    /// Go on until this time is up, instead of for --iters rounds
+    #[arg(long, value_parser = values::duration, value_name = "TIME")]
+    duration: Option<Duration>,
     /// Start the protocol counters at N
     #[arg(long, default_value_t = 0, value_name = "N")]
     start_epoch: u64,
-    /// Plant a fault: stall, corrupt, drop_rank, swap_shards or stale. Calls count from 0
-    #[arg(long, value_name = "KIND:rank=R,call=N")]
+    /// Plant a fault: skip, stall, block, freeze, stop, kill, drop_signal, mismatch, slow, corrupt,
+    /// drop_rank, swap_shards or stale. Calls count from 0
+    #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M]")]
     inject: Option<Fault>,
     /// Also check each result against this library
     #[arg(long, ignore_case = true)]
@@ -88,22 +92,31 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     let rank = session.start(pool_bytes, args.start_epoch)?;
     schedule.methods = session.prepare_methods(&rank.communicator, &schedule.dtypes)?;
     let replays = if args.graph { REPLAYS } else { 1 };
-    let total = args.iters
-        * replays
-        * u64::from(args.verify_shapes + args.verify_hang)
+    let cases_a_round = u64::from(args.verify_shapes + args.verify_hang)
         * (schedule.methods.len() * schedule.dtypes.len()) as u64;
-    if let Some(Fault { call, .. }) = args.inject.filter(|fault| fault.call >= total) {
-        let last = total - 1;
-        return Err(Failure::Usage(format!("--inject names call {call}, but the last is {last}")));
+    let total = args.duration.is_none().then_some(args.iters * replays * cases_a_round);
+    total.map_or(Ok(()), |total| args.check_fault_is_reached(total))?;
+    if session.report.shared_gpu
+        && args.inject.is_some_and(|fault| matches!(fault.kind, Kind::Stop | Kind::Kill))
+    {
+        let why = "stopping or killing a rank can leave a shared GPU unusable; use --backend sim";
+        return Err(Error::Unsupported(why.into()).into());
     }
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
     let open = |choice| Reference::open(choice, &rank, session, schedule.max_bytes);
     let reference = args.reference.map(open).transpose()?;
-    let mut runner =
-        Runner { oracle, pools, reference, graphs: args.graph, fault: args.inject, next_call: 0 };
-    let mut progress = session.console.progress(total, "calls");
-    for round in 0..args.iters {
+    let mut runner = Runner {
+        oracle,
+        pools,
+        reference,
+        graphs: args.graph,
+        registers: false,
+        fault: args.inject,
+        next_call: 0,
+    };
+    let (mut progress, start) = (session.console.progress(total, "calls"), Instant::now());
+    for round in 0.. {
         for (each, queued) in [(args.verify_shapes, false), (args.verify_hang, true)] {
             let mut cases = schedule.draw(round, each as usize, queued);
             if args
@@ -114,14 +127,22 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
             }
             let mut rest = &cases[..];
             while !rest.is_empty() {
+                // Registrations last as long as the communicator, so a long run must stop making them.
+                runner.registers = round == 0 && args.inject.is_none() && !runner.registers;
                 let done = runner.run(session, if queued { rest } else { &rest[..1] }, queued)?;
                 progress.advance(replays * done as u64);
                 rest = &rest[done..];
             }
         }
+        session.record_waits(&rank.communicator)?;
         session.write_report()?;
+        let is_over =
+            args.duration.map_or(round + 1 == args.iters, |duration| start.elapsed() >= duration);
+        if rank.communicator.group().host_all_gather(is_over)?.contains(&true) {
+            break;
+        }
     }
-    Ok(())
+    args.check_fault_is_reached(runner.next_call)
 }
 
 /// An empty message, or one of NaNs, could hide a planted fault.
@@ -131,6 +152,16 @@ fn expose_faults(case: &mut Case, schedule: &Schedule) {
 }
 
 impl CheckArgs {
+    fn check_fault_is_reached(&self, calls: u64) -> Outcome {
+        match self.inject {
+            Some(Fault { call, .. }) if call >= calls => Err(Failure::Usage(format!(
+                "--inject names call {call}, but the last is {}",
+                calls - 1
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn validate(&self, schedule: &Schedule, timeout: Duration) -> Result<(), String> {
         if self.verify_shapes == 0 && self.verify_hang == 0 {
             return Err(
@@ -154,8 +185,11 @@ impl CheckArgs {
             Some(Fault { rank, .. }) if rank >= schedule.ranks => {
                 Err(format!("--inject names rank {rank}, but the last is {}", schedule.ranks - 1))
             }
-            Some(Fault { kind: faults::Kind::Stall, .. }) if schedule.ranks == 1 => {
-                Err("--inject stall needs a second rank, to notice it".into())
+            Some(Fault { kind, .. }) if schedule.ranks == 1 && !kind.spoils_output() => {
+                Err("--inject needs a second rank, to notice this fault".into())
+            }
+            Some(Fault { kind: Kind::Slow, lateness, .. }) if lateness >= timeout => {
+                Err("--inject slow is not below --timeout, so it would be a hang".into())
             }
             Some(_) if room < VICTIM_COUNT => Err(format!(
                 "--inject needs {VICTIM_COUNT} elements, more than --max-nbytes {max_bytes} holds"

@@ -108,6 +108,9 @@ pub struct Common {
     /// Write it as JUnit XML too
     #[arg(long, global = true, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// Leave out the recorder, the mismatch check and the deadlines, to measure what they cost
+    #[arg(long, global = true, hide = true)]
+    pub unwatched: bool,
 }
 
 impl Common {

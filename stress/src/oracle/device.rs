@@ -106,7 +106,8 @@ pub struct Oracle<'a> {
 impl<'a> Oracle<'a> {
     /// Collective.
     pub fn new(rank: &'a Rank) -> Result<Self> {
-        let (world, source) = (rank.communicator.group(), include_str!("oracle.cu"));
+        let world = rank.communicator.group();
+        let source = &format!("#define WORLD_SIZE {}\n{}", world.size(), include_str!("oracle.cu"));
         let shape = match rank.runtime.backend() {
             // One thread walks memory in order, which suits a CPU.
             Backend::Sim => LaunchShape::new(1, 1),

@@ -7,7 +7,7 @@
 
 using namespace symheap;
 
-constexpr u32 kRanks = SYMHEAP_RANKS;
+constexpr u32 kRanks = WORLD_SIZE;  // of all domains together
 constexpr u32 kGuardBytes = 32;
 constexpr u8 kPoison = 0x7b;  // huge in every type, so no sum of test data equals it
 

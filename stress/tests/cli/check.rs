@@ -97,19 +97,3 @@ fn a_failed_check_saves_inputs_that_apply_sums_to_the_expected_bits() {
     let at = 2 * evidence["index"].as_u64().unwrap() as usize;
     assert_eq!(evidence["expected"], u16::from_le_bytes([sums[at], sums[at + 1]]));
 }
-
-#[test]
-fn a_rank_that_never_arrives_ends_the_job_with_exit_code_3() {
-    for (victim, call, checked) in [(2, 3, 3), (0, 11, 5)] {
-        let run =
-            stress(3, &format!("--timeout 2 --inject stall:rank={victim},call={call} {QUICK}"));
-        let report = run.ends(3, "hang");
-        assert_eq!(report["verdict"]["culprits"], json!([victim]));
-        assert_eq!(
-            (&report["verdict"]["call"], &report["calls_checked"]),
-            (&json!(call), &json!(checked))
-        );
-        assert!(!run.stdout.contains("PASS"));
-        assert_eq!(run.stderr.matches("FAIL").count(), 1, "{}", run.stderr);
-    }
-}

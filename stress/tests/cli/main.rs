@@ -9,3 +9,4 @@ mod scale_out;
 mod summary;
 mod tune;
 mod usage;
+mod verdicts;

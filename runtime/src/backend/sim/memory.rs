@@ -5,7 +5,10 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io,
-    os::fd::{AsRawFd, FromRawFd},
+    os::{
+        fd::{AsRawFd, FromRawFd},
+        unix::fs::MetadataExt,
+    },
 };
 
 use memmap2::MmapRaw;
@@ -17,6 +20,9 @@ struct Region {
     mapping: MmapRaw,
     /// Present in the rank that created it.
     file: Option<File>,
+    /// In the others: which file it is, and how often it has been imported again.
+    identity: Option<u64>,
+    repeats: usize,
 }
 
 /// One rank's mappings, by address.
@@ -35,7 +41,12 @@ impl Memory {
         // SAFETY: the descriptor is new, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(descriptor) };
         file.set_len(bytes as u64)?;
-        Ok(self.keep(Region { mapping: MmapRaw::map_raw(&file)?, file: Some(file) }))
+        Ok(self.keep(Region {
+            mapping: MmapRaw::map_raw(&file)?,
+            file: Some(file),
+            identity: None,
+            repeats: 0,
+        }))
     }
 
     /// How other ranks can map the given bytes; none unless they lie in memory from `create`.
@@ -52,7 +63,19 @@ impl Memory {
     pub fn import(&self, export: &Export) -> io::Result<u64> {
         let path = String::from_utf8_lossy(&export.handle);
         let file = File::options().read(true).write(true).open(&*path)?;
-        Ok(self.keep(Region { mapping: MmapRaw::map_raw(&file)?, file: None }))
+        let identity = Some(file.metadata()?.ino());
+        if let Some((&address, region)) =
+            self.0.lock().iter_mut().find(|(_, own)| own.identity == identity)
+        {
+            region.repeats += 1;
+            return Ok(address);
+        }
+        Ok(self.keep(Region {
+            mapping: MmapRaw::map_raw(&file)?,
+            file: None,
+            identity,
+            repeats: 0,
+        }))
     }
 
     /// Whether `address` is in memory that another rank created.
@@ -65,7 +88,11 @@ impl Memory {
     }
 
     pub fn unmap(&self, address: u64) {
-        self.0.lock().remove(&address);
+        let mut regions = self.0.lock();
+        match regions.get_mut(&address) {
+            Some(Region { repeats: repeats @ 1.., .. }) => *repeats -= 1,
+            _ => drop(regions.remove(&address)),
+        }
     }
 
     fn keep(&self, region: Region) -> u64 {

@@ -1,0 +1,302 @@
+//! The watchdog thread.
+//!
+//! A healthy job sends nothing: each rank only keeps a connection to the next, whose closing tells of
+//! a death. A rank that has waited for a while raises an alarm with the lowest rank that responds.
+//! That one leads: it asks all ranks for their records, diagnoses, and tells everyone the verdict. So
+//! the cost grows with the number of ranks, not with its square, and any rank may be the broken one.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Shared, Stage,
+    channel::{Channel, Event},
+    diagnosis::diagnose,
+    records::{Answer, Snapshot},
+    verdict::{Evidence, Verdict, VerdictKind},
+};
+
+const TICK: Duration = Duration::from_millis(50);
+/// Alarms and questions are repeated this often.
+const REPEAT: Duration = Duration::from_millis(100);
+/// A rank that has not taken up an alarm after this long is passed over as leader.
+const PATIENCE: Duration = Duration::from_millis(400);
+/// A rank that has not answered after this long is silent.
+const SILENCE: Duration = Duration::from_secs(1);
+/// How long the leader waits for all ranks to drain their streams.
+const DRAINING: Duration = Duration::from_secs(3);
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Hello,
+    /// The sender is leaving of its own accord.
+    Goodbye,
+    Alarm,
+    Death(usize),
+    Question,
+    Snapshot(Snapshot),
+    Verdict(Verdict),
+    Drained,
+    Settled,
+}
+
+/// What the leader knows of one rank.
+#[derive(Clone, Default)]
+struct Witness {
+    /// When the question that is still open was asked.
+    asked: Option<Instant>,
+    answer: Option<(Instant, Snapshot)>,
+    is_drained: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Presence {
+    #[default]
+    Assumed,
+    Connected,
+    Leaving,
+    Gone,
+}
+
+pub(super) struct Agent {
+    shared: Arc<Shared>,
+    channel: Channel,
+    presence: Vec<Presence>,
+    /// Whom this rank's alarms go to, and when that rank last responded or was first tried.
+    leader: Option<(usize, Instant)>,
+    last_alarm: Option<Instant>,
+    death: Option<usize>,
+    /// While leading: when the last alarm came in.
+    alarmed: Option<Instant>,
+    witnesses: Vec<Witness>,
+    /// When the verdict was reached, and whether this rank has said that it is drained.
+    decided: Option<(Instant, bool)>,
+}
+
+impl Agent {
+    pub fn new(shared: Arc<Shared>, channel: Channel, ranks: usize) -> Self {
+        Self {
+            shared,
+            channel,
+            presence: vec![Presence::Assumed; ranks],
+            leader: None,
+            last_alarm: None,
+            death: None,
+            alarmed: None,
+            witnesses: Vec::new(),
+            decided: None,
+        }
+    }
+
+    pub fn run(mut self) {
+        self.send((self.shared.rank + 1) % self.presence.len(), &Message::Hello);
+        while !self.shared.is_stopping.load(Ordering::Acquire) {
+            let events = self.channel.poll(TICK.min(self.shared.timeout / 8));
+            // Messages first: a rank that wakes from a stop must read the verdict before it sees deaths.
+            let (messages, closings): (Vec<_>, Vec<_>) =
+                events.into_iter().partition(|e| matches!(e, Event::Message(..)));
+            for event in messages.into_iter().chain(closings) {
+                match event {
+                    Event::Message(from, bytes) => {
+                        drop(postcard::from_bytes(&bytes).map(|m| self.receive(from, m)))
+                    }
+                    Event::Closed(rank) => self.lose(rank),
+                }
+            }
+            if self.decided.is_some() {
+                self.settle();
+            } else {
+                self.raise_alarm();
+                self.lead();
+            }
+        }
+        for rank in self.channel.neighbours() {
+            self.send(rank, &Message::Goodbye);
+        }
+    }
+
+    fn send(&mut self, to: usize, message: &Message) {
+        if let Ok(bytes) = postcard::to_stdvec(message) {
+            self.channel.send(to, &bytes);
+        }
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        for rank in 0..self.presence.len() {
+            if self.presence[rank] != Presence::Gone {
+                self.send(rank, message);
+            }
+        }
+    }
+
+    fn receive(&mut self, from: usize, message: Message) {
+        if self.presence[from] == Presence::Assumed {
+            self.presence[from] = Presence::Connected;
+        }
+        match message {
+            Message::Hello => self.shared.reach(Stage::Connected),
+            Message::Goodbye => self.presence[from] = Presence::Leaving,
+            Message::Alarm => self.alarmed = Some(Instant::now()),
+            Message::Death(rank) if rank < self.presence.len() => self.note_death(rank),
+            Message::Death(_) => {}
+            Message::Question => {
+                if self.leader.is_none_or(|(leader, _)| from <= leader) {
+                    self.leader = Some((from, Instant::now()));
+                }
+                self.send(from, &Message::Snapshot(self.shared.snapshot()));
+            }
+            Message::Snapshot(snapshot) => {
+                if let Some(witness) = self.witnesses.get_mut(from) {
+                    (witness.asked, witness.answer) = (None, Some((Instant::now(), snapshot)));
+                }
+            }
+            Message::Verdict(verdict) => self.accept(verdict),
+            Message::Drained => {
+                self.witnesses.get_mut(from).into_iter().for_each(|w| w.is_drained = true)
+            }
+            Message::Settled => self.shared.reach(Stage::Settled),
+        }
+    }
+
+    fn lose(&mut self, rank: usize) {
+        // A refused connection may be to a rank that left in good order, unknown to us.
+        let is_next = rank == (self.shared.rank + 1) % self.presence.len();
+        match std::mem::replace(&mut self.presence[rank], Presence::Gone) {
+            _ if self.shared.is_leaving.load(Ordering::Acquire) => {}
+            Presence::Connected => self.note_death(rank),
+            Presence::Assumed if is_next => self.note_death(rank),
+            _ => {}
+        }
+    }
+
+    /// The launcher will end the other ranks within a second, so only the first death counts.
+    fn note_death(&mut self, rank: usize) {
+        self.presence[rank] = Presence::Gone;
+        self.death.get_or_insert(rank);
+        self.last_alarm = None;
+    }
+
+    fn raise_alarm(&mut self) {
+        if !self.shared.is_troubled() && self.death.is_none() {
+            self.leader = None;
+            return;
+        }
+        let (mut leader, mut since) = self.leader.unwrap_or((0, Instant::now()));
+        while leader != self.shared.rank
+            && (self.presence[leader] == Presence::Gone || since.elapsed() > PATIENCE)
+        {
+            (leader, since) = ((leader + 1).min(self.shared.rank), Instant::now());
+        }
+        self.leader = Some((leader, since));
+        match self.death {
+            Some(dead) if leader == self.shared.rank => {
+                self.decide(Verdict::new(
+                    VerdictKind::Died,
+                    vec![dead],
+                    self.shared.current_call(),
+                    Evidence::default(),
+                ));
+            }
+            _ if self.last_alarm.is_some_and(|sent| sent.elapsed() < REPEAT) => {}
+            death => {
+                self.last_alarm = Some(Instant::now());
+                self.send(leader, &death.map_or(Message::Alarm, Message::Death));
+            }
+        }
+    }
+
+    fn lead(&mut self) {
+        if self.decided.is_some() {
+            return;
+        }
+        if self.alarmed.is_none_or(|alarm| alarm.elapsed() > SILENCE) {
+            return self.witnesses.clear();
+        }
+        self.witnesses.resize(self.presence.len(), Witness::default());
+        // Diagnosis comes before new questions, so that it finds no answer outstanding.
+        let answers: Option<Vec<Answer>> =
+            (0..self.presence.len()).map(|rank| self.answer_of(rank)).collect();
+        if let Some(answers) = answers {
+            match answers[..self.shared.rank].iter().position(|a| matches!(a, Answer::Snapshot(_)))
+            {
+                Some(lower) => self.send(lower, &Message::Alarm),
+                None => {
+                    diagnose(&answers, self.shared.timeout).into_iter().for_each(|v| self.decide(v))
+                }
+            }
+        }
+        for rank in 0..self.presence.len() {
+            let witness = &mut self.witnesses[rank];
+            let is_due = witness.answer.as_ref().is_none_or(|(time, _)| time.elapsed() >= REPEAT);
+            if witness.asked.is_none() && is_due && self.presence[rank] != Presence::Gone {
+                witness.asked = Some(Instant::now());
+                self.send(rank, &Message::Question);
+            }
+        }
+    }
+
+    /// None while it is too early to tell.
+    fn answer_of(&self, rank: usize) -> Option<Answer> {
+        let Witness { asked, answer, .. } = &self.witnesses[rank];
+        match asked.map(|asked| asked.elapsed()) {
+            _ if self.presence[rank] == Presence::Gone => Some(Answer::Gone),
+            Some(waited) if waited >= SILENCE => Some(Answer::Silent),
+            // An old answer could get a rank that has just stopped blamed for something else.
+            Some(waited) if waited >= PATIENCE => None,
+            _ => answer.as_ref().map(|(_, snapshot)| Answer::Snapshot(snapshot.clone())),
+        }
+    }
+
+    fn decide(&mut self, verdict: Verdict) {
+        let verdict = verdict.signed(self.shared.rank, &self.shared.places);
+        self.witnesses.resize(self.presence.len(), Witness::default());
+        if matches!(verdict.kind, VerdictKind::Died | VerdictKind::Unresponsive) {
+            verdict.culprits.iter().for_each(|&rank| self.witnesses[rank].is_drained = true);
+        }
+        // The reporter's handler runs first, so that the verdict is on record before any rank can exit.
+        self.accept(verdict.clone());
+        self.tell_all(&Message::Verdict(verdict));
+    }
+
+    fn accept(&mut self, verdict: Verdict) {
+        if self.decided.is_none() {
+            self.decided = Some((Instant::now(), false));
+            self.shared.accept(verdict);
+            let shared = Arc::clone(&self.shared);
+            let _ =
+                thread::Builder::new().name("symheap-drain".into()).spawn(move || shared.drain());
+        }
+    }
+
+    fn settle(&mut self) {
+        let (Some((since, has_told)), Some(verdict)) = (self.decided, self.shared.verdict.get())
+        else {
+            return;
+        };
+        let reporter = verdict.reporter;
+        if self.shared.stage() == Stage::Settled {
+            return;
+        }
+        if !has_told && self.shared.stage() == Stage::Drained {
+            self.decided = Some((since, true));
+            self.send(reporter, &Message::Drained);
+        }
+        let is_done = |(witness, presence): (&Witness, &Presence)| {
+            witness.is_drained || *presence == Presence::Gone
+        };
+        if reporter == self.shared.rank {
+            if self.witnesses.iter().zip(&self.presence).all(is_done) || since.elapsed() > DRAINING
+            {
+                self.tell_all(&Message::Settled);
+            }
+        } else if self.presence[reporter] == Presence::Gone || since.elapsed() > DRAINING + SILENCE
+        {
+            self.shared.reach(Stage::Settled);
+        }
+    }
+}

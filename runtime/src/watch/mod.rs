@@ -1,0 +1,310 @@
+//! Hang detection: a watchdog thread on each rank, and the diagnosis that they reach together.
+
+mod agent;
+mod channel;
+mod diagnosis;
+mod records;
+mod stragglers;
+mod verdict;
+
+use std::{
+    sync::{
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use channel::{Channel, JobToken};
+use parking_lot::{Condvar, Mutex};
+pub(crate) use records::CommunicatorId;
+pub use records::{CallRecord, CommunicatorState, Wait};
+use records::{HostWait, Snapshot};
+pub use stragglers::{Straggler, WaitMatrix};
+pub use verdict::{Evidence, Verdict, VerdictKind};
+
+use crate::{Error, Result, backend::Device, bootstrap::Exchange};
+
+/// A verdict comes within the timeout plus this, so other deadlines allow for it.
+pub(crate) const VERDICT_TIME: Duration = Duration::from_secs(2);
+const CONNECT_TIME: Duration = Duration::from_secs(20);
+/// A rank that has waited this long has the others questioned.
+const SUSPICION: Duration = Duration::from_millis(250);
+/// A question is answered with this many of each communicator's latest calls.
+const CALLS_TOLD: usize = 4;
+
+/// What a program does about a verdict. Both methods run on the watchdog's thread, on every rank that
+/// it reaches, even while the other threads are stuck inside NVSHMEM.
+pub trait VerdictHandler: Send + Sync {
+    /// The verdict is fixed. On its [`reporter`](Verdict::reporter) this runs before any other rank
+    /// knows. If a rank died, the launcher may end the process within a second.
+    fn decided(&self, verdict: &Verdict);
+
+    /// Every reachable rank has drained its streams, so the process may exit.
+    fn settled(&self, verdict: &Verdict);
+}
+
+/// Something on this rank that waits on the device.
+pub(crate) trait Watched: Send + Sync {
+    /// Ends its waits.
+    fn abort(&self);
+
+    /// For a communicator, its records. Asking the device may take a moment.
+    fn state(&self, _ask_device: bool) -> Option<CommunicatorState> {
+        None
+    }
+
+    /// Lets its waits go on until they have lasted `deadline`.
+    fn renew(&self, _deadline: Duration) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    Starting,
+    Connected,
+    Decided,
+    Drained,
+    Settled,
+}
+
+/// What the watchdog thread shares with the rest of the rank.
+pub(crate) struct Shared {
+    rank: usize,
+    places: Vec<String>,
+    timeout: Duration,
+    handler: Option<Arc<dyn VerdictHandler>>,
+    device: Arc<dyn Device>,
+    watched: Mutex<Vec<Weak<dyn Watched>>>,
+    host_waits: Mutex<Vec<Weak<(Instant, HostWait)>>>,
+    compiling: AtomicUsize,
+    /// The calls started on all communicators, and when that last changed.
+    progress: Mutex<(u64, Instant)>,
+    verdict: OnceLock<Verdict>,
+    stage: Mutex<Stage>,
+    stage_changed: Condvar,
+    is_leaving: AtomicBool,
+    is_stopping: AtomicBool,
+}
+
+impl Shared {
+    pub fn watch(&self, object: Weak<dyn Watched>) {
+        let mut watched = self.watched.lock();
+        watched.retain(|object| object.strong_count() > 0);
+        watched.push(object);
+    }
+
+    /// Fails once there is a verdict.
+    pub fn check(&self) -> Result<()> {
+        self.verdict.get().map_or(Ok(()), |verdict| Err(Error::Verdict(Box::new(verdict.clone()))))
+    }
+
+    /// The same, for a rank that expects a verdict soon.
+    pub fn await_verdict(&self) -> Result<()> {
+        self.wait_for(Stage::Decided, 2 * VERDICT_TIME);
+        self.check()
+    }
+
+    /// Runs `work`, during which this rank counts as making progress.
+    pub fn while_compiling<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.compiling.fetch_add(1, Ordering::Relaxed);
+        let result = work();
+        self.compiling.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
+    /// Runs `work`, which waits for other ranks. After `limit` that counts as a hang.
+    pub fn while_waiting<T>(
+        &self,
+        step: &str,
+        limit: Duration,
+        is_unbounded: bool,
+        work: impl FnOnce() -> T,
+    ) -> T {
+        let wait = HostWait { step: step.into(), waited: Duration::ZERO, limit, is_unbounded };
+        let wait = Arc::new((Instant::now(), wait));
+        let mut waits = self.host_waits.lock();
+        waits.retain(|wait| wait.strong_count() > 0);
+        waits.push(Arc::downgrade(&wait));
+        drop(waits);
+        work()
+    }
+
+    /// From here on other ranks may go without a word.
+    pub fn begin_leaving(&self) {
+        self.is_leaving.store(true, Ordering::Release);
+    }
+
+    fn watched(&self) -> Vec<Arc<dyn Watched>> {
+        self.watched.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn host_waits(&self) -> Vec<HostWait> {
+        let waits = self.host_waits.lock();
+        let open = waits.iter().filter_map(Weak::upgrade);
+        open.map(|wait| HostWait { waited: wait.0.elapsed(), ..wait.1.clone() }).collect()
+    }
+
+    /// Looks at everything once, keeps track of progress, and renews the device's deadlines.
+    fn is_troubled(&self) -> bool {
+        let suspicion = SUSPICION.min(self.timeout / 4);
+        let (mut started, mut is_troubled) = (0, false);
+        for (object, state) in
+            self.watched().iter().filter_map(|object| Some((object, object.state(false)?)))
+        {
+            started += state.started;
+            is_troubled |=
+                !state.waits.is_empty() && (state.expired || state.stalled_for >= suspicion);
+            // If this process stops, the kernels give up by themselves soon after.
+            let cap = self.timeout * diagnosis::HARD_CAP;
+            object.renew(state.stalled_for.clamp(self.timeout, cap) + VERDICT_TIME);
+        }
+        let mut progress = self.progress.lock();
+        if started != progress.0 || self.compiling.load(Ordering::Relaxed) > 0 {
+            *progress = (started, Instant::now());
+        }
+        is_troubled
+            || self
+                .host_waits()
+                .iter()
+                .any(|wait| wait.waited + VERDICT_TIME >= wait.limit && wait.waited >= suspicion)
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.is_troubled();
+        let idle_for = self.progress.lock().1.elapsed();
+        let state = |object: &Arc<dyn Watched>| {
+            let mut state = object.state(idle_for >= self.timeout / 2)?;
+            state.calls.drain(..state.calls.len().saturating_sub(CALLS_TOLD));
+            Some(state)
+        };
+        Snapshot {
+            communicators: self.watched().iter().filter_map(state).collect(),
+            idle_for,
+            host_waits: self.host_waits(),
+        }
+    }
+
+    fn current_call(&self) -> Option<u64> {
+        self.watched()
+            .iter()
+            .filter_map(|object| object.state(false)?.started.checked_sub(1))
+            .next()
+    }
+
+    fn accept(&self, verdict: Verdict) {
+        self.handler.iter().for_each(|handler| handler.decided(&verdict));
+        self.verdict.get_or_init(|| verdict);
+        self.watched().iter().for_each(|object| object.abort());
+        self.reach(Stage::Decided);
+    }
+
+    fn drain(&self) {
+        let _ = self.device.synchronize();
+        self.reach(Stage::Drained);
+    }
+
+    fn stage(&self) -> Stage {
+        *self.stage.lock()
+    }
+
+    fn reach(&self, stage: Stage) {
+        if stage == Stage::Settled && self.stage() < stage {
+            self.handler
+                .iter()
+                .zip(self.verdict.get())
+                .for_each(|(handler, verdict)| handler.settled(verdict));
+        }
+        let mut own = self.stage.lock();
+        *own = stage.max(*own);
+        self.stage_changed.notify_all();
+    }
+
+    fn wait_for(&self, stage: Stage, limit: Duration) -> bool {
+        !self
+            .stage_changed
+            .wait_while_for(&mut self.stage.lock(), |own| *own < stage, limit)
+            .timed_out()
+    }
+}
+
+/// This rank's watchdog. Dropping it ends the thread.
+pub(crate) struct Watchdog {
+    pub shared: Arc<Shared>,
+    waker: mio::Waker,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+pub(crate) struct Settings {
+    pub timeout: Duration,
+    pub handler: Option<Arc<dyn VerdictHandler>>,
+    pub spans_hosts: bool,
+    /// Each rank's host and GPU, in words.
+    pub places: Vec<String>,
+}
+
+impl Watchdog {
+    /// Collective over the job.
+    pub fn start(world: &Exchange, device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
+        let (Settings { timeout, handler, spans_hosts, places }, rank) = (settings, world.index());
+        let bind = || {
+            let (channel, waker) =
+                Channel::bind(rank, spans_hosts.then(channel::outward_address).transpose()?)?;
+            let mut token = JobToken::default();
+            getrandom::fill(&mut token)
+                .map_err(|cause| std::io::Error::other(cause.to_string()))?;
+            Ok((channel.address()?, token, channel, waker))
+        };
+        let bound = bind().map_err(Error::system::<std::io::Error>("listen on a socket"));
+        let (address, token, mut channel, waker) = world.confirm("start its watchdog", bound)?;
+        let all = world.vote("introduce its watchdog", Ok((address, token)))?;
+        channel.join(all[0].1, all.iter().map(|&(address, _)| address).collect());
+
+        let shared = Arc::new(Shared {
+            rank,
+            places,
+            timeout,
+            handler,
+            device,
+            watched: Mutex::default(),
+            host_waits: Mutex::default(),
+            compiling: 0.into(),
+            progress: Mutex::new((0, Instant::now())),
+            verdict: OnceLock::new(),
+            stage: Stage::Starting.into(),
+            stage_changed: Condvar::new(),
+            is_leaving: false.into(),
+            is_stopping: false.into(),
+        });
+        let agent = agent::Agent::new(Arc::clone(&shared), channel, all.len());
+        let thread = thread::Builder::new().name("symheap-watch".into()).spawn(|| agent.run());
+        let started = thread.map_err(Error::system("start a thread")).and_then(|thread| {
+            let watchdog = Self { shared, waker, thread: Some(thread).into() };
+            match watchdog.shared.wait_for(Stage::Connected, CONNECT_TIME) {
+                true => Ok(watchdog),
+                false => Err(Error::System(format!(
+                    "the rank before it did not reach {address}; SYMHEAP_SOCKET_IFNAME names the interface"
+                ))),
+            }
+        });
+        world.confirm("connect its watchdog", started)
+    }
+
+    /// Ends the thread. It waits for no other rank.
+    pub fn stop(&self) {
+        let Some(thread) = self.thread.lock().take() else { return };
+        // The last handle may be dropped by the watchdog's own threads.
+        let is_own_thread = thread.thread().id() == thread::current().id();
+        self.shared.is_stopping.store(true, Ordering::Release);
+        let _ = self.waker.wake();
+        if !is_own_thread {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,102 @@
+//! What a rank tells others about itself. Ranks are numbered in the whole job.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use symheap_kernels::abi::Phase;
+
+use crate::{Dtype, Method};
+
+/// One rank at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Snapshot {
+    pub communicators: Vec<CommunicatorState>,
+    /// The time since it last started a call or compiled a kernel.
+    pub idle_for: Duration,
+    pub host_waits: Vec<HostWait>,
+}
+
+/// The same on all members: the group's first rank and channel, and a number within the group.
+pub(crate) type CommunicatorId = (usize, u16, u32);
+
+/// One rank's view of one communicator, from [`Communicator::dump_state`](crate::Communicator::dump_state).
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CommunicatorState {
+    pub(crate) id: CommunicatorId,
+    /// Calls that the host has queued; unknown once someone else's graph holds some.
+    pub enqueued: Option<u64>,
+    /// Calls whose kernel has started.
+    pub started: u64,
+    /// Calls whose kernel has finished, if the device could be asked.
+    pub finished: Option<u64>,
+    /// The latest calls that started, oldest first.
+    pub calls: Vec<CallRecord>,
+    /// Blocks of the last of them that have waited for a while, or gave up.
+    pub waits: Vec<Wait>,
+    /// How long they have stood there.
+    pub stalled_for: Duration,
+    /// Whether a wait has given up.
+    pub expired: bool,
+}
+
+/// One call, as its kernel recorded it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CallRecord {
+    /// Its number on the communicator, from 0. Each replay of a graph counts.
+    pub number: u64,
+    /// The method that ran; none if the number was used up without a call.
+    pub method: Option<Method>,
+    /// The element type.
+    pub dtype: Dtype,
+    /// The number of elements.
+    pub count: u64,
+    pub(crate) fingerprint: u64,
+}
+
+/// Where one block is waiting.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Wait {
+    /// The block.
+    pub block: u32,
+    /// The chunk of the message.
+    pub round: u32,
+    pub(crate) phase: Phase,
+    /// The rank that it waits for.
+    pub peer: usize,
+    /// The value that it waits for.
+    pub expected: u64,
+    /// The value that it last read.
+    pub seen: u64,
+    /// On a rail: the flag that it waits for, and the (rank, flag) of each put that it has sent.
+    pub(crate) rail: Option<(u32, Vec<(usize, u32)>)>,
+}
+
+impl Wait {
+    /// The protocol's phase.
+    pub fn phase(&self) -> &'static str {
+        self.phase.name()
+    }
+}
+
+/// A host thread that waits for other ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HostWait {
+    pub step: String,
+    pub waited: Duration,
+    pub limit: Duration,
+    /// Inside another library, which will not give up by itself.
+    pub is_unbounded: bool,
+}
+
+/// What came of asking one rank.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Answer {
+    Snapshot(Snapshot),
+    /// Its process exists, but does not reply.
+    Silent,
+    /// Its process is gone.
+    Gone,
+}

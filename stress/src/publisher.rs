@@ -1,0 +1,121 @@
+//! Writes the reports, and has the job's last word: once, from whichever thread gets there first.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use symheap::{Error, VerdictHandler};
+
+use crate::{
+    cli::Common,
+    console::Console,
+    failure::{Failure, Outcome, Status},
+    files,
+    job::Job,
+    junit,
+    report::Report,
+};
+
+pub struct Publisher {
+    job: Job,
+    json: Option<PathBuf>,
+    junit: Option<PathBuf>,
+    started: Instant,
+    /// The report as this rank last knew it; none once it has had the last word.
+    latest: Mutex<Option<Report>>,
+}
+
+impl Publisher {
+    pub fn new(job: &Job, common: &Common, report: &Report) -> Self {
+        let (json, junit) = (common.json.clone(), common.junit.clone());
+        Self {
+            job: job.clone(),
+            json,
+            junit,
+            started: Instant::now(),
+            latest: Some(report.clone()).into(),
+        }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    /// Keeps `report` for a verdict to complete.
+    pub fn remember(&self, report: &Report) {
+        self.latest().iter_mut().for_each(|latest| latest.clone_from(report));
+    }
+
+    /// Rank 0 brings the files up to date.
+    pub fn write_latest(&self) -> Outcome {
+        self.latest()
+            .as_mut()
+            .filter(|_| self.job.rank() == 0)
+            .map_or(Ok(()), |report| self.write(report))
+    }
+
+    /// Reports `failure` for the whole job.
+    pub fn fail(&self, failure: Failure) {
+        let mut latest = self.latest();
+        let Some(mut report) = latest.take() else { return };
+        let (status, verdict, replay) =
+            (failure.status(), failure.into_verdict(), self.replay_command());
+        let message = verdict.message.clone();
+        // Bad usage has no status of its own, and must not leave "interrupted" behind.
+        report.status = status.unwrap_or(Status::SetupFailed);
+        (report.verdict, report.replay) = (Some(verdict), Some(replay.clone()));
+        let written = self.write(&mut report);
+
+        let console = Console::new(true);
+        match status {
+            None | Some(Status::Unsupported | Status::SetupFailed) => console.error(message),
+            Some(_) => console.complain(format_args!("FAIL: {message}\nTo repeat: {replay}")),
+        }
+        if let (Err(unwritten), Some(_)) = (written, status) {
+            console.error(unwritten);
+        }
+    }
+
+    fn latest(&self) -> MutexGuard<'_, Option<Report>> {
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, report: &mut Report) -> Outcome {
+        report.elapsed_s = self.seconds();
+        let is_final = report.status != Status::Interrupted || report.verdict.is_some();
+        let write = |path: &Option<PathBuf>, render: fn(&Report) -> Vec<u8>| {
+            // A pipe cannot be rewritten, so it gets only the final report.
+            let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
+            let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
+            path.map_or(Ok(()), |path| files::write_atomically(path, &render(report)))
+        };
+        write(&self.json, Report::to_json).and(write(&self.junit, junit::render))
+    }
+
+    fn replay_command(&self) -> String {
+        let launcher = ["mpirun".into(), "-np".into(), self.job.size().to_string()];
+        let own = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+        let words: Vec<String> = launcher.into_iter().chain(own).collect();
+        shlex::try_join(words.iter().map(String::as_str)).expect("arguments hold no NUL")
+    }
+}
+
+fn failure_of(verdict: &symheap::Verdict) -> Failure {
+    Error::Verdict(Box::new(verdict.clone())).into()
+}
+
+impl VerdictHandler for Publisher {
+    fn decided(&self, verdict: &symheap::Verdict) {
+        if verdict.reporter == self.job.rank() {
+            self.fail(failure_of(verdict));
+        } else {
+            self.latest().take();
+        }
+    }
+
+    fn settled(&self, verdict: &symheap::Verdict) {
+        self.job.abort(failure_of(verdict).exit_code(), verdict.reporter == self.job.rank());
+    }
+}
