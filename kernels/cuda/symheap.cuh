@@ -29,8 +29,8 @@ SYMHEAP_DEVICE void signal(View flags, u32 slot, u32 peer, u64 value) {
 // The block waits until the local `flag`, which `peer` sets, has reached `value`; counters may
 // wrap. After false the kernel must return and signal nothing: the communicator has failed.
 [[nodiscard]] SYMHEAP_DEVICE bool wait(const Watch& watch, const u64* flag, u32 peer, u64 value) {
-  // A call and a phase that no collective has.
-  constexpr Site kUserKernel = {~u64(0) - 1, 0, 14, 0};
+  // No collective has this phase.
+  constexpr Site kUserKernel = {0, 14, 0};
   bool arrived = true;
   if (threadIdx.x == 0) {
     arrived = wait_until(watch, kUserKernel, [&] {

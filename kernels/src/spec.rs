@@ -51,6 +51,16 @@ impl Protocol {
         !matches!(self, Self::OneShotLl | Self::TwoShotLl | Self::DoubleTree)
     }
 
+    /// Its largest block. Polling for data takes more registers than reading it.
+    pub const fn max_threads(self) -> u32 {
+        if self.polls_data() { MAX_THREADS - 64 } else { MAX_THREADS }
+    }
+
+    /// Whether its messages show their own arrival.
+    pub const fn polls_data(self) -> bool {
+        matches!(self, Self::OneShotLl | Self::TwoShotLl)
+    }
+
     /// The oldest architecture that runs it.
     pub const fn oldest_sm(self) -> u32 {
         if matches!(self, Self::OneShotTma) { 90 } else { 80 }
@@ -107,10 +117,11 @@ impl KernelSpec {
         if self.protocol.has_direct_form() {
             policies += &format!(", {}<{element}>", self.operands());
         }
+        let threads = self.protocol.max_threads();
         let source = format!(
             "#include \"all_reduce/{protocol}.cuh\"
 using namespace symheap;
-SYMHEAP_KERNEL({name}, CallArgs, {MAX_THREADS}) {{
+SYMHEAP_KERNEL({name}, CallArgs, {threads}) {{
   run_rounds(args, [](const Round& round) {{
     return {protocol}<{policies}>(round);
   }});

@@ -47,7 +47,11 @@ pub fn run(session: &mut Session) -> Outcome {
             None if method.uses_multicast() => format!("yes, multicast {}", world.multicast()),
             None => "yes".into(),
         };
-        texts(&[method.name(), if method.is_ordered() { "ordered" } else { "bounded" }, &runs])
+        texts(&[
+            method.name(),
+            if method.is_ordered() && session.report.domains == 1 { "ordered" } else { "bounded" },
+            &runs,
+        ])
     });
     console.table(texts(&["method", "sum", "runs here"]), methods.collect(), usize::MAX);
 

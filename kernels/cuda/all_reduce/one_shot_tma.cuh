@@ -18,6 +18,15 @@ struct Pipeline {
   alignas(256) Vec tiles[1];  // kStages of blockDim.x vectors
 };
 
+// Copies in flight must not land in shared memory that has passed to another block.
+SYMHEAP_DEVICE void drain(Pipeline& pipeline, u32 first, u32 end) {
+  constexpr u64 kLimitNs = 100'000'000;
+#pragma unroll 1
+  for (u32 n = first; n < end; ++n) {
+    idle_for(kLimitNs, [&] { return pipeline.landed[n % kStages].has_landed(n / kStages); });
+  }
+}
+
 template <class T>
 struct BulkReduce {
   template <class Destination>
@@ -50,7 +59,10 @@ struct BulkReduce {
       });
       sum.add(tiles[n % kStages * blockDim.x + threadIdx.x]);
       fence_bulk_shared();
-      if (!__syncthreads_and(landed)) return false;
+      if (!__syncthreads_and(landed)) {
+        if (threadIdx.x == 0) drain(pipeline, n, least(n + kStages, copies));
+        return false;
+      }
       if (threadIdx.x == 0) start(n + kStages);
       if (n % kRanks != kRanks - 1) continue;
       const u32 i = tile_of(n).begin + threadIdx.x;

@@ -54,6 +54,8 @@ template <class T>
 struct Staged {
   static constexpr bool kStaged = true;
   static constexpr Order kEntryOrder = Order::kRelease;
+  // Each load of a copy needs two addresses, so fewer fit in the registers.
+  static constexpr u32 kLoads = 6;
 
   const Round& round;
 
@@ -63,10 +65,10 @@ struct Staged {
   }
 
   SYMHEAP_DEVICE void publish_input() const {
-    round.input<T>().send(round.span(), write_to(inputs().on(round.args.rank)));
+    round.input<T>().template send<kLoads>(round.span(), write_to(inputs().on(round.args.rank)));
   }
   SYMHEAP_DEVICE void collect_output() const {
-    round.output<T>().receive(round.span(), read_from(outputs().on(round.args.rank)));
+    round.output<T>().receive(round.span(), read_from<kLoads>(outputs().on(round.args.rank)));
   }
 
   SYMHEAP_DEVICE Range whole(Range range) const { return range; }

@@ -79,11 +79,11 @@ enum Phase : u32 {
 
 class Round {
  public:
-  SYMHEAP_DEVICE Round(const CallArgs& args, Counters at_start, u32 index)
-      : args(args), call(at_start.call), epoch(at_start.epoch + index), index(index) {}
+  SYMHEAP_DEVICE Round(const CallArgs& args, u64 first_epoch, u32 index)
+      : args(args), epoch(first_epoch + index), index(index) {}
 
   const CallArgs& args;
-  const u64 call, epoch;
+  const u64 epoch;
   const u32 index;
 
   // Where this block's span starts in the message, and its length; past the end it is empty.
@@ -118,7 +118,7 @@ class Round {
   // The value of this round's flags. Ranks that disagree about a call never see each other's.
   SYMHEAP_DEVICE u64 token() const { return args.fingerprint + epoch; }
 
-  SYMHEAP_DEVICE Site site(Phase phase, u32 step = 0) const { return {call, index, phase, step}; }
+  SYMHEAP_DEVICE Site site(Phase phase, u32 step = 0) const { return {index, phase, step}; }
 
   SYMHEAP_DEVICE bool drops_signal() const {
     return args.drops_signal && index == 0 && blockIdx.x + 1 == gridDim.x;
@@ -156,19 +156,19 @@ SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
   release_next_kernel();
   const Counters counters = args.counters[blockIdx.x];
   const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
-  // This call's own poison is ignored here: it could reach some of the block's threads only.
-  if (poison != 0 && poison != counters.call + 1) return;
+  // A vote, because the poison could reach only some threads. After it, all have read the counters.
+  if (!__syncthreads_and(poison == 0)) return;
   if constexpr (kWatched) record_start(args, counters.call);
-  __syncthreads();
   // Blocks that this launch lacks must find their counters in step when a larger one comes.
   for (u32 b = blockIdx.x + threadIdx.x * gridDim.x; b < kMaxBlocks; b += blockDim.x * gridDim.x) {
     args.counters[b] = {counters.call + 1, counters.epoch + (args.rounds > 0 ? args.rounds : 1)};
   }
 #pragma unroll 1
   for (u32 index = 0; index < args.rounds; ++index) {
-    if (!body(Round(args, counters, index))) return;
+    if (!body(Round(args, counters.epoch, index))) return;
   }
-  if (kWatched && threadIdx.x == 0) args.watch.ledger->finished[blockIdx.x] = counters.call + 1;
+  if (kWatched && threadIdx.x == 0)
+    args.watch.ledger->finished[blockIdx.x] = u32(counters.call + 1);
 }
 
 }  // namespace symheap

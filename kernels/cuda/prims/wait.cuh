@@ -35,9 +35,9 @@ struct Status {
 
 // Device memory.
 struct Ledger {
-  u64 poison;                // 0, or 1 + the number of the call that failed
+  u64 poison;                // set once a wait has given up
   u64 accounted;             // the time up to which waiting has been counted
-  u64 finished[kMaxBlocks];  // 1 + the last call that each block saw to its end
+  u64 finished[kMaxBlocks];  // calls that each block saw to their end, modulo 2^32
   u64 waited_ns[1];          // for each peer
 };
 
@@ -48,7 +48,6 @@ struct Watch {
 
 // What a wait is for.
 struct Site {
-  u64 call;
   u32 round, phase, step;
 };
 
@@ -85,7 +84,7 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
       now - since < load_flag<Order::kRelaxed>(&status.timeout_ns)) {
     return false;
   }
-  if (atomicCAS(&ledger.poison, u64(0), site.call + 1) == 0) {
+  if (atomicCAS(&ledger.poison, u64(0), u64(1)) == 0) {
     store_flag<Order::kRelease>(&status.expired, 1 + blockIdx.x % kMaxBlocks);
   }
   return true;

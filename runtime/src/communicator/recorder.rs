@@ -231,7 +231,7 @@ impl Recorder {
 
     /// The calls that all of the last grid's blocks have finished. A CUDA call can block behind
     /// another thread's, so it runs on a thread that can be left behind.
-    fn finished(&self, blocks: usize) -> Option<u64> {
+    fn finished(&self, started: u64, blocks: usize) -> Option<u64> {
         if self.device.is_being_read.swap(true, Ordering::Acquire) {
             return None;
         }
@@ -243,7 +243,12 @@ impl Recorder {
         };
         thread::Builder::new().name("symheap-ledger".into()).spawn(read).ok()?;
         let words = receiver.recv_timeout(DEVICE_ANSWER_TIME).ok()?.ok()?;
-        words[offset_of!(Ledger, finished) / size_of::<u64>()..].iter().take(blocks).min().copied()
+        let by_block = &words[offset_of!(Ledger, finished) / size_of::<u64>()..][..blocks];
+        Some(
+            started.saturating_sub(
+                by_block.iter().any(|&low| low != u64::from(started as u32)).into(),
+            ),
+        )
     }
 }
 
@@ -278,7 +283,7 @@ impl Watched for Recorder {
         drop(standing);
 
         let finished = match waits.is_empty() {
-            true => ask_device.then(|| self.finished(blocks.into())).flatten(),
+            true => ask_device.then(|| self.finished(started, blocks.into())).flatten(),
             false => Some(started.saturating_sub(1)),
         };
         let (enqueued, expired) =

@@ -46,7 +46,6 @@ struct Needs {
     spans: u64,
     /// Whether every thread handles the whole span, and not just this rank's shard.
     moves_span: bool,
-    polls_data: bool,
 }
 
 impl Needs {
@@ -60,8 +59,7 @@ impl Needs {
             Protocol::TwoShotLl => (ranks, 2),
             Protocol::DoubleTree => (1, 3),
         };
-        let polls_data = matches!(kernel.protocol, Protocol::OneShotLl | Protocol::TwoShotLl);
-        Self { shards, spans, moves_span: spans > 0, polls_data }
+        Self { shards, spans, moves_span: spans > 0 }
     }
 }
 
@@ -75,7 +73,8 @@ impl Planner {
         vectors: u64,
         blocks: Option<u32>,
     ) -> Grid {
-        let Needs { shards, spans, moves_span, polls_data } = Needs::of(kernel);
+        let Needs { shards, spans, moves_span } = Needs::of(kernel);
+        let polls_data = kernel.protocol.polls_data();
         let area = if polls_data { self.layout.inbox } else { self.layout.staging };
         let capacity = if spans > 0 { area.stride / VECTOR_BYTES as u64 } else { u64::MAX };
         // The vectors that a shard's worth of message takes up.
@@ -94,7 +93,8 @@ impl Planner {
         let rail = rail.map(|algorithm| self.rail_room(algorithm));
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
-        let threads = threads.min(self.max_threads.into()) as u32;
+        let threads =
+            threads.min(self.max_threads.min(kernel.protocol.max_threads()).into()) as u32;
 
         let longest_shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
         let longest_shard =
