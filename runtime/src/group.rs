@@ -178,6 +178,12 @@ impl Group {
         self.exchange().confirm(step, result)
     }
 
+    /// Runs a collective step of another library under the watchdog. If it outlasts the set-up
+    /// timeout, or a rank stops answering, there is a verdict, although `work` cannot be ended.
+    pub fn watched<T>(&self, step: &str, work: impl FnOnce() -> T) -> T {
+        self.exchange().inside_library(step, work)
+    }
+
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.0.context
     }

@@ -282,8 +282,9 @@ impl Runtime {
         let (context, world) = (&self.context, self.world.exchange());
         let idle = context.close();
         context.watchdog.shared.begin_leaving();
-        let closed = (world.confirm("shut down", idle)).and_then(|()| {
-            world.inside_library("free the symmetric heap", || context.heap.close())
+        let closed = world.confirm("shut down", idle).and_then(|()| {
+            let step = "free the symmetric heap";
+            world.confirm(step, world.inside_library(step, || context.heap.close()))
         });
         context.watchdog.stop();
         closed

@@ -1,6 +1,6 @@
 //! The life of one rank: parse, run the command, report once, leave with the right exit code.
 
-use std::{thread, time::Duration};
+use std::{fs, thread, time::Duration};
 
 use symheap::Error;
 
@@ -10,7 +10,7 @@ use crate::{
     console::Console,
     failure::{Failure, Outcome, Status, USAGE_EXIT_CODE},
     info,
-    job::Job,
+    job::{self, Job},
     session::Session,
     summary, tune,
 };
@@ -19,14 +19,25 @@ const SETTLING_TIME: Duration = Duration::from_secs(10);
 
 pub fn run() -> u8 {
     exit_when_signalled();
+    let cli = Cli::from_words(std::env::args_os());
+    // Should MPI's start-up fail, an earlier run's "pass" must not stand for this one.
+    if let Ok(Cli { command, common }) = &cli
+        && !matches!(command, Command::Report(_))
+        && job::is_first_rank()
+    {
+        let reports = common.json.iter().chain(&common.junit);
+        reports
+            .filter(|path| path.symlink_metadata().is_ok_and(|file| file.is_file()))
+            .for_each(|path| drop(fs::remove_file(path)));
+    }
     let job = match Job::join() {
         Ok(job) => job,
         Err(error) => {
-            Console::new(true).error(&error);
+            Console::new(job::is_first_rank()).error(&error);
             return Status::SetupFailed.exit_code();
         }
     };
-    let cli = match Cli::from_words(std::env::args_os()) {
+    let cli = match cli {
         Ok(cli) => cli,
         Err(message) => {
             if job.rank() == 0 {
@@ -80,7 +91,10 @@ fn fail(job: &Job, mut session: Session, failure: Failure) -> u8 {
         session.publisher.remember(&session.report);
         session.publisher.fail(failure);
     }
+    session.publisher.fall_silent();
     if present.len() < job.size() {
+        // Dropping the runtime says goodbye, so that the others do not report this rank as dead.
+        drop(session);
         job.abort(code, reports);
     }
     let _ = session.stop_runtime();

@@ -7,12 +7,15 @@ use std::{
 
 use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap};
 
+use crate::{console::Console, failure::Status};
+
 /// Set by Open MPI, by MPICH and its kin, and by Slurm's PMI plug-ins.
 const LAUNCHER_VARIABLES: &[&str] = &["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"];
 /// The runtime takes channels from the bottom.
 const ROLL_CALL_CHANNEL: u16 = 32_767;
 const ROLL_CALL_TIME: Duration = Duration::from_millis(1500);
 const REPORTER_GRACE: Duration = Duration::from_secs(5);
+const LEAVING_TIME: Duration = Duration::from_secs(120);
 
 /// Without a launcher MPI is left alone, which saves its daemon.
 #[derive(Clone)]
@@ -20,6 +23,11 @@ pub struct Job(Option<MpiBootstrap>);
 
 pub fn is_launched() -> bool {
     LAUNCHER_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+}
+
+/// Known before MPI has started.
+pub fn is_first_rank() -> bool {
+    LAUNCHER_VARIABLES.iter().filter_map(env::var_os).all(|rank| rank == "0")
 }
 
 impl Job {
@@ -62,9 +70,15 @@ impl Job {
         (0..self.size()).filter(|rank| !absent.contains(rank)).collect()
     }
 
-    /// Waits for all ranks.
+    /// Waits for all ranks. The watchdog is gone by now, so this has a deadline of its own.
     pub fn leave(&self) {
         if let Some(mpi) = &self.0 {
+            thread::spawn(|| {
+                thread::sleep(LEAVING_TIME);
+                Console::new(is_first_rank()).error("a rank did not come to MPI_Finalize");
+                // SAFETY: `_exit` has no preconditions. Exit handlers could wait for MPI too.
+                unsafe { libc::_exit(Status::Hang.exit_code().into()) }
+            });
             mpi.clone().finalize();
         }
     }

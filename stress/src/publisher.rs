@@ -78,6 +78,11 @@ impl Publisher {
         }
     }
 
+    /// Leaves the last word to another rank.
+    pub fn fall_silent(&self) {
+        self.latest().take();
+    }
+
     fn latest(&self) -> MutexGuard<'_, Option<Report>> {
         self.latest.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -111,7 +116,7 @@ impl VerdictHandler for Publisher {
         if verdict.reporter == self.job.rank() {
             self.fail(failure_of(verdict));
         } else {
-            self.latest().take();
+            self.fall_silent();
         }
     }
 

@@ -60,7 +60,14 @@ enum Presence {
     Assumed,
     Connected,
     Leaving,
+    Left,
     Gone,
+}
+
+impl Presence {
+    fn is_over(self) -> bool {
+        matches!(self, Self::Left | Self::Gone)
+    }
 }
 
 pub(super) struct Agent {
@@ -128,7 +135,7 @@ impl Agent {
 
     fn tell_all(&mut self, message: &Message) {
         for rank in 0..self.presence.len() {
-            if self.presence[rank] != Presence::Gone {
+            if !self.presence[rank].is_over() {
                 self.send(rank, message);
             }
         }
@@ -166,11 +173,14 @@ impl Agent {
     fn lose(&mut self, rank: usize) {
         // A refused connection may be to a rank that left in good order, unknown to us.
         let is_next = rank == (self.shared.rank + 1) % self.presence.len();
-        match std::mem::replace(&mut self.presence[rank], Presence::Gone) {
-            _ if self.shared.is_leaving.load(Ordering::Acquire) => {}
-            Presence::Connected => self.note_death(rank),
-            Presence::Assumed if is_next => self.note_death(rank),
-            _ => {}
+        match self.presence[rank] {
+            Presence::Left | Presence::Gone => {}
+            Presence::Leaving => self.presence[rank] = Presence::Left,
+            _ if self.shared.is_leaving.load(Ordering::Acquire) => {
+                self.presence[rank] = Presence::Gone
+            }
+            Presence::Assumed if !is_next => self.presence[rank] = Presence::Left,
+            Presence::Assumed | Presence::Connected => self.note_death(rank),
         }
     }
 
@@ -188,7 +198,7 @@ impl Agent {
         }
         let (mut leader, mut since) = self.leader.unwrap_or((0, Instant::now()));
         while leader != self.shared.rank
-            && (self.presence[leader] == Presence::Gone || since.elapsed() > PATIENCE)
+            && (self.presence[leader].is_over() || since.elapsed() > PATIENCE)
         {
             (leader, since) = ((leader + 1).min(self.shared.rank), Instant::now());
         }
@@ -233,7 +243,7 @@ impl Agent {
         for rank in 0..self.presence.len() {
             let witness = &mut self.witnesses[rank];
             let is_due = witness.answer.as_ref().is_none_or(|(time, _)| time.elapsed() >= REPEAT);
-            if witness.asked.is_none() && is_due && self.presence[rank] != Presence::Gone {
+            if witness.asked.is_none() && is_due && !self.presence[rank].is_over() {
                 witness.asked = Some(Instant::now());
                 self.send(rank, &Message::Question);
             }
@@ -245,6 +255,7 @@ impl Agent {
         let Witness { asked, answer, .. } = &self.witnesses[rank];
         match asked.map(|asked| asked.elapsed()) {
             _ if self.presence[rank] == Presence::Gone => Some(Answer::Gone),
+            _ if self.presence[rank] == Presence::Left => Some(Answer::Left),
             Some(waited) if waited >= SILENCE => Some(Answer::Silent),
             // An old answer could get a rank that has just stopped blamed for something else.
             Some(waited) if waited >= PATIENCE => None,
@@ -286,16 +297,14 @@ impl Agent {
             self.decided = Some((since, true));
             self.send(reporter, &Message::Drained);
         }
-        let is_done = |(witness, presence): (&Witness, &Presence)| {
-            witness.is_drained || *presence == Presence::Gone
-        };
+        let is_done =
+            |(witness, presence): (&Witness, &Presence)| witness.is_drained || presence.is_over();
         if reporter == self.shared.rank {
             if self.witnesses.iter().zip(&self.presence).all(is_done) || since.elapsed() > DRAINING
             {
                 self.tell_all(&Message::Settled);
             }
-        } else if self.presence[reporter] == Presence::Gone || since.elapsed() > DRAINING + SILENCE
-        {
+        } else if self.presence[reporter].is_over() || since.elapsed() > DRAINING + SILENCE {
             self.shared.reach(Stage::Settled);
         }
     }

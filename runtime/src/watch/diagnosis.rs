@@ -30,7 +30,10 @@ pub(super) fn diagnose(answers: &[Answer], timeout: Duration) -> Option<Verdict>
         return Some(verdict);
     }
     let overdue: Vec<&Stall> = stalls.iter().filter(|stall| stall.is_overdue()).collect();
-    let overdue_on_host = job.host_waits().find(|(_, wait)| wait.waited >= wait.limit);
+    let overdue_on_host = job
+        .host_waits()
+        .filter(|(_, wait)| wait.waited >= wait.limit.min(timeout))
+        .max_by_key(|(_, wait)| (wait.is_unbounded, wait.waited));
     if overdue.is_empty() && overdue_on_host.is_none() {
         return None;
     }
@@ -46,11 +49,17 @@ pub(super) fn diagnose(answers: &[Answer], timeout: Duration) -> Option<Verdict>
             Evidence { phase, waiting, waited_s, ..Evidence::default() },
         )
     };
-    for (answer, kind) in
-        [(Answer::Gone, VerdictKind::Died), (Answer::Silent, VerdictKind::Unresponsive)]
-    {
+    let is_awaited =
+        |rank| stalls.iter().any(|stall| stall.waits().any(|(_, wait)| wait.peer == rank));
+    let absence = |rank: usize| match answers[rank] {
+        Answer::Gone => Some(VerdictKind::Died),
+        Answer::Left if is_awaited(rank) => Some(VerdictKind::Died),
+        Answer::Silent => Some(VerdictKind::Unresponsive),
+        _ => None,
+    };
+    for kind in [VerdictKind::Died, VerdictKind::Unresponsive] {
         let culprits: Vec<usize> =
-            (0..answers.len()).filter(|&rank| answers[rank] == answer).collect();
+            (0..answers.len()).filter(|&rank| absence(rank) == Some(kind)).collect();
         if !culprits.is_empty() {
             return Some(match overdue.first() {
                 Some(stall) => stall.blame(kind, culprits),
@@ -61,7 +70,8 @@ pub(super) fn diagnose(answers: &[Answer], timeout: Duration) -> Option<Verdict>
 
     let Some(first) = overdue.first() else {
         // A step with a deadline of its own names the missing ranks itself.
-        let (_, wait) = overdue_on_host.filter(|(_, wait)| wait.is_unbounded)?;
+        let (_, wait) =
+            overdue_on_host.filter(|(_, wait)| wait.is_unbounded && wait.waited >= wait.limit)?;
         let is_elsewhere =
             |rank: &Snapshot| rank.host_waits.iter().all(|own| own.step != wait.step);
         let culprits = job.snapshots().filter(|(_, rank)| is_elsewhere(rank)).map(|(rank, _)| rank);
@@ -163,7 +173,7 @@ impl<'a> Stall<'a> {
         }
         // A rank that is still to come could change who the minority is.
         let all_came = self.members.values().all(|state| state.started > self.call)
-            && self.job.snapshots().count() == self.job.answers.len();
+            && !self.job.answers.contains(&Answer::Silent);
         if all_came || self.is_overdue() { self.mismatch() } else { None }
     }
 

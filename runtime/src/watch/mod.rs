@@ -113,7 +113,8 @@ impl Shared {
         result
     }
 
-    /// Runs `work`, which waits for other ranks. After `limit` that counts as a hang.
+    /// Runs `work`, which waits for other ranks. That is a hang after `limit`, or after the timeout if
+    /// a rank has stopped answering.
     pub fn while_waiting<T>(
         &self,
         step: &str,
@@ -164,10 +165,10 @@ impl Shared {
             *progress = (started, Instant::now());
         }
         is_troubled
-            || self
-                .host_waits()
-                .iter()
-                .any(|wait| wait.waited + VERDICT_TIME >= wait.limit && wait.waited >= suspicion)
+            || self.host_waits().iter().any(|wait| {
+                wait.waited + VERDICT_TIME >= wait.limit.min(self.timeout)
+                    && wait.waited >= suspicion
+            })
     }
 
     fn snapshot(&self) -> Snapshot {

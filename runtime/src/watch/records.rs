@@ -99,4 +99,6 @@ pub(crate) enum Answer {
     Silent,
     /// Its process is gone.
     Gone,
+    /// It said goodbye, and then went.
+    Left,
 }

@@ -24,15 +24,15 @@ impl<'a> CopyFloor<'a> {
 
     /// The faster of the driver's copy and a kernel's, so that the floor flatters nobody.
     pub fn time(&self, bench: &Bench, trials: &[Trial]) -> Outcome<Timing> {
-        let (stream, Bench { timer, repeats, .. }) = (&self.rank.stream, bench);
-        let by_driver = timer.time("copy by the driver", *repeats, trials, |t| {
+        let (stream, Bench { oracle, timer, repeats }) = (&self.rank.stream, bench);
+        let by_driver = timer.time(oracle, "copy by the driver", *repeats, trials, |t| {
             stream.copy(t.output.as_bytes(), t.input.as_bytes())
         })?;
         if !trials[0].input.as_bytes().len().is_multiple_of(VECTOR_BYTES) {
             return Ok(by_driver);
         }
         let by_kernel =
-            timer.time("copy by a kernel", *repeats, trials, |trial| self.launch(trial))?;
+            timer.time(oracle, "copy by a kernel", *repeats, trials, |trial| self.launch(trial))?;
         Ok(if by_kernel.median < by_driver.median { by_kernel } else { by_driver })
     }
 

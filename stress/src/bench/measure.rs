@@ -50,11 +50,14 @@ impl<'a> Bench<'a> {
         let Rank { communicator, stream, .. } = self.oracle.rank;
         let plan = communicator.supports(&call(&trials[0], method, blocks))?;
         let tolerance = Tolerance::of(&plan, trials[0].input.dtype(), session.job.size());
-        let trials: Vec<_> = trials.iter().map(|&trial| Trial { tolerance, ..trial }).collect();
-        self.oracle.generate(&trials)?;
+        let trials: Vec<_> = trials
+            .iter()
+            .take(self.repeats.calls as usize)
+            .map(|&trial| Trial { tolerance, ..trial })
+            .collect();
         let issue =
             |trial: &Trial| communicator.all_reduce(&call(trial, method, blocks), stream).map(drop);
-        let timing = self.timer.time(method.name(), self.repeats, &trials, issue)?;
+        let timing = self.timer.time(&self.oracle, method.name(), self.repeats, &trials, issue)?;
         session.record(&plan, communicator);
         let first = session.report.calls_checked;
         judge(&self.oracle, session, &trials, &vec![plan.method(); trials.len()], first)?;

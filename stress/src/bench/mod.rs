@@ -21,7 +21,7 @@ pub use timing::Repeats;
 use timing::Timing;
 
 use crate::{
-    failure::{Failure, Outcome},
+    failure::{Failure, Outcome, evidence},
     files,
     oracle::device::Trial,
     report::{HostCost, Row},
@@ -67,7 +67,9 @@ pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
     let methods = session.prepare_methods(&rank.communicator, &dtypes)?;
     let repeats = Repeats { calls: args.iters, warmup_calls: args.warmup_iters, eager: args.eager };
     let bench = Bench::new(&rank, repeats)?;
-    let rivals = rivals::open(&args.compare, &rank, session, kind, max_bytes)?;
+    let world = rank.communicator.group();
+    let open = || rivals::open(&args.compare, &rank, session, kind, max_bytes);
+    let rivals = world.watched("start the other libraries", open)?;
     let columns = methods.iter().map(|method| method.name()).chain(rivals.iter().map(|r| r.name));
     let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
 
@@ -91,11 +93,15 @@ pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
     print(session, &table, &rivals, kind);
 
     if args.profile.is_some() {
-        let slices = rank.communicator.group().host_all_gather(bench.timer.slices.take())?;
+        let slices = world.host_all_gather(bench.timer.slices.take())?;
         let trace = trace::render(rank.runtime.topology().ranks(), &slices);
         profile.map_or(Ok(()), |path| files::write_atomically(path, &trace))?;
     }
-    Ok(())
+    session.report.results.iter().find(|row| row.wrong > 0).map_or(Ok(()), |row| {
+        let message =
+            format!("{} gave {} wrong elements at {} bytes", row.method, row.wrong, row.bytes);
+        Err(Failure::wrong_output(Vec::new(), 0, message, evidence(row)))
+    })
 }
 
 /// All methods, then all rivals, at one size. Collective.
@@ -137,7 +143,8 @@ fn measure_line(
         }));
     }
     for rival in rivals {
-        let measured = rival.measure(bench, trials, session.common.seed)?;
+        let measure = || rival.measure(bench, trials, session.common.seed);
+        let measured = bench.oracle.rank.communicator.group().watched(rival.name, measure)?;
         line.push(measured.map(|(timing, wrong)| Row { wrong, ..row(rival.name, timing) }));
     }
     Ok(line)

@@ -111,19 +111,20 @@ impl Rival<'_> {
         // Other libraries may round after every addition.
         let tolerance = Tolerance::bounded(dtype, world.size(), world.size() as u32);
         let trials: Vec<_> = trials.into_iter().map(|trial| Trial { tolerance, ..trial }).collect();
-        bench.oracle.generate(&trials)?;
 
         let issue = |trial: &Trial| library.all_reduce(trial.input, trial.output);
         let calls =
             bench.timer.calls_within(RUN_BUDGET, || issue(&trials[0]))?.min(bench.repeats.calls);
         let eager = bench.repeats.eager || !library.can_be_captured();
+        let trials = &trials[..trials.len().min(calls as usize)];
         let timing = bench.timer.time(
+            &bench.oracle,
             self.name,
             Repeats { calls, eager, ..bench.repeats },
-            &trials,
+            trials,
             issue,
         )?;
-        let wrong: u64 = bench.oracle.verify(&trials)?.iter().map(|finding| finding.wrong).sum();
+        let wrong: u64 = bench.oracle.verify(trials)?.iter().map(|finding| finding.wrong).sum();
         Ok(Some((timing, world.host_all_gather(wrong)?.iter().sum())))
     }
 }

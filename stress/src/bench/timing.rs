@@ -8,7 +8,11 @@ use std::{
 use symheap::{AllReduce, DeviceBuffer, Dtype, Event, Method, Result};
 
 use super::trace::Slice;
-use crate::{failure::Outcome, oracle::device::Trial, session::Rank};
+use crate::{
+    failure::Outcome,
+    oracle::device::{Oracle, Trial},
+    session::Rank,
+};
 
 const REPLAYS: usize = 7;
 /// Launches that a held stream takes without making the host wait.
@@ -69,9 +73,10 @@ impl<'a> Timer<'a> {
     }
 
     /// Times `issue` on the trials in rotation. Each timed run is queued behind another, so that
-    /// launching it costs nothing. Collective.
+    /// launching it costs nothing. Afterwards the first `repeats.calls` trials hold results. Collective.
     pub fn time(
         &self,
+        oracle: &Oracle,
         name: &str,
         repeats: Repeats,
         trials: &[Trial],
@@ -80,8 +85,10 @@ impl<'a> Timer<'a> {
         let (Rank { communicator, stream, .. }, Repeats { calls, .. }) = (self.rank, repeats);
         let issue_many =
             |calls: u32| trials.iter().cycle().take(calls as usize).try_for_each(&issue);
-        // At least once for each trial, since all are checked afterwards.
-        issue_many(repeats.warmup_calls.max(trials.len() as u32))?;
+        // At least once, since a library may set itself up on first use, which a capture forbids.
+        issue_many(repeats.warmup_calls.max(1))?;
+        // Poisons the outputs again, so that what is checked is what was timed.
+        oracle.generate(trials)?;
         let graph = (!repeats.eager).then(|| stream.capture(|| issue_many(calls))).transpose()?;
         let run = || graph.as_ref().map_or_else(|| issue_many(calls), |graph| stream.replay(graph));
 

@@ -104,7 +104,12 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     }
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
-    let open = |choice| Reference::open(choice, &rank, session, schedule.max_bytes);
+    let world = rank.communicator.group();
+    let open = |choice| {
+        world.watched("start the reference", || {
+            Reference::open(choice, &rank, session, schedule.max_bytes)
+        })
+    };
     let reference = args.reference.map(open).transpose()?;
     let mut runner = Runner {
         oracle,
@@ -138,7 +143,7 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
         session.write_report()?;
         let is_over =
             args.duration.map_or(round + 1 == args.iters, |duration| start.elapsed() >= duration);
-        if rank.communicator.group().host_all_gather(is_over)?.contains(&true) {
+        if world.host_all_gather(is_over)?.contains(&true) {
             break;
         }
     }

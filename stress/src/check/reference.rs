@@ -52,8 +52,10 @@ impl<'a> Reference<'a> {
         let sum_by_library = |input: &[u8]| -> Result<Vec<f32>> {
             let operand = self.buffer.as_slice().slice(..input.len())?;
             stream.upload(operand, input)?;
-            self.library.all_reduce(operand.typed(dtype)?, operand.typed(dtype)?)?;
-            Ok(host::to_floats(dtype, &stream.download(operand)?))
+            world.watched(self.name, || {
+                self.library.all_reduce(operand.typed(dtype)?, operand.typed(dtype)?)?;
+                Ok(host::to_floats(dtype, &stream.download(operand)?))
+            })
         };
         let input = oracle.input(trial, world.rank(), 0..count)?;
         let theirs = sum_by_library(&input)?;

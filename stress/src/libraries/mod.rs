@@ -1,4 +1,5 @@
-//! Other libraries' all-reduces, to time and check against. Their waits have no deadline of ours.
+//! Other libraries' all-reduces, to time and check against. Their waits cannot be ended, so
+//! callers run them under the watchdog.
 
 mod mpi;
 mod nccl;

@@ -1,5 +1,7 @@
 //! MPI's all-reduce, through the host and in f32, since MPI has no 16-bit floats.
 
+use std::time::Duration;
+
 use symheap::{Error, MpiBootstrap, Result, Tensor};
 
 use super::Library;
@@ -11,7 +13,7 @@ use crate::{
 pub struct Mpi<'a> {
     rank: &'a Rank,
     mpi: MpiBootstrap,
-    timeout: std::time::Duration,
+    timeout: Duration,
 }
 
 impl<'a> Mpi<'a> {
@@ -20,7 +22,8 @@ impl<'a> Mpi<'a> {
         Ok(Self {
             rank,
             mpi: session.job.mpi().ok_or_else(absent)?,
-            timeout: session.common.timeout,
+            // Later than the watchdog, which can name a culprit.
+            timeout: session.common.timeout + Duration::from_secs(10),
         })
     }
 }

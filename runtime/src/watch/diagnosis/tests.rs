@@ -48,6 +48,7 @@ fn each_way_to_be_missing_has_its_kind_and_a_chain_of_waits_is_no_culprit() {
     let skipped = CallRecord { method: None, ..running().calls[0] };
     for (culprit, kind) in [
         (Answer::Gone, "died"),
+        (Answer::Left, "died"),
         (Answer::Silent, "unresponsive"),
         (rank(&[idle()]), "not_issued"),
         (rank(&[CommunicatorState { enqueued: Some(9), ..idle() }]), "not_started"),
@@ -147,4 +148,23 @@ fn the_text_names_culprit_place_call_and_bystanders() {
          call 7, two_shot, phase: entry; rank 0 expected 0xab from rank 3, and saw 0xaa\n  \
          merely waiting, for 30.0 s: ranks 0-2, 4"
     );
+}
+
+#[test]
+fn a_rank_that_left_in_good_order_is_not_blamed_for_others() {
+    let answers = [rank(&[waiting(Phase::Entry, 1)]), rank(&[idle()]), Answer::Left];
+    assert_eq!(judge(&answers), Some(("not_issued", vec![1])));
+}
+
+#[test]
+fn a_long_set_up_step_waits_for_slow_ranks_but_not_for_stopped_ones() {
+    let wait = HostWait {
+        step: "compile".into(),
+        waited: TIMEOUT,
+        limit: 4 * TIMEOUT,
+        is_unbounded: true,
+    };
+    let waiter = Answer::Snapshot(Snapshot { host_waits: vec![wait], ..Default::default() });
+    assert_eq!(judge(&[waiter.clone(), rank(&[])]), None);
+    assert_eq!(judge(&[waiter, Answer::Silent]), Some(("unresponsive", vec![1])));
 }
