@@ -38,7 +38,7 @@ fn plant(n: u64) {
             .unwrap();
     let method = *Method::all().collect::<Vec<_>>().choose(random).unwrap();
     let victim = if random.random_bool(0.3) { 0 } else { random.random_range(0..ranks) };
-    let (graph, call) = (["", "--graph"][random.random_range(0..2)], random.random_range(0..12));
+    let (graph, call) = (["", "--graph"][random.random_range(0..2)], random.random_range(0..12u64));
     let flags = format!(
         "--inject {fault}:rank={victim},call={call},ms=60 --method {method} --domain-size {domain} {graph} \
          --seed {n} --timeout {TIMEOUT_SECONDS} --iters 1 --verify-shapes 3 --verify-hang 20 --max-nbytes 32K"
@@ -57,7 +57,10 @@ fn plant(n: u64) {
     }
     let culprits = if fault == "mismatch" && ranks == 2 { json!([0, 1]) } else { json!([victim]) };
     assert_eq!((&verdict["kind"], &verdict["culprits"]), (&json!(kind), &culprits), "{context}");
-    assert!(fault == "kill" || verdict["call"] == call, "{context}");
+    // A stopped process also stops the puts of its last call that had not left yet.
+    let is_one_early =
+        fault == "stop" && domain < ranks && verdict["call"] == json!(call.checked_sub(1));
+    assert!(fault == "kill" || verdict["call"] == call || is_one_early, "{context}");
     assert!(report["calls_checked"].as_u64().unwrap() <= call, "{context}");
     assert_eq!(run.stderr.matches("FAIL").count(), 1, "{context}");
     let waited = verdict["evidence"]["waited_s"].as_f64().unwrap_or(0.0);
