@@ -51,9 +51,13 @@ impl Protocol {
         !matches!(self, Self::OneShotLl | Self::TwoShotLl | Self::DoubleTree)
     }
 
-    /// Its largest block. Polling for data takes more registers than reading it.
+    /// Its largest block. Polling for data, and a tree's many addresses, take more registers.
     pub const fn max_threads(self) -> u32 {
-        if self.polls_data() { MAX_THREADS - 64 } else { MAX_THREADS }
+        if self.polls_data() || matches!(self, Self::DoubleTree) {
+            MAX_THREADS - 64
+        } else {
+            MAX_THREADS
+        }
     }
 
     /// Whether its messages show their own arrival.

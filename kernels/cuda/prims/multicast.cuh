@@ -56,7 +56,9 @@ struct Emulated : Unicast {
 struct Hardware {
   template <class T>
   static SYMHEAP_DEVICE auto load_reduce(View from) {
-    return loaded([=](u32 i) { return multimem_load_reduce(T{}, from.on_all(i)); });
+    // Each stands for W loads, so fewer need be in flight.
+    return loaded<kLoadsInFlight / 2>(
+        [=](u32 i) { return multimem_load_reduce(T{}, from.on_all(i)); });
   }
 
   static SYMHEAP_DEVICE auto store(View to) {
