@@ -73,9 +73,13 @@ pub struct Waiter {
 
 /// prims/wait.cuh, up to its waiting times, of which there is one for each peer.
 #[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Ledger {
     pub poison: u64,
     pub accounted: u64,
+    pub started: u64,
+    pub spare: u64,
+    pub calls: [[u64; 4]; RECORDED_CALLS],
     pub finished: [u64; MAX_BLOCKS as usize],
 }
 

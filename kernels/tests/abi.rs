@@ -26,7 +26,7 @@ fn host_and_device_agree_on_every_field() {
     let claims = [
         layout!(Status: timeout_ns, abort, expired, calls, waiters),
         layout!(Waiter: place, expected, seen),
-        layout!(Ledger: poison, accounted, finished),
+        layout!(Ledger: poison, accounted, started, calls, finished),
         layout!(Watch: ledger, status),
         layout!(Counters: call, epoch),
         layout!(Area: offset, stride),

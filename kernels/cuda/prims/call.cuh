@@ -135,7 +135,7 @@ class Round {
   }
 };
 
-// Writes the call to the flight recorder: one 32-byte store, which nothing waits for. Each word
+// Writes the call to the flight recorder: nothing waits for these stores. Each word
 // ends in the same byte of the call's number, so that the host can tell an entry that is half
 // written.
 SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
@@ -145,8 +145,9 @@ SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
                     : word == 1 ? args.label
                     : word == 2 ? args.bytes
                                 : args.fingerprint;
-  store_flag<Order::kRelaxed>(&args.watch.status->calls[call % kRecordedCalls][word],
-                              value << 8 | u8(call / kRecordedCalls + 1));
+  Ledger& ledger = *args.watch.ledger;
+  ledger.calls[call % kRecordedCalls][word] = value << 8 | u8(call / kRecordedCalls + 1);
+  ledger.started = call + 1;
 }
 
 // Runs `body(round)` for each round, until one returns false in all threads of the block.

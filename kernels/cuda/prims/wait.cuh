@@ -13,6 +13,7 @@ namespace symheap {
 
 constexpr u32 kMaxBlocks = 256;
 constexpr u32 kRecordedCalls = 64;
+constexpr u32 kMirroredCalls = 4;
 
 // False only in a benchmark of what the recorder, the mismatch check and the deadlines cost.
 constexpr bool kWatched = SYMHEAP_WATCHED;
@@ -23,22 +24,26 @@ struct alignas(32) Waiter {
   u64 expected, seen;
 };
 
-// Host memory that the device maps, so that the watchdog needs no CUDA call that could block.
+// Host memory that the device maps, so that a rank that waits is seen without a CUDA call, which
+// could block. Only slow paths write it: a kernel cannot end before such a store has crossed PCIe.
 struct Status {
   u64 timeout_ns;  // the watchdog raises it while the awaited rank makes progress
   u64 abort;       // set by the host
   u64 expired;     // 1 + the block whose wait expired first
   u64 spare;
-  u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
+  u64 calls[kRecordedCalls][4];  // a waiting rank's copy of the latest in its ledger
   Waiter waiters[kMaxBlocks];
 };
 
 // Device memory.
 struct Ledger {
-  u64 poison;                // set once a wait has given up
-  u64 accounted;             // the time up to which waiting has been counted
-  u64 finished[kMaxBlocks];  // calls that each block saw to their end, modulo 2^32
-  u64 waited_ns[1];          // for each peer
+  u64 poison;     // set once a wait has given up
+  u64 accounted;  // the time up to which waiting has been counted
+  u64 started;    // calls
+  u64 spare;
+  u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
+  u64 finished[kMaxBlocks];      // calls that each block saw to their end, modulo 2^32
+  u64 waited_ns[1];              // for each peer
 };
 
 struct Watch {
@@ -62,15 +67,20 @@ SYMHEAP_DEVICE Waiter& own_waiter(const Watch& watch) {
   return watch.status->waiters[blockIdx.x % kMaxBlocks];
 }
 
+SYMHEAP_DEVICE void mirror_latest_calls(const Watch& watch) {
+  const u32 end = 4 * u32(load_flag<Order::kRelaxed>(&watch.ledger->started));
+#pragma unroll 1
+  for (u32 at = end - 4 * kMirroredCalls; at != end; ++at) {
+    const u32 slot = at / 4 % kRecordedCalls, word = at % 4;
+    store_flag<Order::kRelaxed>(&watch.status->calls[slot][word],
+                                load_flag<Order::kRelaxed>(&watch.ledger->calls[slot][word]));
+  }
+}
+
 // The slow path. `since` is 0 on a wait's first visit.
 SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& poll, u64& since) {
   Ledger& ledger = *watch.ledger;
   Status& status = *watch.status;
-  Waiter& waiter = own_waiter(watch);
-  store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
-  store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
-  store_flag<Order::kRelaxed>(
-      &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
 
   // However many threads wait at once, each stretch of time is counted once.
   const u64 now = now_ns();
@@ -78,6 +88,14 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
   const u64 accounted = atomicMax(&ledger.accounted, now),
             start = accounted > since ? accounted : since;
   if (now > start) atomicAdd(ledger.waited_ns + poll.peer, now - start);
+
+  Waiter& waiter = own_waiter(watch);
+  store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
+  store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
+  store_flag<Order::kRelaxed>(
+      &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
+  // One thread, about once a millisecond.
+  if (now >> 20 > accounted >> 20) mirror_latest_calls(watch);
 
   if (load_flag<Order::kRelaxed>(&ledger.poison) != 0) return true;
   if (load_flag<Order::kRelaxed>(&status.abort) == 0 &&

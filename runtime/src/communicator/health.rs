@@ -40,7 +40,7 @@ impl Communicator {
 
     /// How long the members have waited for each other so far, and so who is late. Collective.
     pub fn waits(&self) -> Result<WaitMatrix> {
-        let started = self.recorder.state(false).map_or(0, |state| state.started);
+        let started = self.dump_state().started;
         let all = self
             .group
             .exchange()

@@ -1,7 +1,9 @@
 //! Communicators: request -> plan -> launch.
 
 mod builder;
+mod call_log;
 mod health;
+mod ledger;
 mod rails;
 mod recorder;
 mod registrar;
@@ -13,9 +15,10 @@ use std::{
 };
 
 pub use builder::CommunicatorBuilder;
+use call_log::Label;
 use parking_lot::Mutex;
 use rails::Rails;
-use recorder::{Label, Recorder};
+use recorder::Recorder;
 use registrar::Registrar;
 use symheap_kernels::{
     KernelSpec,

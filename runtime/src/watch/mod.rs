@@ -78,7 +78,7 @@ pub(crate) struct Shared {
     watched: Mutex<Vec<Weak<dyn Watched>>>,
     host_waits: Mutex<Vec<Weak<(Instant, HostWait)>>>,
     compiling: AtomicUsize,
-    /// The calls started on all communicators, and when that last changed.
+    /// The calls known to have started on all communicators, and when that last changed.
     progress: Mutex<(u64, Instant)>,
     verdict: OnceLock<Verdict>,
     stage: Mutex<Stage>,
@@ -172,25 +172,26 @@ impl Shared {
     }
 
     fn snapshot(&self) -> Snapshot {
+        let mut communicators = self.current_states();
+        for state in &mut communicators {
+            state.calls.drain(..state.calls.len().saturating_sub(CALLS_TOLD));
+        }
         self.is_troubled();
         let idle_for = self.progress.lock().1.elapsed();
-        let state = |object: &Arc<dyn Watched>| {
-            let mut state = object.state(idle_for >= self.timeout / 2)?;
-            state.calls.drain(..state.calls.len().saturating_sub(CALLS_TOLD));
-            Some(state)
-        };
-        Snapshot {
-            communicators: self.watched().iter().filter_map(state).collect(),
-            idle_for,
-            host_waits: self.host_waits(),
-        }
+        Snapshot { communicators, idle_for, host_waits: self.host_waits() }
     }
 
     fn current_call(&self) -> Option<u64> {
-        self.watched()
-            .iter()
-            .filter_map(|object| object.state(false)?.started.checked_sub(1))
-            .next()
+        self.current_states().iter().find_map(|state| state.started.checked_sub(1))
+    }
+
+    /// A kernel that waits has told the host where it is. Otherwise the device must be asked.
+    fn current_states(&self) -> Vec<CommunicatorState> {
+        let current = |object: &Arc<dyn Watched>| {
+            let state = object.state(false)?;
+            if state.waits.is_empty() { object.state(true) } else { Some(state) }
+        };
+        self.watched().iter().filter_map(current).collect()
     }
 
     fn accept(&self, verdict: Verdict) {

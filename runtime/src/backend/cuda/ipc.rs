@@ -1,6 +1,6 @@
 //! Sharing ordinary allocations between processes, over CUDA IPC.
 
-use cudarc::driver::{result::DriverError, sys};
+use cudarc::driver::sys;
 
 use super::Context;
 use crate::{Error, Result, backend::Export};
@@ -9,7 +9,7 @@ use crate::{Error, Result, backend::Export};
 pub(super) fn export(context: Context, address: u64, bytes: usize) -> Option<Export> {
     let (mut base, mut size, mut handle) = (0, 0, sys::CUipcMemHandle { reserved: [0; _] });
     // SAFETY: the pointers are to live locals, and the driver checks the address.
-    let exported = despite_capture(context, "share memory", || unsafe {
+    let exported = context.call_despite_capture("share memory", || unsafe {
         sys::cuMemGetAddressRange_v2(&mut base, &mut size, address).result()?;
         sys::cuIpcGetMemHandle(&mut handle, base).result()
     });
@@ -25,20 +25,5 @@ pub(super) fn import(context: Context, export: &Export) -> Result<u64> {
     let (mut base, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
     // SAFETY: the pointer is to a live local, and the driver checks the handle.
     let open = || unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, handle, flags).result() };
-    despite_capture(context, "map a peer's memory", open).map(|()| base)
-}
-
-/// A framework's capture forbids such calls by default, although they queue nothing.
-fn despite_capture(
-    context: Context,
-    action: &str,
-    call: impl FnOnce() -> Result<(), DriverError>,
-) -> Result<()> {
-    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the pointer is to a live local. The second exchange restores the thread's mode.
-    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode).result() };
-    context.call(action, || {
-        exchange()?;
-        call().and(exchange())
-    })
+    context.call_despite_capture("map a peer's memory", open).map(|()| base)
 }

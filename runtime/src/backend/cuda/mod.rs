@@ -56,6 +56,22 @@ impl Context {
         // SAFETY: the context is retained for the life of the process.
         check(action, unsafe { result::ctx::set_current(self.0 as _) }.and_then(|()| call()))
     }
+
+    /// The same, for a call that a framework's capture forbids by default, even on other threads
+    /// and streams.
+    fn call_despite_capture(
+        self,
+        action: &str,
+        call: impl FnOnce() -> Result<(), result::DriverError>,
+    ) -> Result<()> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a live local. The second exchange restores the thread's mode.
+        let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode).result() };
+        self.call(action, || {
+            exchange()?;
+            call().and(exchange())
+        })
+    }
 }
 
 pub(crate) struct Gpu {

@@ -98,11 +98,14 @@ impl Queue for CudaQueue {
     }
 
     unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
-        // A copy to pageable memory would hold a driver lock for as long as the stream is busy.
-        self.synchronize()?;
+        let stream = self.stream as sys::CUstream;
         // SAFETY: the caller's promise, and the slice outlives the wait.
-        self.call("copy from the GPU", |s| unsafe { result::memcpy_dtoh_async(to, from, s) })?;
-        self.synchronize()
+        self.context.call_despite_capture("copy from the GPU", || unsafe {
+            // A copy to pageable memory would hold a driver lock for as long as the stream is busy.
+            result::stream::synchronize(stream)?;
+            result::memcpy_dtoh_async(to, from, stream)?;
+            result::stream::synchronize(stream)
+        })
     }
 
     fn record(&self, event: &dyn Event) -> Result<()> {
