@@ -45,24 +45,26 @@ SYMHEAP_DEVICE u64 token_at(const Round& round, u32 step) {
 }
 
 // This thread waits until the flag of `sender` is this round's, at `step` or later.
+template <Order kOrder = Order::kAcquire>
 [[nodiscard]] SYMHEAP_DEVICE bool wait_for_flag(const Round& round, Phase phase, u32 sender,
                                                 u32 step = 0) {
   const View flags = round.current(round.args.flags);
   const u64* flag = flags.on<u64>(round.args.rank, flag_slot(phase, sender));
   return wait_until(round.args.watch, round.site(phase), [&] {
-    const u64 seen = load_flag<Order::kAcquire>(flag), ahead = seen - round.token();
+    const u64 seen = load_flag<kOrder>(flag), ahead = seen - round.token();
     const bool arrived = ahead << (64 - kStepShift) == 0 && ahead >> kStepShift >= step;
     return Poll{arrived, sender, token_at(round, step), seen};
   });
 }
 
 // The block waits until all ranks have reached `phase`. All its threads get the same answer.
-template <class Fabric>
+// `kRelaxed` is for a block that will read nothing of theirs.
+template <class Fabric, Order kOrder = Order::kAcquire>
 [[nodiscard]] SYMHEAP_DEVICE bool wait_for_all(const Round& round, Phase phase) {
   bool arrived = true;
   for (u32 sender = threadIdx.x; sender < kRanks && arrived; sender += blockDim.x) {
-    arrived = wait_for_flag(round, phase, sender);
-    Fabric::after_wait();
+    arrived = wait_for_flag<kOrder>(round, phase, sender);
+    if constexpr (kOrder == Order::kAcquire) Fabric::after_wait();
   }
   return __syncthreads_and(arrived);
 }

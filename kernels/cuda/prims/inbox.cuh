@@ -88,7 +88,7 @@ class Inbox {
     return kWatched && round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
   }
   SYMHEAP_DEVICE bool hears_greetings() const {
-    return !greets() || wait_for_all<Fabric>(round_, kEntry);
+    return !greets() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
   }
 
   static SYMHEAP_DEVICE bool is_partial(const Vec& v) {

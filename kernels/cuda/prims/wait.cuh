@@ -117,7 +117,8 @@ template <class Look>
     if (poll.arrived) break;
     spin_hint(spins);
     if constexpr (kWatched) {
-      if (spins % kSpinsPerCheck == 0 && should_give_up(watch, site, poll, since)) return false;
+      const bool is_due = __builtin_expect(spins % kSpinsPerCheck == 0, false);
+      if (is_due && should_give_up(watch, site, poll, since)) return false;
     } else if (spins == 1 << 24) {
       return false;
     }

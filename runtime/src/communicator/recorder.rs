@@ -192,6 +192,7 @@ impl Watched for Recorder {
             (self.order.enqueued(), self.read(offset_of!(Status, expired)) != 0);
         Some(CommunicatorState {
             id: self.id,
+            group_size: self.group.size(),
             enqueued,
             started,
             finished,

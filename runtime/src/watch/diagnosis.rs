@@ -171,9 +171,10 @@ impl<'a> Stall<'a> {
                 ..self.blame(VerdictKind::CallSkipped, culprits)
             });
         }
-        // A rank that is still to come could change who the minority is.
-        let all_came = self.members.values().all(|state| state.started > self.call)
-            && !self.job.answers.contains(&Answer::Silent);
+        // A rank that is still to come could change who the minority is. One that is silent, or whose
+        // answer is older than the communicator, is not even among the members.
+        let all_came = (self.members.values())
+            .all(|state| state.started > self.call && state.group_size <= self.members.len());
         if all_came || self.is_overdue() { self.mismatch() } else { None }
     }
 

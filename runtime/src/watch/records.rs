@@ -24,6 +24,7 @@ pub(crate) type CommunicatorId = (usize, u16, u32);
 #[non_exhaustive]
 pub struct CommunicatorState {
     pub(crate) id: CommunicatorId,
+    pub(crate) group_size: usize,
     /// Calls that the host has queued; unknown once someone else's graph holds some.
     pub enqueued: Option<u64>,
     /// Calls whose kernel has started.

@@ -89,6 +89,11 @@ fn the_minority_is_blamed_at_once_and_everyone_in_a_tie() {
     );
     assert_eq!(judge_states(&[passing(8), passing(9)]), Some(("arguments_differ", vec![0, 1])));
     assert_eq!(judge_states(&[passing(8), passing(9), idle()]), None);
+
+    let of_three = |count| rank(&[CommunicatorState { group_size: 3, ..passing(count) }]);
+    for third in [rank(&[]), Answer::Silent] {
+        assert_eq!(judge(&[of_three(8), of_three(9), third]), None);
+    }
 }
 
 #[test]
