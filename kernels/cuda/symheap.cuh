@@ -29,11 +29,9 @@ SYMHEAP_DEVICE void signal(View flags, u32 slot, u32 peer, u64 value) {
 // The block waits until the local `flag`, which `peer` sets, has reached `value`; counters may
 // wrap. After false the kernel must return and signal nothing: the communicator has failed.
 [[nodiscard]] SYMHEAP_DEVICE bool wait(const Watch& watch, const u64* flag, u32 peer, u64 value) {
-  // No collective has this phase.
-  constexpr Site kUserKernel = {0, 14, 0};
   bool arrived = true;
   if (threadIdx.x == 0) {
-    arrived = wait_until(watch, kUserKernel, [&] {
+    arrived = wait_until(watch, {0, kUserKernel, 0}, [&] {
       const u64 seen = load_flag<Order::kAcquire>(flag);
       return Poll{(seen - value) >> 63 == 0, peer % kRanks, value, seen};
     });

@@ -22,6 +22,15 @@ pub const RAIL_FLAGS: u32 = 32;
 /// Every byte of an empty inbox: prims/inbox.cuh.
 pub const EMPTY_INBOX_BYTE: u8 = 0xff;
 
+/// The most pieces of 32 vectors that a block of an epilogue takes at once.
+pub const MAX_RUN_PIECES: u32 = 512;
+/// A piece's slots in the statistics area: epilogue/fused.cuh.
+pub const PIECE_STATISTICS_BYTES: u64 = 32;
+/// Enough for either kind of epilogue.
+pub const EPILOGUE_SHARED_BYTES: u32 = 16 * MAX_RUN_PIECES;
+/// The phase of a wait for another block of the same grid: prims/wait.cuh.
+pub const OWN_BLOCKS_PHASE: usize = 13;
+
 /// The shared memory of all_reduce/one_shot_tma.cuh: barriers, then seven stages.
 pub const fn pipeline_bytes(threads: u32) -> u32 {
     256 + 7 * threads * VECTOR_BYTES as u32
@@ -160,11 +169,56 @@ pub struct CallArgs {
     pub scratch: u64,
     pub delay_phase: u32,
     pub delay_us: u32,
-    pub drops_signal: u64,
+    pub drops_signal: u32,
+    pub completes_late: u32,
     pub flags: Area,
     pub staging: Area,
     pub inbox: Area,
     pub rail: RailArgs,
+}
+
+/// epilogue/rows.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct EpilogueArgs {
+    pub residual: u64,
+    pub residual_out: u64,
+    pub gamma: u64,
+    pub norm_out: u64,
+    pub quant_out: u64,
+    pub scale_out: u64,
+    pub scale_address: u64,
+    pub scale: f32,
+    pub eps: f32,
+    pub weight_bias: f32,
+    pub scale_shape: u32,
+    pub hidden: u32,
+    pub row_vectors: u32,
+    pub row_pieces: u32,
+    pub piece_reciprocal: u32,
+    pub first_token: u32,
+    pub end_token: u32,
+    pub tokens: u32,
+    pub batch_rows: u32,
+    pub block_pieces: u32,
+    pub spare: u32,
+}
+
+/// What follows the call in epilogue/fused.cuh's `FusedArgs`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct FusedTail {
+    pub epilogue: EpilogueArgs,
+    pub statistics: Area,
+}
+
+/// epilogue/alone.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct AloneArgs {
+    pub epilogue: EpilogueArgs,
+    pub sums: u64,
+    pub completes_late: u64,
 }
 
 /// stream/hold.cuh

@@ -7,6 +7,7 @@ pub mod abi;
 mod cache;
 mod compiler;
 mod dtype;
+mod epilogue;
 pub mod locate;
 mod program;
 mod spec;
@@ -14,6 +15,7 @@ mod spec;
 pub use cache::{Cache, Compiled};
 pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker};
 pub use dtype::Dtype;
+pub use epilogue::{EpilogueSpec, Quantizer};
 pub use program::Program;
 pub use spec::{Fabric, KernelSpec, Protocol};
 

@@ -1,6 +1,6 @@
 //! Descriptions of the collective kernels: a protocol, composed with policies.
 
-use crate::{Dtype, Program, abi::MAX_THREADS};
+use crate::{Dtype, EpilogueSpec, Program, abi::MAX_THREADS};
 
 /// One file of cuda/all_reduce.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,8 +51,13 @@ impl Protocol {
         !matches!(self, Self::OneShotLl | Self::TwoShotLl | Self::DoubleTree)
     }
 
+    /// Whether a block gets all of its sums at once, so that an epilogue can follow in the kernel.
+    pub const fn takes_epilogue(self) -> bool {
+        !matches!(self, Self::OneShotTma | Self::DoubleTree)
+    }
+
     /// Its largest block. Polling for data, and a tree's many addresses, take more registers.
-    pub const fn max_threads(self) -> u32 {
+    const fn max_threads(self) -> u32 {
         if self.polls_data() || matches!(self, Self::DoubleTree) {
             MAX_THREADS - 64
         } else {
@@ -97,37 +102,95 @@ pub struct KernelSpec {
     pub ranks: usize,
     /// Whether other domains take part, through the network.
     pub across_domains: bool,
+    /// Whether sums are rounded to the element type after every addition.
+    pub stepwise: bool,
+    /// What takes the sums, instead of the output. It leaves only the input unstaged.
+    pub epilogue: Option<EpilogueSpec>,
 }
 
 impl KernelSpec {
+    /// A plain sum within one domain.
+    pub fn new(
+        protocol: Protocol,
+        fabric: Fabric,
+        staged: bool,
+        dtype: Dtype,
+        ranks: usize,
+    ) -> Self {
+        Self {
+            protocol,
+            fabric,
+            staged,
+            dtype,
+            ranks,
+            across_domains: false,
+            stepwise: false,
+            epilogue: None,
+        }
+    }
+
+    /// The same with `epilogue`, if there is such a kernel.
+    pub fn fused(self, epilogue: EpilogueSpec) -> Option<Self> {
+        // Only the output of this one can be unstaged, and an epilogue's never is.
+        let exists = self.protocol.takes_epilogue()
+            && (self.staged || self.protocol != Protocol::TwoShotPush);
+        exists.then_some(Self { epilogue: Some(epilogue), ..self })
+    }
+
     /// The kernel's symbol, as profilers show it.
     pub fn name(&self) -> String {
         let Self { protocol, fabric, dtype, ranks, .. } = self;
-        let rails = if self.across_domains { "_rails" } else { "" };
-        format!(
-            "symheap_{}_{fabric:?}_{}_{dtype}_x{ranks}{rails}",
-            protocol.name(),
-            self.operands()
-        )
-        .to_lowercase()
+        let (protocol, operands) = (protocol.name(), self.operands());
+        let mut name = format!("symheap_{protocol}_{fabric:?}_{operands}_{dtype}_x{ranks}");
+        name += if self.across_domains { "_rails" } else { "" };
+        name += if self.stepwise { "_stepwise" } else { "" };
+        name.extend(self.epilogue.map(EpilogueSpec::suffix));
+        name.to_lowercase()
+    }
+
+    /// Its largest block.
+    pub fn max_threads(&self) -> u32 {
+        self.epilogue.map_or(self.protocol.max_threads(), |_| EpilogueSpec::MAX_THREADS)
     }
 
     /// The translation unit that defines it.
     pub fn program(&self) -> Program {
-        let (name, protocol) = (self.name(), self.protocol.name());
-        let (element, fabric) = (self.dtype.cuda_name(), self.fabric);
+        let (name, protocol, fabric) = (self.name(), self.protocol.name(), self.fabric);
+        let element = match self.dtype.cuda_name() {
+            plain if self.stepwise => format!("Stepwise<{plain}>"),
+            plain => plain.into(),
+        };
         let scope = if self.across_domains { "AcrossDomains" } else { "OneDomain" };
         let mut policies = format!("{element}, {fabric:?}, {scope}");
         if self.protocol.has_direct_form() {
             policies += &format!(", {}<{element}>", self.operands());
         }
-        let threads = self.protocol.max_threads();
+        let (header, arguments, body) = match self.epilogue {
+            None => (
+                "prims/call",
+                "CallArgs",
+                format!(
+                    "run_rounds(args, [](const Round& round) {{
+    return {protocol}<{policies}>(round, round.output<{element}>());"
+                ),
+            ),
+            Some(epilogue) => (
+                "epilogue/fused",
+                "FusedArgs",
+                format!(
+                    "run_fused<{}>(args, [](const Round& round, const auto& output) {{
+    return {protocol}<{policies}>(round, output);",
+                    epilogue.policies(self.dtype)
+                ),
+            ),
+        };
+        let threads = self.max_threads();
         let source = format!(
             "#include \"all_reduce/{protocol}.cuh\"
+#include \"{header}.cuh\"
 using namespace symheap;
-SYMHEAP_KERNEL({name}, CallArgs, {threads}) {{
-  run_rounds(args, [](const Round& round) {{
-    return {protocol}<{policies}>(round);
+SYMHEAP_KERNEL({name}, {arguments}, {threads}) {{
+  {body}
   }});
 }}
 "
@@ -139,6 +202,10 @@ SYMHEAP_KERNEL({name}, CallArgs, {threads}) {{
     }
 
     fn operands(&self) -> &'static str {
-        if self.staged { "Staged" } else { "Direct" }
+        match (self.staged, self.epilogue) {
+            (true, _) => "Staged",
+            (false, None) => "Direct",
+            (false, Some(_)) => "DirectInput",
+        }
     }
 }

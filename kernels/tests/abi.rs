@@ -14,9 +14,9 @@ macro_rules! layout {
 }
 
 fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
-    let mut source = String::from(
-        "#include \"all_reduce/one_shot_tma.cuh\"\n#include \"stream/hold.cuh\"\nusing namespace symheap;\n",
-    );
+    let headers = ["all_reduce/one_shot_tma", "epilogue/alone", "epilogue/fused", "stream/hold"];
+    let mut source = headers.map(|name| format!("#include \"{name}.cuh\"\n")).concat();
+    source += "using namespace symheap;\n";
     source.extend(claims.iter().map(|claim| format!("static_assert({claim});\n")));
     HostCompiler::new()?.compile(&Program::new("abi", &source, 3, Fabric::Unicast))
 }
@@ -32,7 +32,11 @@ fn host_and_device_agree_on_every_field() {
         layout!(Area: offset, stride),
         layout!(HoldArgs: released, ticket, limit_ns),
         layout!(CallArgs: watch, counters, fingerprint, label, input, output, bytes, rank, rounds, span,
-            shard, scratch, delay_phase, delay_us, drops_signal, flags, staging, inbox, rail),
+            shard, scratch, delay_phase, delay_us, drops_signal, completes_late, flags, staging, inbox, rail),
+        layout!(EpilogueArgs: residual, residual_out, gamma, norm_out, quant_out, scale_out, scale_address,
+            scale, eps, weight_bias, scale_shape, hidden, row_vectors, row_pieces, piece_reciprocal,
+            first_token, end_token, tokens, batch_rows, block_pieces),
+        layout!(AloneArgs: epilogue, sums, completes_late),
         layout!(RailStep: action, domain, pe, flag, from, to, parts),
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
@@ -45,6 +49,11 @@ fn host_and_device_agree_on_every_field() {
                 "__builtin_offsetof(Pipeline, tiles) + kStages * 16 == {}",
                 abi::pipeline_bytes(1)
             ),
+            format!("sizeof(FusedArgs) == sizeof(CallArgs) + {}", size_of::<abi::FusedTail>()),
+            format!("sizeof(AloneMemory) == {}", abi::EPILOGUE_SHARED_BYTES),
+            format!("kStatistics * sizeof(Tagged) == {}", abi::PIECE_STATISTICS_BYTES),
+            format!("kMaxRunPieces == {}", abi::MAX_RUN_PIECES),
+            format!("kOwnBlocks == {}", abi::OWN_BLOCKS_PHASE),
             format!("kRailFlags == {}", abi::RAIL_FLAGS),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
             format!("__builtin_offsetof(Ledger, waited_ns) == {}", size_of::<abi::Ledger>()),

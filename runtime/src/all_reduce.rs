@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use symheap_kernels::abi::VECTOR_BYTES;
-
 use crate::{
-    Error, Group, Method, Result, Tensor,
-    memory::Origin,
-    plan::{Request, Shared, Sharing},
+    Epilogue, Error, Group, Method, Result, Tensor,
+    communicator::Conduct,
+    plan::{Request, Sharing},
 };
 
 /// Where a straggler is held up.
@@ -33,11 +31,9 @@ pub struct AllReduce<'a> {
     pub(crate) output: Tensor<'a>,
     pub(crate) method: Method,
     pub(crate) blocks: Option<u32>,
-    pub(crate) pdl: bool,
-    pub(crate) delay: Option<(DelayPoint, Duration)>,
-    /// Planted faults, set only through the `testing` feature.
-    pub(crate) is_skipped: bool,
-    pub(crate) drops_signal: bool,
+    pub(crate) fp32_acc: bool,
+    pub(crate) epilogue: Option<Epilogue<'a>>,
+    pub(crate) conduct: Conduct,
 }
 
 impl<'a> AllReduce<'a> {
@@ -49,10 +45,9 @@ impl<'a> AllReduce<'a> {
             output,
             method: Method::Auto,
             blocks: None,
-            pdl: false,
-            delay: None,
-            is_skipped: false,
-            drops_signal: false,
+            fp32_acc: true,
+            epilogue: None,
+            conduct: Conduct::default(),
         }
     }
 
@@ -86,6 +81,17 @@ impl<'a> AllReduce<'a> {
         Self { method, ..self }
     }
 
+    /// Fuses `epilogue` into the call. The output then gets the sum plus the residual.
+    pub fn epilogue(self, epilogue: Epilogue<'a>) -> Self {
+        Self { epilogue: Some(epilogue), ..self }
+    }
+
+    /// If false, ordered methods round to the tensor's type after each addition, as FlashInfer's
+    /// do. That is no faster, and less exact.
+    pub fn fp32_acc(self, fp32_acc: bool) -> Self {
+        Self { fp32_acc, ..self }
+    }
+
     /// Asks for a grid of this size, if the message and the communicator allow it. For tuning.
     pub fn blocks(self, blocks: u32) -> Self {
         Self { blocks: Some(blocks), ..self }
@@ -94,12 +100,18 @@ impl<'a> AllReduce<'a> {
     /// Programmatic dependent launch: the kernel may start before the previous one ends, and
     /// touches no memory until it has. Ignored before sm_90.
     pub fn pdl(self, pdl: bool) -> Self {
-        Self { pdl, ..self }
+        Self { conduct: Conduct { pdl, ..self.conduct }, ..self }
+    }
+
+    /// Keeps a next kernel that uses PDL from starting until this one ends. By default it may start
+    /// at once, and must do its own dependency wait.
+    pub fn complete_late(self, completes_late: bool) -> Self {
+        Self { conduct: Conduct { completes_late, ..self.conduct }, ..self }
     }
 
     /// Makes this rank a straggler, for testing.
     pub fn delay(self, point: DelayPoint, duration: Duration) -> Self {
-        Self { delay: Some((point, duration)), ..self }
+        Self { conduct: Conduct { delay: Some((point, duration)), ..self.conduct }, ..self }
     }
 
     /// Checks the operands, and keeps what the plan depends on.
@@ -107,28 +119,22 @@ impl<'a> AllReduce<'a> {
         let (input, output) = (self.input.as_bytes(), self.output.as_bytes());
         input.check_owner(group.context(), "input")?;
         output.check_owner(group.context(), "output")?;
-        let shape = |tensor: Tensor<'_>| (tensor.count(), tensor.dtype());
-        let ((count, dtype), (found, of)) = (shape(self.input), shape(self.output));
-        if (count, dtype) != (found, of) {
-            let reason = format!("it is {found} x {of}, but the input is {count} x {dtype}");
-            return Err(Error::invalid("output", reason));
-        }
+        self.output.check_like(self.input, "output")?;
         if input.address() != output.address() && input.overlaps(&output) {
             return Err(Error::invalid("output", "it overlaps the input without being the input"));
         }
-        let shared = |origin| {
-            let (registration, offset) = match origin {
-                Origin::Symmetric { group: owner, offset } if owner.covers(group) => (None, offset),
-                Origin::Registered { mapping, offset } if mapping.group.is(group) => {
-                    (Some(mapping.id), offset)
-                }
-                _ => return None,
-            };
-            offset.is_multiple_of(VECTOR_BYTES).then_some(Shared { registration, offset })
+        let check =
+            |epilogue: &Epilogue<'_>| epilogue.check(group.context(), self.input, self.output);
+        let fusion = self.epilogue.as_ref().map(check).transpose()?;
+        let norm_out = self.epilogue.and_then(|epilogue| epilogue.norm_out);
+        let is_input = |written: Tensor<'_>| written.as_bytes().address() == input.address();
+        let sharing = Sharing {
+            input: input.shared_in(group),
+            output: output.shared_in(group),
+            in_place: is_input(self.output) || norm_out.is_some_and(is_input),
         };
-        let in_place = input.address() == output.address();
-        let sharing =
-            Sharing { input: shared(input.origin), output: shared(output.origin), in_place };
-        Ok(Request { method: self.method, blocks: self.blocks, dtype, count, sharing })
+        let Self { method, blocks, fp32_acc, .. } = *self;
+        let (dtype, count) = (self.input.dtype(), self.input.count());
+        Ok(Request { method, blocks, dtype, count, sharing, fp32_acc, fusion })
     }
 }

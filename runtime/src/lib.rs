@@ -33,6 +33,7 @@ mod bootstrap;
 mod communicator;
 mod context;
 mod domains;
+mod epilogue;
 mod error;
 mod group;
 mod kernel;
@@ -49,6 +50,7 @@ pub use backend::{Backend, DeviceInfo};
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, ThreadBootstrap};
 pub use communicator::{Communicator, CommunicatorBuilder, RuleSource};
+pub use epilogue::{Epilogue, Format, MAX_HIDDEN, Pattern, Scale, ScaleLayout};
 pub use error::{Error, ExpiredWait, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
@@ -60,8 +62,8 @@ pub use stream::{Event, Graph, Hold, Stream};
 pub use symheap_kernels::Dtype;
 pub use topology::{Multicast, MulticastMode, RankInfo, Topology};
 pub use watch::{
-    CallRecord, CommunicatorState, Evidence, Straggler, Verdict, VerdictHandler, VerdictKind, Wait,
-    WaitMatrix,
+    CallRecord, CommunicatorState, Evidence, Operation, Straggler, Verdict, VerdictHandler,
+    VerdictKind, Wait, WaitMatrix,
 };
 
 #[cfg(feature = "testing")]

@@ -13,13 +13,15 @@ use crate::{
 
 impl AllReduce<'_> {
     /// Plants a fault: the call uses up its number and does nothing else.
-    pub fn skipped(self) -> Self {
-        Self { is_skipped: true, ..self }
+    pub fn skipped(mut self) -> Self {
+        self.conduct.is_skipped = true;
+        self
     }
 
     /// Plants a fault: the call omits one signal to one peer.
-    pub fn dropping_a_signal(self) -> Self {
-        Self { drops_signal: true, ..self }
+    pub fn dropping_a_signal(mut self) -> Self {
+        self.conduct.drops_signal = true;
+        self
     }
 }
 

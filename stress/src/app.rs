@@ -12,7 +12,7 @@ use crate::{
     info,
     job::{self, Job},
     session::Session,
-    summary, tune,
+    summary, sweep, tune,
 };
 
 const SETTLING_TIME: Duration = Duration::from_secs(10);
@@ -70,6 +70,7 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
     match command {
         Command::Check(args) => check::run(args, session),
         Command::Bench(args) => bench::run(args, session),
+        Command::Sweep(args) => sweep::run(args, session),
         Command::Apply(args) => apply::run(args, session),
         Command::Tune(args) => tune::run(args, session),
         Command::Report(_) => unreachable!("it runs without a session"),

@@ -93,7 +93,10 @@ impl Progress {
                 self.bar.length().map_or(String::new(), |total| format!("/{total}")),
             );
             let (unit, seconds) = (self.unit, self.bar.elapsed().as_secs());
-            self.console.say(format_args!("{done}{total} {unit} after {seconds} s"));
+            let left =
+                self.bar.length().map(|total| seconds * total.saturating_sub(done) / done.max(1));
+            let left = left.map_or(String::new(), |seconds| format!(", about {seconds} s left"));
+            self.console.say(format_args!("{done}{total} {unit} after {seconds} s{left}"));
         }
     }
 }

@@ -17,6 +17,7 @@ mod publisher;
 mod report;
 mod session;
 mod summary;
+mod sweep;
 mod tensor_file;
 mod tune;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use symheap::{Backend, Dtype, Method, RankInfo, testing::Traffic};
+use symheap::{Backend, Dtype, Method, Pattern, RankInfo, testing::Traffic};
 
 use crate::failure::{Status, Verdict};
 
@@ -30,6 +30,7 @@ pub struct Report {
     /// `hardware`, `emulated` or `unused`.
     pub multicast: String,
     pub methods_run: BTreeSet<Method>,
+    pub patterns_run: BTreeSet<Pattern>,
     /// What `--method all` left out, and why.
     pub methods_unsupported: BTreeMap<Method, String>,
     pub calls_checked: u64,
@@ -69,6 +70,9 @@ pub struct Row {
     pub method: String,
     pub dtype: Dtype,
     pub bytes: usize,
+    /// The length of a fused pattern's rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hidden: Option<usize>,
     pub time_us: f64,
     /// The slowest replay less the fastest.
     pub spread_us: f64,
@@ -97,6 +101,7 @@ impl Report {
             shared_gpu: false,
             multicast: "unused".into(),
             methods_run: BTreeSet::new(),
+            patterns_run: BTreeSet::new(),
             methods_unsupported: BTreeMap::new(),
             calls_checked: 0,
             seed,

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, rc::Rc, sync::Arc};
 
 use symheap::{
-    Backend, Communicator, Dtype, Error, Method, Multicast, Plan, RuleSource, Runtime, Stream,
-    testing::SimulatedDevice,
+    Backend, Communicator, Dtype, Error, Group, Method, Multicast, Plan, RuleSource, Runtime,
+    Stream, testing::SimulatedDevice,
 };
 
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
-const WORKSPACE_ROOM: usize = 128 << 20;
+pub const WORKSPACE_ROOM: usize = 128 << 20;
 
 pub struct Session<'a> {
     pub job: &'a Job,
@@ -87,14 +87,7 @@ impl<'a> Session<'a> {
         self.publisher.remember(&self.report);
 
         let world = runtime.world();
-        let mut options = (world.communicator().start_epoch(start_epoch))
-            .deterministic(self.common.deterministic)
-            .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
-        if let Some(path) = &self.tuning {
-            options = options.tuning_file(path);
-        }
-        let communicator =
-            if self.common.unwatched { options.unwatched() } else { options }.create()?;
+        let communicator = self.communicator(&world, start_epoch)?;
         if let RuleSource::Ignored(path) = communicator.rule_source() {
             let path = path.display();
             self.console.complain(format_args!(
@@ -103,6 +96,17 @@ impl<'a> Session<'a> {
         }
         let stream = world.vote("create a stream", runtime.stream())?;
         Ok(Rank { runtime, communicator, stream })
+    }
+
+    /// With the options that the flags give. Collective over `group`.
+    pub fn communicator(&self, group: &Group, start_epoch: u64) -> Outcome<Communicator> {
+        let mut options = (group.communicator().start_epoch(start_epoch))
+            .deterministic(self.common.deterministic)
+            .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
+        if let Some(path) = &self.tuning {
+            options = options.tuning_file(path);
+        }
+        Ok(if self.common.unwatched { options.unwatched() } else { options }.create()?)
     }
 
     fn describe_machine(&self) -> String {
@@ -128,6 +132,13 @@ impl<'a> Session<'a> {
         communicator: &Communicator,
         dtypes: &[Dtype],
     ) -> Outcome<Vec<Method>> {
+        let methods = self.choose_methods(communicator)?;
+        communicator.prepare(&methods, dtypes)?;
+        Ok(methods)
+    }
+
+    /// The methods that `--method` names.
+    pub fn choose_methods(&mut self, communicator: &Communicator) -> Outcome<Vec<Method>> {
         let mut methods = Vec::new();
         for choice in &self.methods {
             let named: Vec<Method> = match *choice {
@@ -152,13 +163,13 @@ impl<'a> Session<'a> {
                 _ => "Multicast is emulated over peer pointers.",
             });
         }
-        communicator.prepare(&methods, dtypes)?;
         Ok(methods)
     }
 
     /// Notes that a call ran by `plan`.
     pub fn record(&mut self, plan: &Plan, communicator: &Communicator) {
         self.report.methods_run.insert(plan.method());
+        self.report.patterns_run.insert(plan.pattern());
         if plan.method().uses_multicast() {
             self.report.multicast = communicator.group().multicast().to_string();
         }

@@ -64,12 +64,23 @@ impl<'a> TensorFile<'a> {
     }
 }
 
-/// Writes a file of one tensor, whole or not at all.
-pub fn write(path: &Path, name: &str, dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Outcome {
-    let (_, stored) =
-        TYPES.into_iter().find(|&(own, _)| own == dtype).expect("all types are listed");
-    let file = TensorView::new(stored, shape.into(), bytes)
-        .and_then(|view| safetensors::serialize([(name, view)], None))
+/// A tensor to write. Without a type it is raw bytes.
+pub struct Entry<'a> {
+    pub name: &'static str,
+    pub dtype: Option<Dtype>,
+    pub shape: Vec<usize>,
+    pub bytes: &'a [u8],
+}
+
+/// Writes a file, whole or not at all.
+pub fn write(path: &Path, entries: &[Entry]) -> Outcome {
+    let views = entries.iter().map(|entry| {
+        let found = TYPES.into_iter().find(|&(own, _)| Some(own) == entry.dtype);
+        let stored = found.map_or(safetensors::Dtype::U8, |(_, stored)| stored);
+        TensorView::new(stored, entry.shape.clone(), entry.bytes).map(|view| (entry.name, view))
+    });
+    let file = (views.collect::<Result<Vec<_>, _>>())
+        .and_then(|views| safetensors::serialize(views, None))
         .map_err(|cause| Failure::Usage(format!("cannot encode {}: {cause}", path.display())))?;
     files::write_atomically(path, &file)
 }

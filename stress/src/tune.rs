@@ -6,14 +6,14 @@ use clap::{Args, value_parser};
 use symheap::{Backend, MAX_MESSAGE_BYTES, Method, Rule, Rules, Tuning};
 
 use crate::{
-    bench::{Bench, Kind, Pool, Repeats},
+    bench::{Bench, Kind, Repeats, Variant, Workload},
     cli::{
         MethodChoice,
         values::{self, show_size},
     },
     failure::{Failure, Outcome},
     files,
-    oracle::device::Trial,
+    oracle::trial::Trial,
     session::Session,
 };
 
@@ -58,7 +58,8 @@ pub fn run(args: &TuneArgs, session: &mut Session) -> Outcome {
     };
 
     session.tuning = session.tuning.take().filter(|named| named.exists());
-    let rank = session.start(Pool::bytes_for(max_bytes), 0)?;
+    let pool_bytes = Workload::plain(max_bytes, dtype).pool_bytes();
+    let rank = session.start(pool_bytes, 0)?;
     if session.methods.contains(&MethodChoice::One(Method::Auto)) {
         session.methods = vec![MethodChoice::All];
     }
@@ -66,10 +67,10 @@ pub fn run(args: &TuneArgs, session: &mut Session) -> Outcome {
     let bench = Bench::new(&rank, Repeats { calls: args.iters, warmup_calls: 0, eager: false })?;
     let mut progress = session.console.progress(Some(2 * sizes.len() as u64), "sizes");
     let mut rules_for = |kind: Kind| {
-        kind.with_pool(&rank, max_bytes, |pool| {
+        kind.with_pool(&rank, pool_bytes, |pool| {
             let mut measured = Vec::new();
             for &size in &sizes {
-                let trials = pool.trials(size, dtype, session.common.seed)?;
+                let trials = Workload::plain(size, dtype).trials(pool, session.common.seed)?;
                 measured.push((size, contest(&bench, session, &trials, &methods)?));
                 progress.advance(1);
             }
@@ -105,7 +106,10 @@ fn contest(
     methods: &[Method],
 ) -> Outcome<Vec<(Candidate, Duration)>> {
     let mut time = |(method, blocks): Candidate| -> Outcome<_> {
-        Ok(((method, blocks), bench.measure(session, trials, method, blocks)?.1.median))
+        Ok((
+            (method, blocks),
+            bench.measure(session, trials, Variant { blocks, ..Variant::of(method) })?.1.median,
+        ))
     };
     let mut times =
         methods.iter().map(|&method| time((method, None))).collect::<Outcome<Vec<_>>>()?;

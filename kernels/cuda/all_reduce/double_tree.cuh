@@ -59,9 +59,8 @@ class TreeRound {
     return true;
   }
 
-  [[nodiscard]] SYMHEAP_DEVICE bool down(Range chunk, u32 step) const {
+  [[nodiscard]] SYMHEAP_DEVICE bool down(Range chunk, u32 step, const Tensor<T>& output) const {
     if (!wait(kBroadcast, threadIdx.x == 0 ? node_.parent : kNobody, step)) return false;
-    const Tensor<T> output = round_.output<T>();
     const auto sums = read_from(slot(kFromParent, round_.args.rank));
     if (child(0) != kNobody) {
       transform(chunk, sums, [&](u32 i, const Vec& sum) {
@@ -102,7 +101,7 @@ class TreeRound {
 };
 
 template <class T, class Fabric, class Scope>
-SYMHEAP_DEVICE bool double_tree(const Round& round) {
+SYMHEAP_DEVICE bool double_tree(const Round& round, const Tensor<T>& output) {
   static_assert(!Scope::kCrossesNetwork,
                 "across domains the plan runs two-shot, with trees on the rails");
   const TreeRound<T> tree(round);
@@ -116,7 +115,8 @@ SYMHEAP_DEVICE bool double_tree(const Round& round) {
   for (u32 step = 0; step < chunks + lag; ++step) {
     if (step < chunks && !tree.up(round.span().part(step, length), step)) return false;
     if (step == lag) round.delay_before(kExit);
-    if (step >= lag && !tree.down(round.span().part(step - lag, length), step - lag)) return false;
+    if (step >= lag && !tree.down(round.span().part(step - lag, length), step - lag, output))
+      return false;
   }
   return true;
 }

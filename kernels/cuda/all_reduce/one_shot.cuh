@@ -25,11 +25,11 @@ struct LoadReduce {
   }
 };
 
-template <class T, class Fabric, class Scope, class Operands, class Reducer = LoadReduce<T, Fabric>>
-SYMHEAP_DEVICE bool one_shot(const Round& round) {
+template <class T, class Fabric, class Scope, class Operands, class Reducer = LoadReduce<T, Fabric>,
+          class Output>
+SYMHEAP_DEVICE bool one_shot(const Round& round, const Output& output) {
   const Operands operands{round};
-  operands.publish_input();
-  if (!barrier<Fabric, Operands::kEntryOrder>(round, kEntry)) return false;
+  if (!operands.template enter<Fabric>()) return false;
 
   // A staged round has no exit barrier to be late for, so its straggler reads late instead.
   if constexpr (Operands::kStaged) round.delay_before(kExit);
@@ -37,9 +37,8 @@ SYMHEAP_DEVICE bool one_shot(const Round& round) {
   const auto produce = [&](const auto& to) {
     return Reducer::sum(round, range, operands.inputs(), to);
   };
-  if (!Scope::template sum<T>(round, range, round.output<T>(), produce)) return false;
-  operands.reduce_tail(round.span(),
-                       [&](u32 i, const Vec& sum) { round.output<T>().store(i, sum); });
+  if (!Scope::template sum<T>(round, range, output, produce)) return false;
+  operands.reduce_tail(round.span(), StoreTo<Output>{output});
 
   return Operands::kStaged || barrier<Fabric>(round, kExit);
 }

@@ -13,8 +13,8 @@
 
 namespace symheap {
 
-template <class T, class Fabric, class Scope>
-SYMHEAP_DEVICE bool one_shot_ll(const Round& round) {
+template <class T, class Fabric, class Scope, class Output>
+SYMHEAP_DEVICE bool one_shot_ll(const Round& round, const Output& output) {
   Inbox<Fabric, Scope::kCrossesNetwork> inbox(round);
   const auto post = never_empty(Fabric::post(inbox.view()));
   // Each load feeds W stores, so few loads in flight are enough.
@@ -23,7 +23,7 @@ SYMHEAP_DEVICE bool one_shot_ll(const Round& round) {
 
   round.delay_before(kExit);
   const auto sums = inbox.template sums<T>(round.span());
-  if (!Scope::template sum<T>(round, round.span(), round.output<T>(), sums)) return false;
+  if (!Scope::template sum<T>(round, round.span(), output, sums)) return false;
   return inbox.finish_round();
 }
 

@@ -78,8 +78,8 @@ struct BulkReduce {
 };
 
 template <class T, class Fabric, class Scope, class Operands>
-SYMHEAP_DEVICE bool one_shot_tma(const Round& round) {
-  return one_shot<T, Fabric, Scope, Operands, BulkReduce<T>>(round);
+SYMHEAP_DEVICE bool one_shot_tma(const Round& round, const Tensor<T>& output) {
+  return one_shot<T, Fabric, Scope, Operands, BulkReduce<T>>(round, output);
 }
 
 }  // namespace symheap

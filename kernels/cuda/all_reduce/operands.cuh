@@ -1,7 +1,7 @@
 // Where peers find this rank's data: in the caller's own buffers, or in a staged copy.
 #pragma once
 
-#include "prims/call.cuh"
+#include "prims/barrier.cuh"
 #include "prims/sum.cuh"
 
 namespace symheap {
@@ -10,15 +10,21 @@ namespace symheap {
 template <class T>
 struct Direct {
   static constexpr bool kStaged = false;
-  // Earlier kernels wrote the input, so the entry flag has nothing to release.
-  static constexpr Order kEntryOrder = Order::kRelaxed;
 
   const Round& round;
 
   SYMHEAP_DEVICE View inputs() const { return {round.args.inputs, round.first_byte()}; }
   SYMHEAP_DEVICE View outputs() const { return {round.args.outputs, round.first_byte()}; }
-  SYMHEAP_DEVICE void publish_input() const {}
-  SYMHEAP_DEVICE void collect_output() const {}
+
+  // Returns once all ranks' inputs can be read. Earlier kernels wrote all of them, so the flag has
+  // nothing to release, and later rounds need none.
+  template <class Fabric>
+  [[nodiscard]] SYMHEAP_DEVICE bool enter() const {
+    return round.index > 0 || barrier<Fabric, Order::kRelaxed>(round, kEntry);
+  }
+
+  template <class Output>
+  SYMHEAP_DEVICE void collect(const Output&) const {}
 
   // The part of `range` that 16-byte accesses may touch. Across domains the plan sees to it that
   // this is all of it.
@@ -53,7 +59,6 @@ struct Direct {
 template <class T>
 struct Staged {
   static constexpr bool kStaged = true;
-  static constexpr Order kEntryOrder = Order::kRelease;
   // Each load of a copy needs two addresses, so fewer fit in the registers.
   static constexpr u32 kLoads = 6;
 
@@ -64,17 +69,34 @@ struct Staged {
     return inputs().skip(round.args.scratch - round.args.span);
   }
 
-  SYMHEAP_DEVICE void publish_input() const {
+  template <class Fabric>
+  [[nodiscard]] SYMHEAP_DEVICE bool enter() const {
     round.input<T>().template send<kLoads>(round.span(), write_to(inputs().on(round.args.rank)));
+    return barrier<Fabric>(round, kEntry);
   }
-  SYMHEAP_DEVICE void collect_output() const {
-    round.output<T>().receive(round.span(), read_from<kLoads>(outputs().on(round.args.rank)));
+
+  template <class Output>
+  SYMHEAP_DEVICE void collect(const Output& output) const {
+    output.receive(round.span(), read_from<kLoads>(outputs().on(round.args.rank)));
   }
 
   SYMHEAP_DEVICE Range whole(Range range) const { return range; }
   template <class Sink>
   SYMHEAP_DEVICE void reduce_tail(Range, Sink) const {}
   SYMHEAP_DEVICE void store_tail(u32, const Vec&) const {}
+};
+
+// For an epilogue: peers read the caller's input, of whole vectors, but the sums are staged.
+template <class T>
+struct DirectInput : Staged<T> {
+  static constexpr bool kStaged = false;
+
+  SYMHEAP_DEVICE View inputs() const { return Direct<T>{this->round}.inputs(); }
+
+  template <class Fabric>
+  [[nodiscard]] SYMHEAP_DEVICE bool enter() const {
+    return Direct<T>{this->round}.template enter<Fabric>();
+  }
 };
 
 // A sink that writes each shard of the span to its owner, into the slot for this rank's message.

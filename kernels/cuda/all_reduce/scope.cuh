@@ -1,7 +1,8 @@
 // How far a sum reaches. Each protocol runs inside its domain, and hands its sums over here.
 //
 // A destination takes vectors by `receive(range, source)` or `store(i, vector)`. `produce(to)`
-// gives the domain's sums of `range` to one, and says whether its waits succeeded.
+// gives the domain's sums of `range` to one, and says whether its waits succeeded. The last
+// destination is the protocol's `output`: the caller's tensor, or an epilogue.
 #pragma once
 
 #include "prims/rail.cuh"
@@ -46,6 +47,13 @@ template <class Sink>
 SYMHEAP_DEVICE Into<Sink> into(Sink sink) {
   return {sink};
 }
+
+// And a destination a sink.
+template <class Destination>
+struct StoreTo {
+  const Destination& to;
+  SYMHEAP_DEVICE void operator()(u32 i, const Vec& v) const { to.store(i, v); }
+};
 
 // The `produce` for sums that are a source.
 template <class Source>

@@ -14,11 +14,10 @@
 
 namespace symheap {
 
-template <class T, class Fabric, class Scope, class Operands>
-SYMHEAP_DEVICE bool two_shot(const Round& round) {
+template <class T, class Fabric, class Scope, class Operands, class Output>
+SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
   const Operands operands{round};
-  operands.publish_input();
-  if (!barrier<Fabric, Operands::kEntryOrder>(round, kEntry)) return false;
+  if (!operands.template enter<Fabric>()) return false;
 
   const Range shard = round.shard(round.args.rank), whole = operands.whole(shard);
   const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
@@ -27,7 +26,7 @@ SYMHEAP_DEVICE bool two_shot(const Round& round) {
   operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 
   if (!barrier<Fabric>(round, kExit)) return false;
-  operands.collect_output();
+  operands.collect(output);
   return true;
 }
 

@@ -16,8 +16,8 @@
 
 namespace symheap {
 
-template <class T, class Fabric, class Scope>
-SYMHEAP_DEVICE bool two_shot_ll(const Round& round) {
+template <class T, class Fabric, class Scope, class Output>
+SYMHEAP_DEVICE bool two_shot_ll(const Round& round, const Output& output) {
   Inbox<Fabric, Scope::kCrossesNetwork> inbox(round);
   const auto post = [](Vec* to, const Vec& v) { store_vec_relaxed(to, v); };
   round.input<T>().send(round.span(), never_empty(scatter_to(round, inbox.view(), post)));
@@ -31,7 +31,7 @@ SYMHEAP_DEVICE bool two_shot_ll(const Round& round) {
   if (!Scope::template sum<T>(round, shard, everywhere, inbox.template sums<T>(shard)))
     return false;
 
-  round.output<T>().receive(round.span(), inbox.gathered(round.args.span));
+  output.receive(round.span(), inbox.gathered(round.args.span));
   return inbox.finish_round();
 }
 

@@ -15,8 +15,8 @@
 
 namespace symheap {
 
-template <class T, class Fabric, class Scope, class Operands>
-SYMHEAP_DEVICE bool two_shot_push(const Round& round) {
+template <class T, class Fabric, class Scope, class Operands, class Output>
+SYMHEAP_DEVICE bool two_shot_push(const Round& round, const Output& output) {
   const Operands operands{round};
   const View slots = round.scratch(round.args.staging);
   const auto store = [](Vec* to, const Vec& v) { store_vec(to, v); };
@@ -34,7 +34,7 @@ SYMHEAP_DEVICE bool two_shot_push(const Round& round) {
   }
 
   if (!barrier<Fabric>(round, kExit)) return false;
-  operands.collect_output();
+  operands.collect(output);
   return true;
 }
 

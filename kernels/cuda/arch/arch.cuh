@@ -21,6 +21,11 @@ struct F32 {};
 // Memory order of a flag access, always at system scope.
 enum class Order { kRelaxed, kAcquire, kRelease };
 
+// A value with the tag of the round that wrote it. One access moves both.
+struct alignas(16) Tagged {
+  u64 tag, value;
+};
+
 constexpr u32 kWarpLanes = 32;
 
 }  // namespace symheap

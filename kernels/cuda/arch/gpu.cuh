@@ -9,6 +9,8 @@
   extern "C" __global__ void __launch_bounds__(max_threads, 2) \
       name(const __grid_constant__ Args args)
 
+#include "arch/minifloat.cuh"
+
 // Defined by nvshmem.cu, and linked in only where they are called.
 extern "C" __device__ void symheap_put_signal(void*, const void*, unsigned long long, void*,
                                               unsigned long long, int);
@@ -92,6 +94,24 @@ SYMHEAP_DEVICE void store_vec_relaxed(void* to, const Vec& v) {
   asm volatile("st.relaxed.sys.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]),
                "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
                : "memory");
+}
+
+// ---- Between the blocks of one grid
+
+SYMHEAP_DEVICE Tagged load_tagged(const Tagged* from) {
+  Tagged t;
+  asm volatile("{ .reg .b128 t; ld.relaxed.gpu.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
+               : "=l"(t.tag), "=l"(t.value)
+               : "l"(from)
+               : "memory");
+  return t;
+}
+
+SYMHEAP_DEVICE void store_tagged(Tagged* to, const Tagged& t) {
+  asm volatile(
+      "{ .reg .b128 t; mov.b128 t, {%1, %2}; st.relaxed.gpu.global.b128 [%0], t; }" ::"l"(to),
+      "l"(t.tag), "l"(t.value)
+      : "memory");
 }
 
 // ---- Flags
@@ -239,6 +259,29 @@ SYMHEAP_DEVICE u32 narrow_pair(Bf16, float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// These two round to nearest even and saturate. The first value takes the low bits.
+SYMHEAP_DEVICE u32 narrow_pair(E4m3, float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return narrow_pair_in_software<E4m3>(low, high);
+#endif
+}
+
+SYMHEAP_DEVICE u32 narrow_pair(E2m1, float low, float high) {
+#if __CUDA_ARCH__ >= 1000
+  u32 pair;
+  asm("{ .reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %1, %2; cvt.u32.u8 %0, t; }"
+      : "=r"(pair)
+      : "f"(high), "f"(low));
+  return pair;
+#else
+  return narrow_pair_in_software<E2m1>(low, high);
+#endif
 }
 
 }  // namespace symheap

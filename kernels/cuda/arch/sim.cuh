@@ -94,6 +94,8 @@ inline T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
+inline double __dsqrt_rn(double value) { return __builtin_sqrt(value); }
 
 template <class T>
 inline T atomicAdd(T* target, T value) {
@@ -116,6 +118,8 @@ inline T atomicMax(T* target, T value) {
   for (T before; value > seen && (before = atomicCAS(target, seen, value)) != seen;) seen = before;
   return seen;
 }
+
+#include "arch/minifloat.cuh"
 
 namespace symheap {
 
@@ -180,6 +184,11 @@ inline void store_vec_relaxed(void* to, const Vec& v) {
   Vec* target = accessed<Vec>(to, sim::Access::kStore);
   for (u32 w = 0; w < 4; ++w) __atomic_store_n(target->word + w, v.word[w], __ATOMIC_RELAXED);
 }
+
+// ---- Between the blocks of one grid, which take turns on one thread
+
+inline Tagged load_tagged(const Tagged* from) { return *checked<Tagged>(from); }
+inline void store_tagged(Tagged* to, const Tagged& t) { *checked<Tagged>(to) = t; }
 
 // ---- Flags
 
@@ -270,6 +279,13 @@ inline u32 narrow(F16, float value) {
 template <class T>
 inline u32 narrow_pair(T type, float low, float high) {
   return narrow(type, low) | narrow(type, high) << 16;
+}
+
+inline u32 narrow_pair(E4m3, float low, float high) {
+  return narrow_pair_in_software<E4m3>(low, high);
+}
+inline u32 narrow_pair(E2m1, float low, float high) {
+  return narrow_pair_in_software<E2m1>(low, high);
 }
 
 // ---- Multicast, through a simulated switch

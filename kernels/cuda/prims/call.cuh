@@ -60,7 +60,8 @@ struct CallArgs {
   u64 scratch;  // vectors of `staging` or `inbox` that a block has
   u32 delay_phase;
   u32 delay_us;
-  u64 drops_signal;  // a planted fault: the last block omits its first signal to one peer
+  u32 drops_signal;    // a planted fault: the last block omits its first signal to one peer
+  u32 completes_late;  // a dependent launch starts only when this one ends
   Area flags, staging, inbox;
   RailArgs rail;  // set only across domains
   Window workspace;
@@ -77,22 +78,30 @@ enum Phase : u32 {
   kPhases,
 };
 
+// Where a block's span lies in the message. Past the end it is empty.
+struct Extent {
+  u64 first_byte;
+  u32 bytes;
+};
+
+// Cuts the message into spans of one length.
+SYMHEAP_DEVICE Extent even_span(const CallArgs& args, u32 round) {
+  const u64 first = (u64(round) * gridDim.x + blockIdx.x) * args.span * sizeof(Vec);
+  return {first, u32(least<u64>(args.bytes - least(first, args.bytes), args.span * sizeof(Vec)))};
+}
+
 class Round {
  public:
-  SYMHEAP_DEVICE Round(const CallArgs& args, u64 first_epoch, u32 index)
-      : args(args), epoch(first_epoch + index), index(index) {}
+  SYMHEAP_DEVICE Round(const CallArgs& args, u64 first_epoch, u32 index, Extent extent)
+      : args(args), epoch(first_epoch + index), index(index), extent(extent) {}
 
   const CallArgs& args;
   const u64 epoch;
   const u32 index;
+  const Extent extent;
 
-  // Where this block's span starts in the message, and its length; past the end it is empty.
-  SYMHEAP_DEVICE u64 first_byte() const {
-    return (u64(index) * gridDim.x + blockIdx.x) * args.span * sizeof(Vec);
-  }
-  SYMHEAP_DEVICE u32 bytes() const {
-    return u32(least<u64>(args.bytes - least(first_byte(), args.bytes), args.span * sizeof(Vec)));
-  }
+  SYMHEAP_DEVICE u64 first_byte() const { return extent.first_byte; }
+  SYMHEAP_DEVICE u32 bytes() const { return extent.bytes; }
   SYMHEAP_DEVICE Range span() const { return {0, u32((bytes() + sizeof(Vec) - 1) / sizeof(Vec))}; }
   SYMHEAP_DEVICE Range shard(u32 rank) const { return span().part(rank, args.shard); }
 
@@ -151,10 +160,11 @@ SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
 }
 
 // Runs `body(round)` for each round, until one returns false in all threads of the block.
-template <class Body>
-SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
+// `cut(index)` gives the block's span.
+template <class Cut, class Body>
+SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Cut cut, Body body) {
   wait_for_previous_kernel();
-  release_next_kernel();
+  if (!args.completes_late) release_next_kernel();
   const Counters counters = args.counters[blockIdx.x];
   const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
   // A vote, because the poison could reach only some threads. After it, all have read the counters.
@@ -166,10 +176,15 @@ SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
   }
 #pragma unroll 1
   for (u32 index = 0; index < args.rounds; ++index) {
-    if (!body(Round(args, counters.epoch, index))) return;
+    if (!body(Round(args, counters.epoch, index, cut(index)))) return;
   }
   if (kWatched && threadIdx.x == 0)
     args.watch.ledger->finished[blockIdx.x] = u32(counters.call + 1);
+}
+
+template <class Body>
+SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
+  run_rounds(args, [&](u32 index) { return even_span(args, index); }, body);
 }
 
 }  // namespace symheap

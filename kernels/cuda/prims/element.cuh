@@ -42,6 +42,18 @@ struct Element<F32> {
   }
 };
 
+// T, whose sums are rounded after every addition.
+template <class T>
+struct Stepwise {};
+
+template <class T>
+struct Element<Stepwise<T>> : Element<T> {};
+
+template <class T>
+constexpr bool kIsStepwise = false;
+template <class T>
+constexpr bool kIsStepwise<Stepwise<T>> = true;
+
 // The f32 accumulators of one vector.
 template <class T>
 struct Sum {
@@ -69,6 +81,7 @@ struct Sum {
     const Sum wide = of(term);
 #pragma unroll
     for (u32 i = 0; i < kLanes; ++i) lane[i] += wide.lane[i];
+    if constexpr (kIsStepwise<T>) *this = of(rounded());
   }
 
   SYMHEAP_DEVICE Vec rounded() const {

@@ -56,6 +56,9 @@ struct Site {
   u32 round, phase, step;
 };
 
+// Phases that the diagnosis passes over: no collective of another rank is awaited in them.
+constexpr u32 kOwnBlocks = 13, kUserKernel = 14;
+
 // One look at the awaited memory.
 struct Poll {
   bool arrived;

@@ -10,7 +10,7 @@ use std::{
 
 use libloading::Library;
 
-use super::nvrtc::Getter;
+use super::nvrtc::{Getter, architecture_option};
 use crate::{Compiler, Error, Nvrtc, Program, locate};
 
 type Handle = *mut c_void;
@@ -74,7 +74,7 @@ impl NvshmemLinker {
         Ok(Self {
             nvrtc,
             jit_link,
-            architecture: c_string(format!("-arch=sm_{sm}").as_bytes())?,
+            architecture: c_string(architecture_option(sm).as_bytes())?,
             archive: c_string(nvshmem.archive.as_os_str().as_bytes())?,
             glue: OnceLock::new(),
         })

@@ -90,12 +90,17 @@ impl Nvrtc {
                 },
                 version: format!("NVRTC {major}.{minor}"),
                 options: (options.into_iter().map(String::from))
-                    .chain([format!("-arch=sm_{sm}"), format!("-DSYMHEAP_NVRTC_BUILD={build}")])
+                    .chain([architecture_option(sm), format!("-DSYMHEAP_NVRTC_BUILD={build}")])
                     .collect(),
                 _libraries: (library, builtins),
             })
         }
     }
+}
+
+/// Blackwell converts to FP4 only in code for its exact architecture.
+pub(super) fn architecture_option(sm: u32) -> String {
+    format!("-arch=sm_{sm}{}", if sm >= 100 { "a" } else { "" })
 }
 
 impl Getter {

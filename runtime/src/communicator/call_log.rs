@@ -4,33 +4,70 @@ use std::collections::BTreeMap;
 
 use symheap_kernels::abi::RECORDED_CALLS;
 
-use crate::{CallRecord, Dtype, Method, Plan, plan::rail::Algorithm};
+use crate::{CallRecord, Dtype, Method, Operation, Pattern, Plan, plan::rail::Algorithm};
 
-/// What a kernel records of its plan, in one word.
+/// What a kernel records of its call, in one word.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Label {
-    method: Option<Method>,
-    dtype: Dtype,
+    /// None if the call's number is only used up.
+    pub operation: Option<Operation>,
+    pub method: Option<Method>,
+    pub pattern: Pattern,
+    pub dtype: Option<Dtype>,
     pub rail: Option<Algorithm>,
-    pub blocks: u16,
+    pub fp32_acc: bool,
+    pub blocks: u32,
+    pub hidden: u32,
 }
 
+/// The bits of each field. An entry has room for 56.
+const WIDTHS: [u32; 8] = [4, 5, 5, 4, 4, 1, 9, 17];
+
 impl Label {
-    /// Without a method, the call's number is only used up.
-    pub fn encode(plan: &Plan, has_method: bool) -> u64 {
-        let method = if has_method { plan.method() as u8 } else { u8::MAX };
-        let [low, high] = (plan.shape().blocks as u16).to_le_bytes();
-        let rail = plan.rail.map_or(u8::MAX, |algorithm| algorithm as u8);
-        u64::from_le_bytes([method, plan.kernel.dtype as u8, rail, low, high, 0, 0, 0])
+    pub fn of(plan: &Plan) -> Self {
+        Self {
+            operation: Some(Operation::AllReduce),
+            method: Some(plan.method()),
+            pattern: plan.pattern(),
+            dtype: Some(plan.kernel.dtype),
+            rail: plan.rail,
+            fp32_acc: !plan.is_stepwise(),
+            blocks: plan.shape().blocks,
+            hidden: plan.fusion.map_or(0, |fusion| fusion.hidden as u32),
+        }
     }
 
-    fn decode(word: u64) -> Option<Self> {
-        let [method, dtype, rail, low, high, ..] = word.to_le_bytes();
+    pub fn encode(&self) -> u64 {
+        // 0 stands for none.
+        let fields = [
+            self.operation.map_or(0, |operation| operation as u32 + 1),
+            self.method.map_or(0, |method| method as u32 + 1),
+            self.pattern as u32,
+            self.dtype.map_or(0, |dtype| dtype as u32 + 1),
+            self.rail.map_or(0, |rail| rail as u32 + 1),
+            self.fp32_acc.into(),
+            self.blocks,
+            self.hidden,
+        ];
+        fields.iter().zip(WIDTHS).rfold(0, |word, (&field, width)| word << width | u64::from(field))
+    }
+
+    fn decode(mut word: u64) -> Option<Self> {
+        let [operation, method, pattern, dtype, rail, fp32_acc, blocks, hidden] =
+            WIDTHS.map(|width| {
+                let field = word as u32 & ((1 << width) - 1);
+                word >>= width;
+                field
+            });
         Some(Self {
-            method: Method::all().find(|&own| own as u8 == method),
-            dtype: *Dtype::ALL.get(usize::from(dtype))?,
-            rail: Algorithm::ALL.get(usize::from(rail)).copied(),
-            blocks: u16::from_le_bytes([low, high]),
+            operation: Operation::ALL.into_iter().find(|&own| own as u32 + 1 == operation),
+            method: Method::all().find(|&own| own as u32 + 1 == method),
+            pattern: Pattern::all().nth(pattern as usize)?,
+            dtype: Dtype::ALL.iter().copied().find(|&own| own as u32 + 1 == dtype),
+            rail: Algorithm::ALL.into_iter().find(|&own| own as u32 + 1 == rail),
+            fp32_acc: fp32_acc == 1,
+            blocks,
+            hidden,
         })
     }
 }
@@ -65,7 +102,45 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
     let is_whole = words.iter().all(|&word| word as u8 == words[0] as u8);
     let [number, label, bytes, fingerprint] = words.map(|word| word >> 8);
     let (number, label) = (number.checked_sub(1).filter(|_| is_whole)?, Label::decode(label)?);
-    let Label { method, dtype, .. } = label;
-    let count = bytes / dtype.size() as u64;
-    Some((CallRecord { number, method, dtype, count, fingerprint }, label))
+    let Label { operation, method, pattern, dtype, fp32_acc, hidden, .. } = label;
+    let count = bytes / dtype.map_or(1, Dtype::size) as u64;
+    Some((
+        CallRecord {
+            number,
+            operation,
+            method,
+            pattern,
+            hidden,
+            fp32_acc,
+            dtype,
+            count,
+            fingerprint,
+        },
+        label,
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_label_fits_its_entry_and_torn_entries_are_passed_over() {
+        let label = Label {
+            operation: Operation::ALL.last().copied(),
+            method: Method::all().last(),
+            pattern: Pattern::all().last().unwrap(),
+            dtype: Dtype::ALL.last().copied(),
+            rail: Algorithm::ALL.last().copied(),
+            fp32_acc: true,
+            blocks: 256,
+            hidden: crate::MAX_HIDDEN as u32,
+        };
+        let entry = |call: u64| [call + 1, label.encode(), 8, 9].map(|word| word << 8 | 1);
+        let mut torn = entry(6);
+        torn[3] += 1;
+        let mut log = CallLog::default();
+        log.extend([entry(5), torn, [0; 4], entry(4)].into_iter());
+        assert_eq!((log.started(), log.calls().len(), log.last_label()), (6, 2, Some(label)));
+    }
 }

@@ -4,7 +4,7 @@ use symheap_kernels::abi::{RailArgs, RailStep};
 
 use crate::{
     DeviceBuffer, Group, Result,
-    plan::{Layout, Plan, rail::Algorithm},
+    plan::{Grid, Layout, rail::Algorithm},
 };
 
 pub(super) struct Rails {
@@ -43,9 +43,9 @@ impl Rails {
         Ok(Self { schedules: algorithms.map(upload).collect::<Result<_>>()? })
     }
 
-    pub fn arguments(&self, plan: &Plan) -> RailArgs {
-        plan.rail.map_or(bytemuck::Zeroable::zeroed(), |algorithm| RailArgs {
-            scratch: plan.grid.rail_scratch.into(),
+    pub fn arguments(&self, algorithm: Option<Algorithm>, grid: &Grid) -> RailArgs {
+        algorithm.map_or(bytemuck::Zeroable::zeroed(), |algorithm| RailArgs {
+            scratch: grid.rail_scratch.into(),
             ..self.schedules[algorithm as usize].0
         })
     }

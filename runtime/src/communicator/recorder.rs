@@ -9,7 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 use symheap_kernels::abi::{
-    Counters, MAX_BLOCKS, Phase, RECORDED_CALLS, RailAction, Status, Waiter, Watch,
+    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, Phase, RECORDED_CALLS, RailAction, Status, Waiter,
+    Watch,
 };
 
 use super::{call_log::CallLog, ledger::DeviceLedger};
@@ -88,12 +89,14 @@ impl Recorder {
 
     pub fn expired_wait(&self) -> Option<ExpiredWait> {
         let block = self.read(offset_of!(Status, expired)).checked_sub(1)? as u32;
-        let Place { phase, peer, expected, seen, .. } = self.place(block).unwrap_or_default();
+        let Place { phase, is_local, peer, expected, seen, .. } =
+            self.place(block).unwrap_or_default();
+        let name = phase.map(Phase::name).or(is_local.then_some("epilogue"));
         Some(ExpiredWait {
             rank: self.group.rank(),
             peer: self.peers[peer % self.peers.len()],
-            call: phase.and(self.known_calls(None).started().checked_sub(1)),
-            phase: phase.map_or("user", Phase::name).into(),
+            call: name.and(self.known_calls(None).started().checked_sub(1)),
+            phase: name.unwrap_or("user").into(),
             block,
             expected,
             seen,
@@ -119,19 +122,21 @@ impl Recorder {
             self.read(offset_of!(Status, waiters) + block as usize * size_of::<Waiter>() + offset)
         };
         let place = Some(field(offset_of!(Waiter, place))).filter(|&place| place != 0)?;
+        let phase = (place >> 20 & 0xf) as usize - 1;
         Some(Place {
             round: (place >> 32) as u32,
             step: (place >> 24 & 0xff) as usize,
-            phase: Phase::ALL.get((place >> 20 & 0xf) as usize - 1).copied(),
+            phase: Phase::ALL.get(phase).copied(),
+            is_local: phase == OWN_BLOCKS_PHASE,
             peer: (place & 0xf_ffff) as usize,
             expected: field(offset_of!(Waiter, expected)),
             seen: field(offset_of!(Waiter, seen)),
         })
     }
 
-    /// None for a wait in a user's kernel.
+    /// None unless it is a collective's wait for another rank.
     fn wait(&self, block: u32, algorithm: Option<Algorithm>) -> Option<Wait> {
-        let Place { round, step, phase, peer, expected, seen } = self.place(block)?;
+        let Place { round, step, phase, peer, expected, seen, .. } = self.place(block)?;
         let in_job = |peer: usize| self.group.members()[self.peers[peer % self.peers.len()]];
         let rail = algorithm.filter(|_| phase == Some(Phase::Network)).and_then(|algorithm| {
             let (ranks, rail) =
@@ -155,6 +160,8 @@ struct Place {
     round: u32,
     step: usize,
     phase: Option<Phase>,
+    /// Whether it waits for another block of its own grid.
+    is_local: bool,
     peer: usize,
     expected: u64,
     seen: u64,
@@ -170,8 +177,7 @@ impl Watched for Recorder {
         let log = self.known_calls(ledger.as_ref().map(|ledger| &ledger.calls[..]));
         let started = log.started();
         let (blocks, rail) = log.last_label().map_or((1, None), |label| (label.blocks, label.rail));
-        let waits: Vec<Wait> =
-            (0..blocks.into()).filter_map(|block| self.wait(block, rail)).collect();
+        let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block, rail)).collect();
 
         let mut standing = self.standing.lock();
         let place = waits.iter().map(|wait| (started, wait.round)).min();
@@ -184,7 +190,7 @@ impl Watched for Recorder {
             true => ledger.map(|ledger| {
                 let is_behind = |&low: &u64| low != u64::from(started as u32);
                 started
-                    .saturating_sub(ledger.finished[..blocks.into()].iter().any(is_behind).into())
+                    .saturating_sub(ledger.finished[..blocks as usize].iter().any(is_behind).into())
             }),
             false => Some(started.saturating_sub(1)),
         };

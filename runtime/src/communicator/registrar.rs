@@ -45,15 +45,20 @@ impl Communicator {
     ) -> Result<Plan> {
         let (input, output) = (call.input.as_bytes(), call.output.as_bytes());
         let in_place = input.address() == output.address();
-        let own = self.supports(call).map(|plan| (plan.is_staged(), in_place, input.len()));
+        let own = self
+            .supports(call)
+            .map(|plan| (plan.is_staged(), in_place, input.len(), plan.pattern()));
         let all = self.group.exchange().vote("register a call's operands", own)?;
         // Ranks that differ in any of these could not share one direct plan.
-        if !all.iter().all(|&each| each == (true, in_place, input.len())) {
+        if !all.iter().all(|&each| each.0 && each == all[0]) {
             return self.launch(call, stream);
         }
 
         let of_input = Mapping::open(&self.group, input)?;
-        let of_output = if in_place { None } else { Mapping::open(&self.group, output)? };
+        let of_output = match in_place || call.epilogue.is_some() {
+            true => None,
+            false => Mapping::open(&self.group, output)?,
+        };
         let registered = call.with_operands(
             through(of_input.as_ref(), call.input)?,
             through(if in_place { of_input.as_ref() } else { of_output.as_ref() }, call.output)?,

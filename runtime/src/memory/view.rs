@@ -8,9 +8,12 @@ use std::{
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+use symheap_kernels::abi::VECTOR_BYTES;
 
 use super::Mapping;
-use crate::{DeviceBuffer, Dtype, Error, Group, Result, SymmetricBuffer, context::Context};
+use crate::{
+    DeviceBuffer, Dtype, Error, Group, Result, SymmetricBuffer, context::Context, plan::Shared,
+};
 
 /// A Rust type that collectives can sum.
 pub trait Element: Pod + sealed::Sealed {
@@ -180,6 +183,18 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         let end = |view: &Self| view.address + view.bytes() as u64;
         self.address.max(other.address) < end(self).min(end(other))
     }
+
+    /// Where the members of `group` reach it with 16-byte accesses, if they can.
+    pub(crate) fn shared_in(&self, group: &Group) -> Option<Shared> {
+        let (registration, offset) = match self.origin {
+            Origin::Symmetric { group: owner, offset } if owner.covers(group) => (None, offset),
+            Origin::Registered { mapping, offset } if mapping.group.is(group) => {
+                (Some(mapping.id), offset)
+            }
+            _ => return None,
+        };
+        offset.is_multiple_of(VECTOR_BYTES).then_some(Shared { registration, offset })
+    }
 }
 
 /// An operand of a collective: device memory with an element type.
@@ -203,6 +218,18 @@ impl<'a> Tensor<'a> {
     /// Its memory.
     pub fn as_bytes(&self) -> DeviceSlice<'a, u8> {
         self.bytes
+    }
+
+    pub(crate) fn check_like(&self, input: Tensor<'_>, argument: &str) -> Result<()> {
+        let shape = |tensor: &Tensor<'_>| (tensor.count(), tensor.dtype());
+        let ((found, of), (count, dtype)) = (shape(self), shape(&input));
+        if (found, of) == (count, dtype) {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            argument,
+            format!("it is {found} x {of}, but the input is {count} x {dtype}"),
+        ))
     }
 }
 

@@ -16,6 +16,8 @@ const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
 const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
+/// An epilogue reads back what it wrote, so the runs of a full grid should fit in L2: 64 KiB each.
+const CACHED_PIECES: u64 = 128;
 
 /// Each block sends its own puts, and a network wants few and large ones.
 const RAIL_BLOCKS: u64 = 32;
@@ -36,6 +38,16 @@ pub(crate) struct Grid {
     pub scratch: u32,
     /// A block's part of the rail buffers.
     pub rail_scratch: u32,
+    /// With an epilogue: the rows of a round, and the pieces of them that a block takes.
+    pub batch_rows: u32,
+    pub block_pieces: u32,
+}
+
+impl Grid {
+    /// For a fingerprint.
+    pub fn word(&self) -> u64 {
+        u64::from(self.shape.blocks) << 32 | u64::from(self.span)
+    }
 }
 
 /// What a protocol asks of the grid.
@@ -54,12 +66,12 @@ impl Needs {
         let (shards, spans) = match kernel.protocol {
             Protocol::OneShot | Protocol::OneShotTma => (1, staged),
             Protocol::OneShotLl => (1, ranks),
-            Protocol::TwoShot => (ranks, staged),
+            Protocol::TwoShot => (ranks, u64::from(kernel.staged || kernel.epilogue.is_some())),
             Protocol::TwoShotPush => (ranks, 1 + staged),
             Protocol::TwoShotLl => (ranks, 2),
             Protocol::DoubleTree => (1, 3),
         };
-        Self { shards, spans, moves_span: spans > 0 }
+        Self { shards, spans, moves_span: spans > 0 || kernel.epilogue.is_some() }
     }
 }
 
@@ -73,9 +85,51 @@ impl Planner {
         vectors: u64,
         blocks: Option<u32>,
     ) -> Grid {
+        let room = self.room(kernel, rail, vectors, blocks);
+        let rounds = vectors.div_ceil(room.blocks * room.longest_span).max(1);
+        self.finish(kernel, &room, rounds, vectors.div_ceil(rounds * room.blocks))
+    }
+
+    /// The same in whole rows a round, and whole pieces a block. None if a row would not fit.
+    pub(super) fn row_grid(
+        &self,
+        kernel: &KernelSpec,
+        rail: Option<Algorithm>,
+        (tokens, row_vectors): (u64, u64),
+        blocks: Option<u32>,
+    ) -> Option<Grid> {
+        let (piece, row_pieces) = (u64::from(WARP_LANES), row_vectors.div_ceil(WARP_LANES.into()));
+        let room = self.room(kernel, rail, tokens * row_vectors, blocks);
+        let slots = self.layout.statistics.stride / abi::PIECE_STATISTICS_BYTES;
+        let longest_run =
+            (room.longest_span / piece).min(CACHED_PIECES.max(row_pieces.div_ceil(room.blocks)));
+        let most_rows =
+            Some((room.blocks * longest_run).min(slots) / row_pieces).filter(|&rows| rows > 0)?;
+
+        let rounds = tokens.div_ceil(most_rows).max(1);
+        let batch_rows = tokens.div_ceil(rounds).max(1);
+        let run = (batch_rows * row_pieces).div_ceil(room.blocks);
+        let room = Room {
+            blocks: (batch_rows * row_pieces).div_ceil(run),
+            threads: (run * piece).min(self.max_threads.min(kernel.max_threads()).into()),
+            ..room
+        };
+        let span = (run * piece).min((run.div_ceil(row_pieces) + 1) * row_vectors);
+        let mut grid = self.finish(kernel, &room, rounds, span);
+        grid.shape.shared_bytes = abi::EPILOGUE_SHARED_BYTES;
+        Some(Grid { batch_rows: batch_rows as u32, block_pieces: run as u32, ..grid })
+    }
+
+    fn room(
+        &self,
+        kernel: &KernelSpec,
+        rail: Option<Algorithm>,
+        vectors: u64,
+        blocks: Option<u32>,
+    ) -> Room {
         let Needs { shards, spans, moves_span } = Needs::of(kernel);
-        let polls_data = kernel.protocol.polls_data();
-        let area = if polls_data { self.layout.inbox } else { self.layout.staging };
+        let area =
+            if kernel.protocol.polls_data() { self.layout.inbox } else { self.layout.staging };
         let capacity = if spans > 0 { area.stride / VECTOR_BYTES as u64 } else { u64::MAX };
         // The vectors that a shard's worth of message takes up.
         let footprint = shards * spans.max(1);
@@ -93,29 +147,39 @@ impl Planner {
         let rail = rail.map(|algorithm| self.rail_room(algorithm));
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
-        let threads =
-            threads.min(self.max_threads.min(kernel.protocol.max_threads()).into()) as u32;
+        let threads = threads.min(self.max_threads.min(kernel.max_threads()).into());
 
-        let longest_shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
-        let longest_shard =
-            rail.map_or(longest_shard, |room| longest_shard.min(room.longest_shard(blocks)));
-        let longest_shard = longest_shard / LINE_VECTORS * LINE_VECTORS;
-        let rounds = vectors.div_ceil(blocks * shards * longest_shard).max(1);
-        let shard = vectors.div_ceil(rounds * blocks * shards).next_multiple_of(LINE_VECTORS);
+        let shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
+        let shard = rail.map_or(shard, |room| shard.min(room.longest_shard(blocks)));
+        Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
+    }
 
+    fn finish(&self, kernel: &KernelSpec, room: &Room, rounds: u64, span: u64) -> Grid {
+        let Needs { shards, spans, .. } = Needs::of(kernel);
+        let shard = span.div_ceil(shards).next_multiple_of(LINE_VECTORS);
         // A block past the end of the message greets the peers while the others move data.
-        let greeter = polls_data
-            && rail.is_none()
+        let greeter = kernel.protocol.polls_data()
+            && room.rail.is_none()
             && rounds == 1
-            && vectors > 0
-            && blocks < self.max_blocks.into();
-        let mut shape = LaunchShape::new(blocks as u32 + u32::from(greeter), threads);
+            && span > 0
+            && room.blocks < self.max_blocks.into();
+        let mut shape =
+            LaunchShape::new(room.blocks as u32 + u32::from(greeter), room.threads as u32);
         if kernel.protocol == Protocol::OneShotTma {
-            shape.shared_bytes = abi::pipeline_bytes(threads);
+            shape.shared_bytes = abi::pipeline_bytes(shape.threads);
         }
-        let [span, scratch] = [shards, shards * spans].map(|n| (n * shard) as u32);
-        let rail_scratch = rail.map_or(0, |room| room.taken_by(shard)) as u32;
-        Grid { shape, rounds: rounds as u32, span, shard: shard as u32, scratch, rail_scratch }
+        let [shard, span, scratch] = [1, shards, shards * spans].map(|n| (n * shard) as u32);
+        let rail_scratch = room.rail.map_or(0, |room| room.taken_by(shard.into())) as u32;
+        Grid {
+            shape,
+            rounds: rounds as u32,
+            span,
+            shard,
+            scratch,
+            rail_scratch,
+            batch_rows: 0,
+            block_pieces: 0,
+        }
     }
 
     /// The schedule that sums a message of `vectors` across domains.
@@ -138,6 +202,14 @@ impl Planner {
             buffer_parts: algorithm.buffer_parts(self.domains as u32).into(),
         }
     }
+}
+
+/// A grid, and how much each of its blocks can take in a round.
+struct Room {
+    blocks: u64,
+    threads: u64,
+    longest_span: u64,
+    rail: Option<RailRoom>,
 }
 
 /// The rail buffers, as one schedule uses them.

@@ -3,10 +3,16 @@
 
 use std::ops::Range;
 
-use symheap_kernels::abi::{Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, Phase, RAIL_FLAGS};
+use symheap_kernels::abi::{
+    Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, Phase, RAIL_FLAGS,
+};
+
+use crate::MAX_HIDDEN;
 
 /// Areas start on their own cache lines.
 const ALIGNMENT: u64 = 256;
+/// The pieces of rows in one round of an epilogue: 16 MiB of sums.
+const MOST_PIECES: u64 = 1 << 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
@@ -19,6 +25,10 @@ pub(crate) struct Layout {
     /// These two are empty within one domain.
     pub rail_flags: Area,
     pub rail_buffers: Area,
+    /// What an epilogue's blocks tell each other about the rows that they share.
+    pub statistics: Area,
+    /// Sums on their way to an epilogue that is a second kernel. One copy.
+    pub sums: Area,
 }
 
 impl Layout {
@@ -38,19 +48,26 @@ impl Layout {
         let staging = Area { offset: end(rail_flags), stride: share };
         let inbox = Area { offset: end(staging), stride: share };
         let rail_buffers = Area { offset: end(inbox), stride: has_rails * share };
-        Self { flags, staging, inbox, rail_flags, rail_buffers }
+        let pieces = (share / 256).clamp(MAX_RUN_PIECES.into(), MOST_PIECES).next_multiple_of(8);
+        let statistics =
+            Area { offset: end(rail_buffers), stride: pieces * PIECE_STATISTICS_BYTES };
+        let longest_row = (MAX_HIDDEN * size_of::<f32>()) as u64;
+        let sums =
+            Area { offset: end(statistics), stride: (share / 768 * ALIGNMENT).max(longest_row) };
+        Self { flags, staging, inbox, rail_flags, rail_buffers, statistics, sums }
     }
 
     pub fn bytes(&self) -> usize {
-        end(self.rail_buffers) as usize
+        (self.sums.offset + self.sums.stride) as usize
     }
 
     /// The byte ranges that must be filled before the first call, and with what.
-    pub fn initial_contents(&self) -> [(Range<usize>, u8); 3] {
+    pub fn initial_contents(&self) -> [(Range<usize>, u8); 4] {
         let both_copies = |area: Area| area.offset as usize..end(area) as usize;
         [
             (both_copies(self.flags), 0),
             (both_copies(self.rail_flags), 0),
+            (both_copies(self.statistics), 0),
             (both_copies(self.inbox), EMPTY_INBOX_BYTE),
         ]
     }

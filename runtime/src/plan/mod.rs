@@ -6,22 +6,22 @@ pub(crate) mod defaults;
 mod grid;
 mod layout;
 mod method;
+mod outcome;
 pub(crate) mod rail;
 #[cfg(test)]
 mod tests;
 mod tuning;
 
-use std::fmt;
-
-use grid::Grid;
+pub(crate) use grid::Grid;
 pub(crate) use layout::Layout;
 pub use method::Method;
 use method::Recipe;
+pub use outcome::Plan;
 use rail::Algorithm;
-use symheap_kernels::{Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
+use symheap_kernels::{EpilogueSpec, Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
 pub use tuning::{Machine, Rule, Rules, Tuning};
 
-use crate::{Dtype, Error, LaunchShape, Multicast, Result};
+use crate::{Dtype, Error, Multicast, Pattern, Result};
 
 /// The largest message: 1 TiB a rank.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 40;
@@ -35,6 +35,35 @@ pub(crate) struct Shared {
     /// The number of its registration; none in the symmetric heap.
     pub registration: Option<u32>,
     pub offset: usize,
+}
+
+impl Shared {
+    /// For a fingerprint.
+    pub fn word(shared: Option<Self>) -> u64 {
+        let number = |registration: Option<u32>| registration.map_or(0, |id| u64::from(id) + 1);
+        shared.map_or(u64::MAX, |at| number(at.registration) << 40 ^ at.offset as u64)
+    }
+}
+
+/// A hash of all that ranks must agree on. It is part of every flag's value, so ranks that
+/// disagree never pass a barrier together, nor touch each other's buffers.
+pub(crate) fn fingerprint(fields: impl IntoIterator<Item = u64>) -> u64 {
+    // The finaliser of SplitMix64, which is a bijection.
+    fields.into_iter().fold(1, |hash: u64, field| {
+        let x = hash.wrapping_add(field).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    })
+}
+
+/// A call's epilogue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fusion {
+    pub pattern: Pattern,
+    pub hidden: usize,
+    /// Ranks may differ in whether it is ragged, so nothing else in a plan depends on that.
+    pub spec: EpilogueSpec,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +80,15 @@ pub(crate) struct Request {
     pub dtype: Dtype,
     pub count: usize,
     pub sharing: Sharing,
+    pub fp32_acc: bool,
+    pub fusion: Option<Fusion>,
+}
+
+impl Request {
+    /// A plain sum.
+    pub fn new(method: Method, dtype: Dtype, count: usize, sharing: Sharing) -> Self {
+        Self { method, blocks: None, dtype, count, sharing, fp32_acc: true, fusion: None }
+    }
 }
 
 /// What a communicator has to work with.
@@ -69,122 +107,96 @@ pub(crate) struct Planner {
     pub deterministic: bool,
 }
 
-/// How a call runs. It prints as one line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Plan {
-    method: Method,
-    pub(crate) kernel: KernelSpec,
-    pub(crate) grid: Grid,
-    /// Across domains.
-    pub(crate) rail: Option<Algorithm>,
-    partial_roundings: u32,
-    /// The input and output, where peers reach them directly.
-    pub(crate) direct: [Option<Shared>; 2],
-}
-
-impl Plan {
-    /// The method that runs; never [`Method::Auto`].
-    pub fn method(&self) -> Method {
-        self.method
-    }
-
-    /// Whether the data passes through the workspace, rather than being used where it lies.
-    pub fn is_staged(&self) -> bool {
-        self.kernel.staged
-    }
-
-    /// The grid.
-    pub fn shape(&self) -> LaunchShape {
-        self.grid.shape
-    }
-
-    /// The number of chunks into which the one launch cuts the message.
-    pub fn chunks(&self) -> u32 {
-        self.grid.rounds
-    }
-
-    /// How often a term is rounded to the tensor's type before the final rounding, at most.
-    pub fn partial_roundings(&self) -> u32 {
-        self.partial_roundings
-    }
-
-    /// Whether sums are in f32 in rank order, rounded once: an ordered method, within one domain.
-    pub fn is_ordered(&self) -> bool {
-        self.method.is_ordered() && self.rail.is_none()
-    }
-
-    /// A hash of all that ranks must agree on. It is part of every flag's value, so ranks that
-    /// disagree never pass a barrier together, nor touch each other's buffers.
-    pub(crate) fn fingerprint(&self, count: usize) -> u64 {
-        let [input, output] = self.direct.map(|shared| match shared {
-            None => u64::MAX,
-            Some(Shared { registration: None, offset }) => offset as u64,
-            Some(Shared { registration: Some(id), offset }) => {
-                (u64::from(id) + 1) << 40 ^ offset as u64
-            }
-        });
-        let kernel = (self.method as u64) << 8 | self.kernel.dtype as u64;
-        let grid = u64::from(self.grid.shape.blocks) << 32 | u64::from(self.grid.span);
-        // The finaliser of SplitMix64, which is a bijection.
-        [kernel, grid, count as u64, input, output].into_iter().fold(1, |hash: u64, field| {
-            let x = hash.wrapping_add(field).wrapping_add(0x9e37_79b9_7f4a_7c15);
-            let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-            x ^ x >> 31
-        })
-    }
-}
-
-impl fmt::Display for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let LaunchShape { blocks, threads, .. } = self.shape();
-        let operands = if self.is_staged() { "staged" } else { "no copy" };
-        write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
-        if let Some(algorithm) = self.rail {
-            write!(f, ", {} on the rails", algorithm.name())?;
-        }
-        if self.chunks() > 1 {
-            write!(f, ", {} chunks", self.chunks())?;
-        }
-        Ok(())
-    }
-}
-
 impl Planner {
     pub fn plan(&self, request: &Request) -> Result<Plan> {
-        let Request { dtype, count, sharing, .. } = *request;
+        let Request { dtype, count, mut sharing, fusion, .. } = *request;
         let bytes = count.checked_mul(dtype.size()).filter(|&bytes| bytes <= MAX_MESSAGE_BYTES);
         let bytes = bytes.ok_or_else(|| {
             Error::invalid("input", format!("{count} elements of {dtype} take more than 1 TiB"))
         })?;
         // A rail carries whole vectors only, and staging pads the last.
-        let has_tail = self.domains > 1 && !bytes.is_multiple_of(VECTOR_BYTES);
-        let sharing = if has_tail { Sharing::default() } else { sharing };
+        if self.domains > 1 && !bytes.is_multiple_of(VECTOR_BYTES) {
+            sharing = Sharing::default();
+        }
+        // Peers never write an epilogue's outputs, so only the input counts.
+        if fusion.is_some() {
+            sharing.output = sharing.input;
+        }
         let (recipe, blocks) = match request.method.recipe() {
             Some(recipe) => (recipe, None),
             None => self.choose(bytes, sharing),
         };
+        let blocks = request.blocks.or(blocks);
         let direct = self.direct_operands(recipe, sharing);
-        let kernel = self.kernel(recipe, dtype, direct == [None, None])?;
+        let direct = [direct[0], direct[1].filter(|_| fusion.is_none())];
+        let kernel = KernelSpec {
+            stepwise: !request.fp32_acc && recipe.ordered && dtype != Dtype::Fp32,
+            epilogue: fusion.map(|fusion| fusion.spec),
+            ..self.kernel(recipe, dtype, direct == [None, None])?
+        };
 
         let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
         let rail = kernel.across_domains.then(|| match recipe.protocol {
             Protocol::DoubleTree if !self.deterministic => Algorithm::DoubleTree,
             _ => self.rail_algorithm(&kernel, vectors),
         });
-        let partial_roundings = match (rail, kernel.protocol) {
-            (Some(algorithm), _) => algorithm.additions(self.domains as u32),
-            (None, Protocol::DoubleTree) => self.ranks.ilog2(),
-            (None, _) => 0,
+        let in_domain = match kernel.protocol {
+            Protocol::DoubleTree => self.ranks.ilog2(),
+            _ if kernel.stepwise => self.ranks as u32 - 1,
+            _ => 0,
         };
-        let grid = self.grid(&kernel, rail, vectors, request.blocks.or(blocks));
-        Ok(Plan { method: recipe.method, kernel, grid, rail, partial_roundings, direct })
+        let partial_roundings =
+            in_domain + rail.map_or(0, |rail| rail.additions(self.domains as u32));
+        let grid = match fusion.map(|fusion| fusion.hidden * dtype.size()) {
+            None => Some(self.grid(&kernel, rail, vectors, blocks)),
+            Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
+                self.row_grid(
+                    &kernel,
+                    rail,
+                    ((bytes / row) as u64, (row / VECTOR_BYTES) as u64),
+                    blocks,
+                )
+            }
+            Some(_) => None,
+        };
+        match grid {
+            Some(grid) => Ok(Plan {
+                method: recipe.method,
+                kernel,
+                grid,
+                rail,
+                partial_roundings,
+                direct,
+                fusion,
+            }),
+            None => self.plan_part(&Request { method: recipe.method, ..*request }, 0),
+        }
+    }
+
+    /// The rows that pass through the workspace at once, when the epilogue is a second kernel.
+    pub fn rows_per_part(&self, dtype: Dtype, hidden: usize) -> usize {
+        self.layout.sums.stride as usize / (hidden * dtype.size())
+    }
+
+    /// The plain sum of the part from `first_row` on, into the workspace. All parts get one kernel.
+    pub fn plan_part(&self, request: &Request, first_row: usize) -> Result<Plan> {
+        let (dtype, hidden) = (request.dtype, request.fusion.map_or(1, |fusion| fusion.hidden));
+        let count =
+            (request.count - first_row * hidden).min(self.rows_per_part(dtype, hidden) * hidden);
+        let row = hidden * dtype.size();
+        let input = request.sharing.input.filter(|_| row.is_multiple_of(VECTOR_BYTES));
+        let input = input.map(|at| Shared { offset: at.offset + first_row * row, ..at });
+        let output =
+            input.map(|_| Shared { registration: None, offset: self.layout.sums.offset as usize });
+        let sharing = Sharing { input, output, in_place: false };
+        let plan = self.plan(&Request { count, sharing, fusion: None, ..*request })?;
+        Ok(Plan { fusion: request.fusion, ..plan })
     }
 
     fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
         let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
-        let (protocol, ranks) = (self.protocol(recipe), self.ranks);
-        Ok(KernelSpec { protocol, fabric, staged, dtype, ranks, across_domains: self.domains > 1 })
+        let kernel = KernelSpec::new(self.protocol(recipe), fabric, staged, dtype, self.ranks);
+        Ok(KernelSpec { across_domains: self.domains > 1, ..kernel })
     }
 
     /// What runs inside a domain. Across domains, the trees move to the rails.
@@ -226,16 +238,7 @@ impl Planner {
             let bytes = rule.up_to.min(MAX_MESSAGE_BYTES);
             if plans.last().is_none_or(|&(last, _)| last < bytes) {
                 let count = bytes / dtype.size();
-                plans.push((
-                    bytes,
-                    self.plan(&Request {
-                        method: Method::Auto,
-                        blocks: None,
-                        dtype,
-                        count,
-                        sharing,
-                    })?,
-                ));
+                plans.push((bytes, self.plan(&Request::new(Method::Auto, dtype, count, sharing))?));
             }
         }
         Ok(plans)

@@ -24,7 +24,7 @@ const fn at(offset: usize) -> Option<Shared> {
 const SYMMETRIC: Sharing = Sharing { input: at(0), output: at(4096), in_place: false };
 
 fn request(method: Method, count: usize, sharing: Sharing) -> Request {
-    Request { method, blocks: None, dtype: Dtype::Bf16, count, sharing }
+    Request::new(method, Dtype::Bf16, count, sharing)
 }
 
 /// Small values, and those around each power of two up to `2^bits`.

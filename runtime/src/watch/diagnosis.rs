@@ -161,7 +161,7 @@ impl<'a> Stall<'a> {
             state
                 .calls
                 .iter()
-                .find(|call| call.method.is_none() && call.number >= self.call)
+                .find(|call| call.operation.is_none() && call.number >= self.call)
                 .map(|call| call.number)
         };
         if let Some(call) = self.members.values().filter_map(|state| skipped(state)).min() {
@@ -180,10 +180,16 @@ impl<'a> Stall<'a> {
 
     fn mismatch(&self) -> Option<Verdict> {
         type Field = (&'static str, fn(&CallRecord) -> String);
-        const FIELDS: [Field; 4] = [
-            ("dtype", |call| call.dtype.to_string()),
+        const FIELDS: [Field; 8] = [
+            ("operation", |call| {
+                call.operation.map_or("none", |operation| operation.name()).into()
+            }),
+            ("dtype", |call| call.dtype.map_or("none", |dtype| dtype.name()).into()),
+            ("pattern", |call| call.pattern.to_string()),
+            ("hidden", |call| call.hidden.to_string()),
             ("count", |call| call.count.to_string()),
             ("method", |call| call.method.map_or("none", |method| method.name()).into()),
+            ("fp32_acc", |call| call.fp32_acc.to_string()),
             ("buffers", |call| format!("placement {:#x}", call.fingerprint)),
         ];
         FIELDS.into_iter().find_map(|(field, value_of)| {

@@ -19,7 +19,7 @@ use std::{
 use channel::{Channel, JobToken};
 use parking_lot::{Condvar, Mutex};
 pub(crate) use records::CommunicatorId;
-pub use records::{CallRecord, CommunicatorState, Wait};
+pub use records::{CallRecord, CommunicatorState, Operation, Wait};
 use records::{HostWait, Snapshot};
 pub use stragglers::{Straggler, WaitMatrix};
 pub use verdict::{Evidence, Verdict, VerdictKind};

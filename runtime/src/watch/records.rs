@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::Phase;
 
-use crate::{Dtype, Method};
+use crate::{Dtype, Method, Pattern};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -41,17 +41,50 @@ pub struct CommunicatorState {
     pub expired: bool,
 }
 
+/// The kinds of collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Operation {
+    /// With or without an epilogue.
+    AllReduce,
+    /// In a session or not.
+    AllGather,
+    /// In a session or not.
+    ReduceScatter,
+    /// Also the end of a session.
+    Barrier,
+}
+
+impl Operation {
+    pub(crate) const ALL: [Self; 4] =
+        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::Barrier];
+
+    /// The name used in reports.
+    pub fn name(self) -> &'static str {
+        ["all_reduce", "all_gather", "reduce_scatter", "barrier"][self as usize]
+    }
+}
+
 /// One call, as its kernel recorded it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CallRecord {
     /// Its number on the communicator, from 0. Each replay of a graph counts.
     pub number: u64,
-    /// The method that ran; none if the number was used up without a call.
+    /// What it is; none if the number was used up without a call.
+    pub operation: Option<Operation>,
+    /// An all-reduce's method.
     pub method: Option<Method>,
-    /// The element type.
-    pub dtype: Dtype,
-    /// The number of elements.
+    /// What an all-reduce writes.
+    pub pattern: Pattern,
+    /// The length of an epilogue's rows, or 0.
+    pub hidden: u32,
+    /// False if sums are rounded after each addition.
+    pub fp32_acc: bool,
+    /// The element type of a sum.
+    pub dtype: Option<Dtype>,
+    /// The number of elements, or without a type, of bytes.
     pub count: u64,
     pub(crate) fingerprint: u64,
 }

@@ -7,16 +7,16 @@ use crate::{
     check::data_key,
     failure::Outcome,
     oracle::{
-        Tolerance,
-        device::{Data, GUARD_BYTES, Trial},
+        fused::Setting,
+        trial::{Carver, Trial},
     },
     session::Rank,
 };
 
-/// Calls rotate over this many inputs and outputs, so that none finds its data left in a cache.
+/// Calls rotate over this many sets of operands, so that none finds its data left in a cache.
 const ROTATION: usize = 4;
-/// Operands start on such a boundary, as an allocator's would.
-const ALIGNMENT: usize = 512;
+/// The many operands of a fused call of this size outgrow any cache by themselves.
+const UNCACHED_FUSED_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {
@@ -37,23 +37,23 @@ impl Kind {
         }
     }
 
-    /// Runs `body` on a pool of this kind, for messages of up to `max_bytes`. Collective.
+    /// Runs `body` on `bytes` of this kind. Collective.
     pub fn with_pool<T>(
         self,
         rank: &Rank,
-        max_bytes: usize,
-        body: impl FnOnce(Pool) -> Outcome<T>,
+        bytes: usize,
+        body: impl FnOnce(DeviceSlice<u8>) -> Outcome<T>,
     ) -> Outcome<T> {
-        let (world, bytes) = (rank.communicator.group(), Pool::bytes_for(max_bytes));
+        let world = rank.communicator.group();
         if self == Self::Symmetric {
             let buffer: SymmetricBuffer<u8> = world.alloc(bytes)?;
-            let result = body(Pool(buffer.as_slice()))?;
+            let result = body(buffer.as_slice())?;
             return Ok(buffer.free().map(|()| result)?);
         }
         let buffer: DeviceBuffer<u8> =
             world.vote("allocate its buffers", rank.runtime.alloc(bytes))?;
         if self == Self::Ordinary {
-            return body(Pool(buffer.as_slice()));
+            return body(buffer.as_slice());
         }
         let registration = world.register(&buffer)?;
         if !registration.is_shared() {
@@ -62,38 +62,42 @@ impl Kind {
             )
             .into());
         }
-        let result = body(Pool(registration.as_slice()))?;
+        let result = body(registration.as_slice())?;
         // SAFETY: `body` has returned, and its graphs are gone.
         Ok(unsafe { registration.unregister() }.map(|()| result)?)
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Pool<'a>(pub DeviceSlice<'a, u8>);
-
-fn stride(bytes: usize) -> usize {
-    (bytes + 2 * GUARD_BYTES).next_multiple_of(ALIGNMENT)
+/// What is timed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Workload {
+    pub count: usize,
+    pub dtype: Dtype,
+    pub setting: Option<Setting>,
 }
 
-impl<'a> Pool<'a> {
-    pub fn bytes_for(max_bytes: usize) -> usize {
-        ALIGNMENT + 2 * ROTATION * stride(max_bytes)
+impl Workload {
+    pub fn plain(bytes: usize, dtype: Dtype) -> Self {
+        Self { count: bytes / dtype.size(), dtype, setting: None }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    fn rotation(&self) -> usize {
+        if self.setting.is_some() && self.bytes() >= UNCACHED_FUSED_BYTES { 1 } else { ROTATION }
+    }
+
+    pub fn pool_bytes(&self) -> usize {
+        self.rotation() * Trial::footprint(self.count, self.dtype, self.setting)
     }
 
     /// Trials of random data.
-    pub fn trials(self, bytes: usize, dtype: Dtype, seed: u64) -> Result<Vec<Trial<'a>>> {
-        let operand = |number: usize| {
-            let start = ALIGNMENT + number * stride(bytes);
-            Trial::between_guards(
-                self.0.slice(start - GUARD_BYTES..start + bytes + GUARD_BYTES)?,
-                dtype,
-            )
-        };
-        let trial = |at: usize| {
-            let (input, output) = (operand(2 * at)?, operand(2 * at + 1)?);
-            let key = data_key(seed, (bytes + at) as u64);
-            Ok(Trial { input, output, key, data: Data::Random, tolerance: Tolerance::Exact })
-        };
-        (0..ROTATION).map(trial).collect()
+    pub fn trials<'a>(&self, pool: DeviceSlice<'a, u8>, seed: u64) -> Result<Vec<Trial<'a>>> {
+        let mut memory = Carver::new(pool);
+        let keys = (0..self.rotation()).map(|at| data_key(seed, (self.bytes() + at) as u64));
+        keys.map(|key| Trial::carve(&mut memory, self.count, self.dtype, self.setting, key))
+            .collect()
     }
 }

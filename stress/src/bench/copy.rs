@@ -3,7 +3,7 @@
 use symheap::{Kernel, KernelArgs, LaunchShape, Result};
 
 use super::{measure::Bench, timing::Timing};
-use crate::{failure::Outcome, oracle::device::Trial, session::Rank};
+use crate::{failure::Outcome, oracle::trial::Trial, session::Rank};
 
 const VECTOR_BYTES: usize = 16;
 const THREADS: u32 = 512;

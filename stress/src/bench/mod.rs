@@ -8,30 +8,35 @@ mod sizes;
 mod table;
 mod timing;
 mod trace;
+mod workloads;
 
 use std::{path::PathBuf, time::Duration};
 
-pub use buffers::{Kind, Pool};
+pub use buffers::{Kind, Workload};
 use clap::{Args, value_parser};
-pub use measure::Bench;
+pub use measure::{Bench, Variant};
 use rivals::{Comparison, Rival};
 use symheap::{Backend, Method};
 use table::Table;
 pub use timing::Repeats;
-use timing::Timing;
+pub use timing::Timing;
+use timing::micros;
 
 use crate::{
     failure::{Failure, Outcome, evidence},
     files,
-    oracle::device::Trial,
+    oracle::trial::Trial,
     report::{HostCost, Row},
-    session::{Rank, Session},
+    session::Session,
 };
+
+/// The column of a plain all-reduce by `auto`, followed by the epilogue as a kernel of its own.
+const UNFUSED: &str = "unfused";
 
 #[derive(Debug, Args)]
 pub struct BenchArgs {
     #[command(flatten)]
-    sizes: sizes::SizeArgs,
+    workloads: workloads::WorkloadArgs,
     /// Calls in each timed graph
     #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     iters: u32,
@@ -56,32 +61,46 @@ pub struct BenchArgs {
 }
 
 pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
-    let sizes = args.sizes.list(session.backend).map_err(Failure::Usage)?;
-    let (dtypes, max_bytes) = (session.common.dtypes(), sizes[sizes.len() - 1]);
+    let workloads =
+        args.workloads.list(session.backend, &session.common.dtypes()).map_err(Failure::Usage)?;
+    let is_fused = workloads.iter().any(|workload| workload.setting.is_some());
+    if is_fused && !args.compare.is_empty() {
+        return Err(Failure::Usage(
+            "--compare times plain sums, so it cannot go with a fused --pattern".into(),
+        ));
+    }
+    let pool_bytes = workloads.iter().map(Workload::pool_bytes).max().unwrap_or(0);
     let kind = if args.no_inplace { Kind::Ordinary } else { args.buffers };
     let profile = args.profile.as_deref().filter(|_| session.job.rank() == 0);
     profile.map_or(Ok(()), files::check_writable)?;
 
-    let rank =
-        session.start(if kind == Kind::Symmetric { Pool::bytes_for(max_bytes) } else { 0 }, 0)?;
-    let methods = session.prepare_methods(&rank.communicator, &dtypes)?;
+    let rank = session.start(if kind == Kind::Symmetric { pool_bytes } else { 0 }, 0)?;
+    let methods = match is_fused {
+        true => session.choose_methods(&rank.communicator)?,
+        false => session.prepare_methods(&rank.communicator, &session.common.dtypes())?,
+    };
+    let unfused = Variant { is_unfused: true, ..Variant::of(Method::Auto) };
+    let variants: Vec<_> =
+        methods.iter().copied().map(Variant::of).chain(is_fused.then_some(unfused)).collect();
     let repeats = Repeats { calls: args.iters, warmup_calls: args.warmup_iters, eager: args.eager };
     let bench = Bench::new(&rank, repeats)?;
     let world = rank.communicator.group();
-    let open = || rivals::open(&args.compare, &rank, session, kind, max_bytes);
+    let open = || rivals::open(&args.compare, &rank, session, kind, pool_bytes);
     let rivals = world.watched("start the other libraries", open)?;
-    let columns = methods.iter().map(|method| method.name()).chain(rivals.iter().map(|r| r.name));
+    let columns = methods
+        .iter()
+        .map(|method| method.name())
+        .chain(is_fused.then_some(UNFUSED))
+        .chain(rivals.iter().map(|r| r.name));
     let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
 
-    kind.with_pool(&rank, max_bytes, |pool| {
-        let mut progress =
-            session.console.progress(Some((dtypes.len() * sizes.len()) as u64), "sizes");
-        for (&dtype, &size) in dtypes.iter().flat_map(|d| sizes.iter().map(move |s| (d, s))) {
-            let trials =
-                pool.trials(size / dtype.size() * dtype.size(), dtype, session.common.seed)?;
-            let line = measure_line(&bench, session, &trials, &methods, &rivals, kind)?;
+    kind.with_pool(&rank, pool_bytes, |pool| {
+        let mut progress = session.console.progress(Some(workloads.len() as u64), "sizes");
+        for workload in &workloads {
+            let trials = workload.trials(pool, session.common.seed)?;
+            let line = measure_line(&bench, session, &trials, &variants, &rivals, kind)?;
             if args.eager && table.lines.is_empty() {
-                session.report.host_cost = Some(host_cost(&bench, &trials[0], methods[0])?);
+                session.report.host_cost = Some(host_cost(&bench, &trials[0], variants[0])?);
             }
             session.report.results.extend(line.iter().flatten().cloned());
             session.write_report()?;
@@ -109,37 +128,24 @@ fn measure_line(
     bench: &Bench,
     session: &mut Session,
     trials: &[Trial],
-    methods: &[Method],
+    variants: &[Variant],
     rivals: &[Rival],
     kind: Kind,
 ) -> Outcome<Vec<Option<Row>>> {
-    let (input, ranks) = (trials[0].input, session.job.size() as f64);
-    let row = |method: &str, timing: Timing| {
-        let (bytes, time_us) = (input.as_bytes().len(), micros(timing.median));
-        let algbw = bytes as f64 / time_us.max(1e-3) / 1e3;
-        Row {
-            op: "all_reduce",
-            method: method.into(),
-            dtype: input.dtype(),
-            bytes,
-            time_us,
-            spread_us: micros(timing.spread),
-            algbw,
-            busbw: algbw * 2.0 * (ranks - 1.0) / ranks,
-            wrong: 0,
-            buffers: kind.name(),
-            auto: false,
-            traffic: Vec::new(),
-        }
-    };
+    let ranks = session.job.size();
+    let row = |method: &str, timing| row(&trials[0], method, timing, ranks, kind);
     let mut line = Vec::new();
-    for &method in methods {
-        let (plan, timing) = bench.measure(session, trials, method, None)?;
-        let traffic = bench.traffic(&trials[0], method)?;
+    for &variant in variants {
+        if variant.is_unfused && trials[0].fused.is_none() {
+            line.push(None);
+            continue;
+        }
+        let (plan, timing) = bench.measure(session, trials, variant)?;
+        let name = if variant.is_unfused { UNFUSED } else { plan.method().name() };
         line.push(Some(Row {
-            auto: method == Method::Auto,
-            traffic,
-            ..row(plan.method().name(), timing)
+            auto: variant.method == Method::Auto && !variant.is_unfused,
+            traffic: bench.traffic(&trials[0], variant)?,
+            ..row(name, timing)
         }));
     }
     for rival in rivals {
@@ -150,9 +156,21 @@ fn measure_line(
     Ok(line)
 }
 
-fn host_cost(bench: &Bench, trial: &Trial, method: Method) -> Outcome<HostCost> {
-    let Rank { communicator, stream, .. } = bench.oracle.rank;
-    let call = || communicator.all_reduce(&measure::call(trial, method, None), stream).map(drop);
+/// The report's row for an all-reduce.
+fn row(trial: &Trial, method: &str, timing: Timing, ranks: usize, kind: Kind) -> Row {
+    let setting = trial.fused.map(|fused| fused.setting);
+    let bus_share = 2.0 * (ranks - 1) as f64 / ranks as f64;
+    Row {
+        op: setting.map_or("all_reduce", |setting| setting.pattern.name()),
+        hidden: setting.map(|setting| setting.hidden),
+        buffers: kind.name(),
+        ..timing.row(method, trial.input.dtype(), trial.input.as_bytes().len(), bus_share)
+    }
+}
+
+fn host_cost(bench: &Bench, trial: &Trial, variant: Variant) -> Outcome<HostCost> {
+    let stream = &bench.oracle.rank.stream;
+    let call = || variant.issue(bench.oracle.rank, trial);
     Ok(HostCost {
         call_us: micros(bench.timer.host_cost(call)?.median),
         bare_launch_us: micros(bench.timer.host_cost(|| stream.sleep(Duration::ZERO))?.median),
@@ -179,8 +197,4 @@ fn print(session: &mut Session, table: &Table, rivals: &[Rival], kind: Kind) {
             "A call costs the host {call_us:.2} us; a bare launch, {bare_launch_us:.2} us."
         ));
     }
-}
-
-fn micros(time: Duration) -> f64 {
-    time.as_secs_f64() * 1e6
 }

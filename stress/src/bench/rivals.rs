@@ -3,10 +3,10 @@
 use std::{rc::Rc, time::Duration};
 
 use clap::ValueEnum;
-use symheap::{Dtype, Error, Result};
+use symheap::{DeviceSlice, Dtype, Error, Result};
 
 use super::{
-    buffers::{Kind, Pool},
+    buffers::{Kind, Workload},
     copy::CopyFloor,
     measure::Bench,
     timing::{Repeats, Timing},
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     failure::Outcome,
     libraries::{Library, Mpi, Nccl, Nvshmem},
-    oracle::{Tolerance, device::Trial},
+    oracle::{Tolerance, trial::Trial},
     session::{Rank, Session},
 };
 
@@ -35,7 +35,7 @@ pub enum Comparison {
 
 pub enum Runner<'a> {
     /// With a pool, the library works there instead of on the benchmark's buffers.
-    Library(Rc<dyn Library + 'a>, Option<Pool<'static>>),
+    Library(Rc<dyn Library + 'a>, Option<DeviceSlice<'static, u8>>),
     Copy(CopyFloor<'a>),
 }
 
@@ -51,7 +51,7 @@ pub fn open<'a>(
     rank: &'a Rank,
     session: &mut Session,
     kind: Kind,
-    max_bytes: usize,
+    pool_bytes: usize,
 ) -> Outcome<Vec<Rival<'a>>> {
     fn plain<'a>(library: impl Library + 'a) -> Runner<'a> {
         Runner::Library(Rc::new(library), None)
@@ -67,7 +67,7 @@ pub fn open<'a>(
                     .extend(nccl.iter().map(|nccl| ("nccl".into(), nccl.version())));
                 opened.push(("nccl", nccl.clone().map(|nccl| Runner::Library(nccl, None))));
                 let windowed = nccl.and_then(|nccl| {
-                    let pool = Pool(nccl.window(Pool::bytes_for(max_bytes))?);
+                    let pool = nccl.window(pool_bytes)?;
                     Ok(Runner::Library(nccl, Some(pool)))
                 });
                 opened.push(("nccl_window", windowed));
@@ -107,7 +107,8 @@ impl Rival<'_> {
         let world = bench.oracle.rank.communicator.group();
         let (bytes, dtype): (usize, Dtype) =
             (ours[0].input.as_bytes().len(), ours[0].input.dtype());
-        let trials = pool.map_or(Ok(ours.into()), |pool| pool.trials(bytes, dtype, seed))?;
+        let trials =
+            pool.map_or(Ok(ours.into()), |pool| Workload::plain(bytes, dtype).trials(pool, seed))?;
         // Other libraries may round after every addition.
         let tolerance = Tolerance::bounded(dtype, world.size(), world.size() as u32);
         let trials: Vec<_> = trials.into_iter().map(|trial| Trial { tolerance, ..trial }).collect();

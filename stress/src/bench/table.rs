@@ -12,7 +12,10 @@ pub struct Table {
 impl Table {
     pub fn print(&self, console: Console) {
         let (has_auto, has_nccl) = (self.columns.contains(&"auto"), self.columns.contains(&"nccl"));
-        let mut header = [&["size", "type"], &self.columns[..], &["best busbw GB/s"]].concat();
+        let is_fused = self.columns.contains(&super::UNFUSED);
+        let shape: &[&str] = if is_fused { &["pattern", "tokens", "hidden"] } else { &[] };
+        let mut header =
+            [shape, &["size", "type"], &self.columns[..], &["best busbw GB/s"]].concat();
         header.extend(
             has_nccl.then_some("over nccl").into_iter().chain(has_auto.then_some("auto is")),
         );
@@ -21,7 +24,14 @@ impl Table {
             |line: &Vec<Option<Row>>| {
                 let ours = || line[..self.methods].iter().flatten();
                 let best = fastest(ours()).expect("our methods always run");
-                let mut cells = vec![show_size(best.bytes), best.dtype.to_string()];
+                let mut cells = match best.hidden {
+                    Some(hidden) => {
+                        let tokens = best.bytes / best.dtype.size() / hidden;
+                        vec![best.op.into(), tokens.to_string(), hidden.to_string()]
+                    }
+                    None => vec![String::new(); shape.len()],
+                };
+                cells.extend([show_size(best.bytes), best.dtype.to_string()]);
                 cells.extend(line.iter().map(|row| match row {
                     None => "n/a".into(),
                     Some(row) if row.wrong > 0 => format!("{:.2} (wrong)", row.time_us),

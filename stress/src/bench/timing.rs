@@ -10,7 +10,8 @@ use symheap::{AllReduce, DeviceBuffer, Dtype, Event, Method, Result};
 use super::trace::Slice;
 use crate::{
     failure::Outcome,
-    oracle::device::{Oracle, Trial},
+    oracle::{device::Oracle, trial::Trial},
+    report::Row,
     session::Rank,
 };
 
@@ -34,6 +35,30 @@ impl Timing {
         let (median, spread) = (times[times.len() / 2], times[times.len() - 1] - times[0]);
         Self { median: median / calls, spread: spread / calls }
     }
+
+    /// `bus_share` is the part of `bytes` that crosses each rank's link, by nccl-tests' convention.
+    pub fn row(self, method: &str, dtype: Dtype, bytes: usize, bus_share: f64) -> Row {
+        let algbw = bytes as f64 / micros(self.median).max(1e-3) / 1e3;
+        Row {
+            op: "all_reduce",
+            method: method.into(),
+            dtype,
+            bytes,
+            hidden: None,
+            time_us: micros(self.median),
+            spread_us: micros(self.spread),
+            algbw,
+            busbw: algbw * bus_share,
+            wrong: 0,
+            buffers: "symmetric",
+            auto: false,
+            traffic: Vec::new(),
+        }
+    }
+}
+
+pub fn micros(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e6
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -9,11 +9,7 @@ use symheap::{AllReduce, Graph, Method};
 use super::{faults::Fault, pools::Pools, reference::Reference, schedule::Case};
 use crate::{
     failure::Outcome,
-    oracle::{
-        Tolerance,
-        device::{Oracle, Trial},
-        judge::judge,
-    },
+    oracle::{Tolerance, device::Oracle, judge::judge, trial::Trial},
     session::{Rank, Session},
 };
 
@@ -38,18 +34,22 @@ impl Runner<'_> {
     pub fn run(&mut self, session: &mut Session, cases: &[Case], hold: bool) -> Outcome<usize> {
         let communicator = &self.oracle.rank.communicator;
         let world = communicator.group();
-        let (mut calls, mut trials, mut methods) = (Vec::new(), Vec::new(), Vec::<Method>::new());
-        for (case, (input, output)) in cases.iter().zip(self.pools.lay_out(cases)?) {
-            let mut call = AllReduce::new(input, output).method(case.method).pdl(case.pdl);
+        let (mut calls, mut methods) = (Vec::new(), Vec::<Method>::new());
+        let mut trials = self.pools.lay_out(cases)?;
+        for (case, trial) in cases.iter().zip(&mut trials) {
+            let call = trial.call().method(case.method).fp32_acc(case.fp32_acc);
+            let mut call = call.pdl(case.pdl).complete_late(case.completes_late);
             if let Some((_, point, delay)) = case.straggler.filter(|late| late.0 == world.rank()) {
                 call = call.delay(point, delay);
             }
             let plan = communicator.supports(&call)?;
             session.record(&plan, communicator);
-            let tolerance = Tolerance::of(&plan, case.dtype, world.size());
-            trials.push(Trial { input, output, key: 0, data: case.data, tolerance });
+            trial.tolerance = Tolerance::of(&plan, case.dtype, world.size());
             calls.push(call);
             methods.push(plan.method());
+        }
+        if cases.iter().any(|case| case.epilogue.is_some() || !case.fp32_acc) {
+            communicator.prepare_calls(&calls)?;
         }
         let graph = self.graphs.then(|| self.capture(&calls)).transpose()?;
 
@@ -63,7 +63,7 @@ impl Runner<'_> {
             self.oracle.generate(&trials)?;
             match fault {
                 Some(fault) if numbers.clone().any(|number| fault.alters(number)) => {
-                    self.issue_with(fault, &calls)?
+                    self.issue_with(fault, &calls, &trials)?
                 }
                 _ => {
                     self.launch(&calls, graph.as_ref(), hold.then_some(session.common.timeout / 2))?
@@ -106,10 +106,10 @@ impl Runner<'_> {
     }
 
     /// The victim of a fault makes its calls one by one, while the others hold or replay theirs.
-    fn issue_with(&self, fault: Fault, calls: &[AllReduce]) -> Outcome {
-        calls.iter().zip(self.next_call..).try_for_each(|(&call, number)| {
+    fn issue_with(&self, fault: Fault, calls: &[AllReduce], trials: &[Trial]) -> Outcome {
+        calls.iter().zip(trials).zip(self.next_call..).try_for_each(|((&call, trial), number)| {
             match fault.alters(number) {
-                true => Ok(fault.issue(self.oracle.rank, call)?),
+                true => Ok(fault.issue(self.oracle.rank, call, trial)?),
                 false => self.issue(&[call]),
             }
         })

@@ -8,10 +8,7 @@ use symheap::{AllReduce, DelayPoint, Result, Tensor};
 
 use crate::{
     cli::values,
-    oracle::{
-        device::{Oracle, Trial},
-        host::Inputs,
-    },
+    oracle::{device::Oracle, host::Inputs, trial::Trial},
     session::Rank,
 };
 
@@ -98,7 +95,7 @@ impl Fault {
     }
 
     /// Issues a call that it alters. The stream must not be held.
-    pub fn issue(&self, rank: &Rank, call: AllReduce) -> Result<()> {
+    pub fn issue<'a>(&self, rank: &Rank, call: AllReduce<'a>, trial: &Trial<'a>) -> Result<()> {
         let Rank { communicator, stream, .. } = rank;
         let signal = |signal| -> Result<()> {
             communicator.synchronize(stream)?;
@@ -114,9 +111,7 @@ impl Fault {
             Kind::Slow => stream.sleep(self.lateness).map(|()| call)?,
             Kind::Stop => signal(libc::SIGSTOP).map(|()| call)?,
             Kind::Kill => signal(libc::SIGKILL).map(|()| call)?,
-            Kind::Mismatch => {
-                call.with_operands(shortened(call.input())?, shortened(call.output())?)
-            }
+            Kind::Mismatch => shortened(call, trial)?,
             Kind::Stall => loop {
                 thread::park();
             },
@@ -147,9 +142,17 @@ impl Fault {
     }
 }
 
-fn shortened(tensor: Tensor) -> Result<Tensor> {
-    let (bytes, dtype) = (tensor.as_bytes(), tensor.dtype());
-    bytes.slice(..bytes.len() - dtype.size())?.typed(dtype)
+/// By an element, or with an epilogue by a row.
+fn shortened<'a>(call: AllReduce<'a>, trial: &Trial<'a>) -> Result<AllReduce<'a>> {
+    let row = trial.fused.map_or(1, |fused| fused.setting.hidden);
+    let cut = |tensor: Tensor<'a>| {
+        let (bytes, dtype) = (tensor.as_bytes(), tensor.dtype());
+        bytes.slice(..bytes.len() - row * dtype.size())?.typed(dtype)
+    };
+    let call = call.with_operands(cut(call.input())?, cut(call.output())?);
+    let Some(mut fused) = trial.fused else { return Ok(call) };
+    (fused.residual, fused.norm_out) = (cut(fused.residual)?, cut(fused.norm_out)?);
+    Ok(call.epilogue(fused.epilogue()))
 }
 
 #[cfg(test)]

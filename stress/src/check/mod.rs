@@ -1,6 +1,7 @@
 //! `stress check`: all-reduce under random sizes and stragglers.
 
 mod batch;
+mod epilogues;
 mod faults;
 mod pools;
 mod reference;
@@ -15,12 +16,12 @@ use faults::{Fault, Kind};
 use pools::Pools;
 use reference::Reference;
 use schedule::{Case, Schedule};
-use symheap::{Backend, Error};
+use symheap::{Backend, Error, Pattern};
 
 use crate::{
-    cli::values::{self, show_size},
-    failure::{Failure, Outcome},
-    oracle::device::{Data, Oracle},
+    cli::values::{self, Choice, show_size},
+    failure::{Failure, Outcome, evidence},
+    oracle::{device::Oracle, trial::Data},
     session::Session,
 };
 
@@ -50,6 +51,9 @@ pub struct CheckArgs {
     /// The longest such delay
     #[arg(long, default_value = "10", value_parser = values::milliseconds, value_name = "MS")]
     straggler_max_ms: Duration,
+    /// Check these fused patterns, or all, with random shapes and options
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["reference", "alignment"], value_name = "P,...")]
+    pattern: Vec<Choice<Pattern>>,
     /// Capture calls in graphs, and replay them on changing inputs
     #[arg(long)]
     graph: bool,
@@ -81,6 +85,7 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
         ranks: session.job.size(),
         methods: Vec::new(),
         dtypes: session.common.dtypes(),
+        patterns: values::patterns(&args.pattern),
         max_bytes: args.max_nbytes.unwrap_or(default_bytes),
         granule: args.alignment.map(|n| n as usize * session.job.size()),
         max_delay: args.simulate_straggler.then_some(args.straggler_max_ms),
@@ -88,12 +93,15 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     };
     args.validate(&schedule, session.common.timeout).map_err(Failure::Usage)?;
 
-    let pool_bytes = Pools::bytes_for(schedule.max_bytes);
+    let pool_bytes = Pools::bytes_for(schedule.max_bytes, !schedule.patterns.is_empty());
     let rank = session.start(pool_bytes, args.start_epoch)?;
-    schedule.methods = session.prepare_methods(&rank.communicator, &schedule.dtypes)?;
+    schedule.methods = match schedule.patterns.is_empty() {
+        true => session.prepare_methods(&rank.communicator, &schedule.dtypes)?,
+        false => session.choose_methods(&rank.communicator)?,
+    };
     let replays = if args.graph { REPLAYS } else { 1 };
     let cases_a_round = u64::from(args.verify_shapes + args.verify_hang)
-        * (schedule.methods.len() * schedule.dtypes.len()) as u64;
+        * (schedule.methods.len() * schedule.dtypes.len() * schedule.patterns.len().max(1)) as u64;
     let total = args.duration.is_none().then_some(args.iters * replays * cases_a_round);
     total.map_or(Ok(()), |total| args.check_fault_is_reached(total))?;
     if session.report.shared_gpu
@@ -105,6 +113,9 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
     let world = rank.communicator.group();
+    if !schedule.patterns.is_empty() {
+        check_conversions(&oracle, session)?;
+    }
     let open = |choice| {
         world.watched("start the reference", || {
             Reference::open(choice, &rank, session, schedule.max_bytes)
@@ -150,9 +161,28 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     args.check_fault_is_reached(runner.next_call)
 }
 
+/// Collective.
+fn check_conversions(oracle: &Oracle, session: &Session) -> Outcome {
+    let world = oracle.rank.communicator.group();
+    let by_rank = world.host_all_gather(world.vote("convert", oracle.check_conversions())?)?;
+    let culprits: Vec<usize> = (0..by_rank.len()).filter(|&rank| by_rank[rank].wrong > 0).collect();
+    let Some(finding) = culprits.first().map(|&rank| by_rank[rank]) else {
+        let values = by_rank[0].digest;
+        session.console.say(format_args!(
+            "FP8 and FP4 conversions are right on all {values} bf16 and fp16 values."
+        ));
+        return Ok(());
+    };
+    let (wrong, bits) = (finding.wrong, finding.first_wrong);
+    let message = format!(
+        "{wrong} values convert wrongly to FP8 or FP4 on rank(s) {culprits:?}, first {bits:#06x}"
+    );
+    Err(Failure::wrong_output(culprits, 0, message, evidence(&finding)))
+}
+
 /// An empty message, or one of NaNs, could hide a planted fault.
 fn expose_faults(case: &mut Case, schedule: &Schedule) {
-    let fewest = VICTIM_COUNT.next_multiple_of(schedule.granule.unwrap_or(1));
+    let fewest = VICTIM_COUNT.next_multiple_of(schedule.granule.unwrap_or(case.row()));
     (case.count, case.data) = (case.count.max(fewest), Data::Random);
 }
 
@@ -179,6 +209,11 @@ impl CheckArgs {
         if let Some(granule) = schedule.granule.filter(|_| room == 0) {
             return Err(format!(
                 "--alignment needs {granule} elements, more than --max-nbytes {max_bytes} holds"
+            ));
+        }
+        if !schedule.patterns.is_empty() && room < 128 {
+            return Err(format!(
+                "--pattern needs 128 elements, more than --max-nbytes {max_bytes} holds"
             ));
         }
         if schedule.max_delay.is_some_and(|delay| delay >= timeout) {

@@ -10,8 +10,9 @@ use crate::{
     libraries::{Library, Mpi, Nccl},
     oracle::{
         Tolerance,
-        device::{Data, Oracle, Trial},
+        device::Oracle,
         host,
+        trial::{Data, Trial},
     },
     session::{Rank, Session},
 };

@@ -7,9 +7,10 @@ use rand::{
     seq::{IndexedRandom, SliceRandom},
 };
 use rand_chacha::ChaCha8Rng;
-use symheap::{DelayPoint, Dtype, Method};
+use symheap::{DelayPoint, Dtype, Method, Pattern};
 
-use crate::oracle::device::Data;
+use super::epilogues::EpilogueCase;
+use crate::oracle::trial::Data;
 
 /// One all-reduce.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,7 +23,17 @@ pub struct Case {
     /// None in place.
     pub output: Option<Place>,
     pub pdl: bool,
+    pub completes_late: bool,
+    pub fp32_acc: bool,
+    pub epilogue: Option<EpilogueCase>,
     pub straggler: Option<(usize, DelayPoint, Duration)>,
+}
+
+impl Case {
+    /// What the count is a multiple of.
+    pub fn row(&self) -> usize {
+        self.epilogue.map_or(1, |epilogue| epilogue.setting.hidden)
+    }
 }
 
 /// Where an operand lies.
@@ -38,6 +49,8 @@ pub struct Schedule {
     pub ranks: usize,
     pub methods: Vec<Method>,
     pub dtypes: Vec<Dtype>,
+    /// Empty for plain sums with their default options.
+    pub patterns: Vec<Pattern>,
     pub max_bytes: usize,
     /// Element counts are multiples of this.
     pub granule: Option<usize>,
@@ -46,7 +59,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// `each` cases for every method and type, shuffled together. Only queued ones have stragglers.
+    /// `each` cases for every method, type and pattern, shuffled together. Only queued ones have stragglers.
     pub fn draw(&self, round: u64, each: usize, queued: bool) -> Vec<Case> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         random.set_stream(2 * round + u64::from(queued));
@@ -54,13 +67,25 @@ impl Schedule {
         for (&method, &dtype) in
             self.methods.iter().flat_map(|m| self.dtypes.iter().map(move |d| (m, d)))
         {
-            cases.extend((0..each).map(|_| self.case(&mut random, method, dtype, queued)));
+            let mut case = |pattern: Option<Pattern>| {
+                let case = self.case(&mut random, method, dtype, queued);
+                pattern.map_or(case, |pattern| self.with_pattern(&mut random, case, pattern))
+            };
+            let patterns = self
+                .patterns
+                .iter()
+                .copied()
+                .map(Some)
+                .chain(self.patterns.is_empty().then_some(None));
+            cases.extend(
+                patterns.flat_map(|pattern| std::iter::repeat_n(pattern, each)).map(&mut case),
+            );
         }
         if round == 0
             && !queued
             && let Some(first) = cases.first_mut()
         {
-            first.count = self.largest_count(first.dtype);
+            first.count = self.largest_count(first.dtype) / first.row() * first.row();
         }
         cases.shuffle(&mut random);
         cases
@@ -94,11 +119,30 @@ impl Schedule {
             input,
             output,
             pdl: random.random_bool(0.5),
+            completes_late: false,
+            fp32_acc: true,
+            epilogue: None,
             straggler: self
                 .max_delay
                 .filter(|_| queued)
                 .map(|max| (rank, point, max.mul_f64(share))),
         }
+    }
+
+    fn with_pattern(&self, random: &mut ChaCha8Rng, mut case: Case, pattern: Pattern) -> Case {
+        let most = self.largest_count(case.dtype);
+        (case.completes_late, case.fp32_acc) = (random.random(), random.random_bool(0.75));
+        case.epilogue = EpilogueCase::draw(random, pattern, most);
+        if case.epilogue.is_some() {
+            let (most, w) = (most / case.row(), self.ranks);
+            let edges = [0, 1, 2, w - 1, w + 1, 127, 129];
+            let tokens = match random.random_bool(0.5) {
+                true => *edges.choose(random).unwrap_or(&0),
+                false => ((most + 1) as f64).powf(random.random()) as usize,
+            };
+            case.count = tokens.min(most) * case.row();
+        }
+        case
     }
 
     /// Every scale is as likely as any other, with extra weight on large counts and on the edges.
@@ -124,6 +168,7 @@ mod tests {
             ranks: 6,
             methods: vec![Method::OneShot, Method::TwoShot],
             dtypes: vec![Dtype::Bf16, Dtype::Fp32],
+            patterns: Vec::new(),
             max_bytes: 100_000,
             granule,
             max_delay: Some(Duration::from_millis(10)),

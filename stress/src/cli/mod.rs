@@ -10,7 +10,8 @@ pub use values::MethodChoice;
 use values::{BackendChoice, DtypeChoice};
 
 use crate::{
-    apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, summary::SummaryArgs, tune::TuneArgs,
+    apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, summary::SummaryArgs, sweep::SweepArgs,
+    tune::TuneArgs,
 };
 
 const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
@@ -34,6 +35,8 @@ pub enum Command {
     Check(CheckArgs),
     /// Measure latency and bandwidth by size
     Bench(BenchArgs),
+    /// Time the fused all-reduce over a grid of shapes, into a CSV file that can be resumed
+    Sweep(SweepArgs),
     /// Run one collective on tensors from a file
     Apply(ApplyArgs),
     /// Measure this machine's crossovers and save them for `auto`
@@ -49,6 +52,7 @@ impl Command {
         match self {
             Self::Check(_) => "check",
             Self::Bench(_) => "bench",
+            Self::Sweep(_) => "sweep",
             Self::Apply(_) => "apply",
             Self::Tune(_) => "tune",
             Self::Report(_) => "report",

@@ -2,7 +2,7 @@
 
 use std::{str::FromStr, time::Duration};
 
-use symheap::{Backend, Dtype, Method};
+use symheap::{Backend, Dtype, MAX_HIDDEN, Method, Pattern};
 
 /// The largest message that `stress` sends.
 pub const MAX_BYTES: usize = 16 << 30;
@@ -55,6 +55,32 @@ pub fn milliseconds(text: &str) -> Result<Duration, String> {
         Ok(ms) if (0.0..=3_600_000.0).contains(&ms) => Ok(Duration::from_secs_f64(ms / 1e3)),
         _ => Err("it must be a number of milliseconds between 0 and 3600000".into()),
     }
+}
+
+/// `true`, `False`, `1`, `off`.
+pub fn boolean(text: &str) -> Result<bool, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" | "on" => Ok(true),
+        "false" | "0" | "no" | "off" => Ok(false),
+        _ => Err(format!("'{text}' is neither true nor false")),
+    }
+}
+
+pub fn hidden_size(text: &str) -> Result<usize, String> {
+    (text.trim().parse().ok().filter(|hidden| (1..=MAX_HIDDEN).contains(hidden)))
+        .ok_or_else(|| format!("the hidden size must be from 1 to {MAX_HIDDEN}, not {text}"))
+}
+
+/// The patterns that `choices` name, in their order, without repeats.
+pub fn patterns(choices: &[Choice<Pattern>]) -> Vec<Pattern> {
+    let mut patterns = Vec::new();
+    for choice in choices {
+        let is_new = |own: &Pattern| {
+            [Choice::All, Choice::One(*own)].contains(choice) && !patterns.contains(own)
+        };
+        patterns.extend(Pattern::all().filter(is_new).collect::<Vec<_>>());
+    }
+    patterns
 }
 
 /// None means `auto`.

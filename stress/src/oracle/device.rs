@@ -1,48 +1,26 @@
-//! The host's side of oracle.cu.
+//! Makes test data and checks results on the device.
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 use symheap::{
-    Backend, DeviceBuffer, DeviceSlice, Dtype, Kernel, KernelArgs, LaunchShape, Result, Tensor,
+    Backend, DeviceBuffer, DeviceSlice, Kernel, KernelArgs, LaunchShape, Result, Tensor,
 };
 
-use super::{Tolerance, fraction_bits};
+use super::{
+    Tolerance, fraction_bits,
+    fused::{FusedOracle, Setting},
+    trial::{Carver, GUARD_BYTES, Trial, between_guards},
+};
 use crate::session::Rank;
 
-/// Poisoned bytes on each side of an output.
-pub const GUARD_BYTES: usize = 32;
 /// The most trials in one batch. Their launches fit in a held stream's queue.
 pub const MAX_TRIALS: usize = 200;
 
-/// What the inputs look like.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Data {
-    /// Both signs, over sixteen powers of two.
-    Random,
-    /// Small, so that any method must be exact.
-    Integers,
-    /// Zeros, subnormals, infinities, NaNs and cancelling pairs among random values.
-    Special,
-    /// (rank + 1) / 10.
-    Constant,
-}
-
-/// One call's operands and what to expect of it.
-#[derive(Clone, Copy)]
-pub struct Trial<'a> {
-    pub input: Tensor<'a>,
-    pub output: Tensor<'a>,
-    /// With the rank and the index, it fixes every element.
-    pub key: u64,
-    pub data: Data,
-    pub tolerance: Tolerance,
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Task {
+pub(super) struct Task {
     input: u64,
     output: u64,
     count: u64,
@@ -51,7 +29,9 @@ struct Task {
     slack: f64,
     rank: u32,
     data: u32,
-    fraction_bits: u64,
+    fraction_bits: u32,
+    is_stepwise: u16,
+    is_fused: u16,
 }
 
 /// What one rank found in one output.
@@ -66,32 +46,27 @@ pub struct Finding {
     pub digest: u64,
 }
 
-impl<'a> Trial<'a> {
-    /// `output` without the guard bytes at its ends. Trials must get their outputs from here.
-    pub fn between_guards(guarded: DeviceSlice<'a, u8>, dtype: Dtype) -> Result<Tensor<'a>> {
-        guarded.slice(GUARD_BYTES..guarded.len().saturating_sub(GUARD_BYTES))?.typed(dtype)
-    }
-
-    pub fn tolerance(&self) -> Tolerance {
-        if self.data == Data::Integers { Tolerance::Exact } else { self.tolerance }
-    }
-
-    fn task(&self, rank: usize) -> Task {
-        Task {
-            input: self.input.as_bytes().address(),
-            output: self.output.as_bytes().address(),
-            count: self.input.count().min(self.output.count()) as u64,
+impl Task {
+    fn of(trial: &Trial, rank: usize) -> Self {
+        Self {
+            input: trial.input.as_bytes().address(),
+            output: trial.output.as_bytes().address(),
+            count: trial.input.count().min(trial.output.count()) as u64,
             first: 0,
-            key: self.key,
-            slack: match self.tolerance() {
-                Tolerance::Exact => -1.0,
-                Tolerance::Bounded { slack } => slack,
-            },
+            key: trial.key,
+            slack: if let Tolerance::Bounded { slack } = trial.tolerance() { slack } else { -1.0 },
             rank: rank as u32,
-            data: self.data as u32,
-            fraction_bits: fraction_bits(self.input.dtype()).into(),
+            data: trial.data as u32,
+            fraction_bits: fraction_bits(trial.input.dtype()),
+            is_stepwise: (trial.tolerance() == Tolerance::Stepwise).into(),
+            is_fused: trial.fused.is_some().into(),
         }
     }
+}
+
+/// `kernels`, after the header that all of the oracle's share.
+pub(super) fn source(ranks: usize, kernels: &str) -> String {
+    format!("#define WORLD_SIZE {ranks}\n{}{kernels}", include_str!("data.cuh"))
 }
 
 pub struct Oracle<'a> {
@@ -101,13 +76,15 @@ pub struct Oracle<'a> {
     shape: LaunchShape,
     tasks: DeviceBuffer<Task>,
     findings: DeviceBuffer<Finding>,
+    /// Compiled on first use.
+    fused: OnceCell<Result<FusedOracle<'a>>>,
 }
 
 impl<'a> Oracle<'a> {
     /// Collective.
     pub fn new(rank: &'a Rank) -> Result<Self> {
         let world = rank.communicator.group();
-        let source = &format!("#define WORLD_SIZE {}\n{}", world.size(), include_str!("oracle.cu"));
+        let source = &source(world.size(), include_str!("sums.cu"));
         let shape = match rank.runtime.backend() {
             // One thread walks memory in order, which suits a CPU.
             Backend::Sim => LaunchShape::new(1, 1),
@@ -121,6 +98,7 @@ impl<'a> Oracle<'a> {
                 shape,
                 tasks: rank.runtime.alloc(MAX_TRIALS)?,
                 findings: rank.runtime.alloc(MAX_TRIALS)?,
+                fused: OnceCell::new(),
             })
         };
         world.vote("prepare the oracle", create())
@@ -128,13 +106,45 @@ impl<'a> Oracle<'a> {
 
     /// Queues filling the inputs and poisoning the outputs.
     pub fn generate(&self, trials: &[Trial]) -> Result<()> {
-        self.launch(&self.generate, &self.own_tasks(trials))
+        let tasks = self.own_tasks(trials);
+        self.launch(&self.generate, &tasks)?;
+        for (at, fused) in
+            trials.iter().enumerate().filter_map(|(at, t)| Some((at, t.fused.as_ref()?)))
+        {
+            self.fused()?.generate(tasks[at], fused, self.finding(at)?)?;
+        }
+        Ok(())
     }
 
     /// Checks this rank's outputs, once the stream has produced them. Must follow [`Self::generate`].
     pub fn verify(&self, trials: &[Trial]) -> Result<Vec<Finding>> {
-        self.launch(&self.verify, &self.own_tasks(trials))?;
+        let tasks = self.own_tasks(trials);
+        self.launch(&self.verify, &tasks)?;
+        for (at, fused) in
+            trials.iter().enumerate().filter_map(|(at, t)| Some((at, t.fused.as_ref()?)))
+        {
+            self.fused()?.verify(&trials[at], tasks[at], fused, self.finding(at)?)?;
+        }
         self.rank.stream.download(self.findings.as_slice().slice(..trials.len())?)
+    }
+
+    /// Tries the FP8 and FP4 conversions on every value of both 16-bit types. The digest counts them.
+    pub fn check_conversions(&self) -> Result<Finding> {
+        let (stream, finding) = (&self.rank.stream, self.finding(0)?);
+        stream.upload(finding, &[Finding { first_wrong: u64::MAX, ..Zeroable::zeroed() }])?;
+        self.fused()?.check_conversions(finding)?;
+        Ok(stream.download(finding)?[0])
+    }
+
+    fn fused(&self) -> Result<&FusedOracle<'a>> {
+        self.fused
+            .get_or_init(|| FusedOracle::new(self.rank, self.shape))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    fn finding(&self, at: usize) -> Result<DeviceSlice<'_, Finding>> {
+        self.findings.as_slice().slice(at..=at)
     }
 
     /// Every rank's input to `trial` at `indices`, made afresh.
@@ -148,14 +158,38 @@ impl<'a> Oracle<'a> {
         let dtype = trial.input.dtype();
         let buffer =
             self.rank.runtime.alloc::<u8>(indices.len() * dtype.size() + 2 * GUARD_BYTES)?;
-        let part = Trial::between_guards(buffer.as_slice(), dtype)?;
-        let task = Trial { input: part, output: part, ..*trial }.task(rank);
+        let part = between_guards(buffer.as_slice())?.typed(dtype)?;
+        let task = Task::of(&Trial { input: part, output: part, ..*trial }, rank);
         self.launch(&self.generate, &[Task { first: indices.start as u64, ..task }])?;
         self.rank.stream.download(part.as_bytes())
     }
 
+    /// The residual at `indices`, and gamma, made afresh.
+    pub fn epilogue_inputs(
+        &self,
+        trial: &Trial,
+        setting: Setting,
+        indices: Range<usize>,
+    ) -> Result<[Vec<u8>; 2]> {
+        let (dtype, count) = (trial.input.dtype(), indices.len());
+        let memory =
+            self.rank.runtime.alloc::<u8>(Trial::footprint(count, dtype, Some(setting)))?;
+        let part = Trial::carve(
+            &mut Carver::new(memory.as_slice()),
+            count,
+            dtype,
+            Some(setting),
+            trial.key,
+        )?;
+        let Some(fused) = &part.fused else { return Ok(Default::default()) };
+        let task = Task { first: indices.start as u64, ..Task::of(&part, 0) };
+        self.fused()?.generate(task, fused, self.finding(0)?)?;
+        let download = |tensor: Tensor| self.rank.stream.download(tensor.as_bytes());
+        Ok([download(fused.residual)?, download(fused.gamma)?])
+    }
+
     fn own_tasks(&self, trials: &[Trial]) -> Vec<Task> {
-        trials.iter().map(|trial| trial.task(self.rank.communicator.group().rank())).collect()
+        trials.iter().map(|trial| Task::of(trial, self.rank.communicator.group().rank())).collect()
     }
 
     fn launch(&self, kernel: &Kernel, tasks: &[Task]) -> Result<()> {
@@ -164,7 +198,7 @@ impl<'a> Oracle<'a> {
             .pointer(&self.tasks)
             .pointer(&self.findings)
             .value(tasks.len() as u64);
-        // SAFETY: the arguments are oracle.cu's `Args`. Each task stays within its trial's operands
+        // SAFETY: the arguments are sums.cu's `Args`. Each task stays within its trial's operands
         // and the guard bytes that `between_guards` left around the output.
         unsafe { kernel.launch(&self.rank.stream, self.shape, &arguments) }
     }

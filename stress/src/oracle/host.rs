@@ -22,32 +22,52 @@ impl Inputs<'_> {
     }
 
     /// What an ordered method gives at `index`.
-    pub fn ordered_sum(&self, index: usize) -> u32 {
-        encode(self.dtype, self.terms(index).reduce(|sum, term| sum + term).unwrap_or(0.0))
+    pub fn ordered_sum(&self, index: usize, stepwise: bool) -> u32 {
+        let rounded =
+            |sum| if stepwise { decode(self.dtype, encode(self.dtype, sum)) } else { sum };
+        encode(self.dtype, self.terms(index).reduce(|sum, term| rounded(sum + term)).unwrap_or(0.0))
     }
 
     /// The same for all indices, as bytes.
     pub fn ordered_sums(&self) -> Vec<u8> {
         from_floats(
             self.dtype,
-            (0..self.count()).map(|index| decode(self.dtype, self.ordered_sum(index))),
+            (0..self.count()).map(|index| decode(self.dtype, self.ordered_sum(index, false))),
         )
     }
 
-    /// The indices at which `output` is wrong.
-    pub fn wrong_in(&self, output: &[u8], tolerance: Tolerance) -> impl Iterator<Item = usize> {
+    /// The indices at which `output` is not the sum, plus the `residual` if there is one.
+    pub fn wrong_in(
+        &self,
+        output: &[u8],
+        residual: Option<&[u8]>,
+        tolerance: Tolerance,
+    ) -> impl Iterator<Item = usize> {
         (0..self.count()).filter(move |&index| {
-            !self.accepts(index, bits_at(self.dtype, output, index), tolerance)
+            let residual =
+                residual.map(|bytes| decode(self.dtype, bits_at(self.dtype, bytes, index)));
+            !self.accepts(index, bits_at(self.dtype, output, index), residual, tolerance)
         })
     }
 
-    fn accepts(&self, index: usize, bits: u32, tolerance: Tolerance) -> bool {
+    fn accepts(
+        &self,
+        index: usize,
+        bits: u32,
+        residual: Option<f32>,
+        tolerance: Tolerance,
+    ) -> bool {
         let Tolerance::Bounded { slack } = tolerance else {
-            return bits == self.ordered_sum(index);
+            let sum = self.ordered_sum(index, tolerance == Tolerance::Stepwise);
+            return bits
+                == residual.map_or(sum, |r| encode(self.dtype, decode(self.dtype, sum) + r));
         };
+        // A residual is one more term, after one more rounding.
+        let slack = slack + residual.map_or(0.0, |_| 2.0 * roundoff(self.dtype) * (1.0 + slack));
+        let terms = || self.terms(index).chain(residual);
         let found = f64::from(decode(self.dtype, bits));
-        let sum: f64 = self.terms(index).map(f64::from).sum();
-        let finite = self.terms(index).filter(|term| term.is_finite());
+        let sum: f64 = terms().map(f64::from).sum();
+        let finite = terms().filter(|term| term.is_finite());
         let magnitudes: f64 = finite.map(|term| f64::from(term.abs())).sum();
         // Whether a partial sum overflows depends on the order of the additions.
         let may_overflow =
@@ -109,7 +129,7 @@ mod tests {
 
     #[test]
     fn ordered_sums_accumulate_in_f32_and_keep_signed_zeros() {
-        let sum = |terms: &[f32]| with_column(terms, |inputs| inputs.ordered_sum(0));
+        let sum = |terms: &[f32]| with_column(terms, |inputs| inputs.ordered_sum(0, false));
         assert_eq!(decode(Dtype::Bf16, sum(&[256.0, 1.0, 1.0, 1.0, 1.0])), 260.0);
         assert_eq!(sum(&[-0.0, -0.0]), 0x8000);
         assert_eq!(sum(&[1.0, -1.0]), 0);
@@ -121,7 +141,7 @@ mod tests {
         let accepts = |found: f32| {
             let (bits, tolerance) =
                 (encode(Dtype::Bf16, found), Tolerance::bounded(Dtype::Bf16, 2, 0));
-            with_column(&[256.0, 1.0], |inputs| inputs.accepts(0, bits, tolerance))
+            with_column(&[256.0, 1.0], |inputs| inputs.accepts(0, bits, None, tolerance))
         };
         assert!(accepts(256.0) && accepts(258.0));
         assert!(![255.0, 260.0, f32::NAN, f32::INFINITY].into_iter().any(accepts));

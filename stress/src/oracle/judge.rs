@@ -6,13 +6,16 @@ use serde_json::json;
 use symheap::Method;
 
 use super::{
-    device::{Finding, Oracle, Trial},
+    Tolerance,
+    device::{Finding, Oracle},
+    fused,
     host::{self, Inputs},
+    trial::Trial,
 };
 use crate::{
     failure::{Failure, Outcome, evidence},
     session::Session,
-    tensor_file,
+    tensor_file::{self, Entry},
 };
 
 /// Of a larger message, only this much around the first wrong element is saved, over all ranks.
@@ -73,18 +76,29 @@ impl WrongCall<'_> {
             "rank": rank, "method": method, "dtype": dtype, "count": count, "seed": seed,
             "wrong": finding.wrong, "trampled": finding.trampled,
         });
+        let setting = trial.fused.map(|fused| fused.setting);
+        let rows = setting
+            .map_or(String::new(), |own| format!(", {}, rows of {}", own.pattern, own.hidden));
         let mut message = format!(
-            "call {call} ({method}, {count} x {dtype}, seed {seed}) is wrong on rank(s) {culprits:?}: "
+            "call {call} ({method}, {count} x {dtype}{rows}, seed {seed}) is wrong on rank(s) {culprits:?}: "
         );
-        let index = if finding.wrong > 0 { finding.first_wrong as usize } else { 0 };
-        if finding.wrong > 0 {
+        let (output, index) = fused::place(if finding.wrong > 0 { finding.first_wrong } else { 0 });
+        let index = index as usize;
+        if let Some(setting) = setting.filter(|_| finding.wrong > 0) {
+            message += &format!(
+                "{} value(s) on rank {rank}, first in {output} at index {index}, with {setting:?}",
+                finding.wrong
+            );
+            (facts["pattern"], facts["output"], facts["index"]) =
+                (setting.pattern.name().into(), output.into(), index.into());
+        } else if finding.wrong > 0 {
             let element =
                 trial.output.as_bytes().slice(index * dtype.size()..)?.slice(..dtype.size())?;
             let own = host::bits_at(dtype, &oracle.rank.stream.download(element)?, 0);
             let actual = world.host_all_gather(own)?[rank];
             let terms = oracle.inputs(trial, index..index + 1)?;
-            let expected =
-                Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() }.ordered_sum(0);
+            let expected = Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() }
+                .ordered_sum(0, trial.tolerance() == Tolerance::Stepwise);
             let show = |bits| format!("{:?} ({bits:#x})", host::decode(dtype, bits));
             message += &format!(
                 "{} element(s) on rank {rank}; at index {index} expected {}, found {}",
@@ -124,13 +138,33 @@ fn save_inputs(
     call: u64,
 ) -> Outcome<PathBuf> {
     let dtype = trial.input.dtype();
-    let count = trial.input.count().min(SAVED_BYTES / session.job.size() / dtype.size());
-    let first = index.saturating_sub(count / 2).min(trial.input.count() - count);
-    let inputs = oracle.inputs(trial, first..first + count)?;
+    let setting = trial.fused.map(|fused| fused.setting);
+    let (ranks, row) =
+        (oracle.rank.communicator.group().size(), setting.map_or(1, |own| own.hidden));
+    let all_rows = trial.input.count() / row;
+    let rows = all_rows.min((SAVED_BYTES / ranks / dtype.size() / row).max(1));
+    let first = (index / row).saturating_sub(rows / 2).min(all_rows - rows);
+    let indices = first * row..(first + rows) * row;
+    let inputs = oracle.inputs(trial, indices.clone())?.concat();
+    let of_epilogue = setting.map(|own| oracle.epilogue_inputs(trial, own, indices)).transpose()?;
+    let entry = |name, shape: &[usize], bytes| Entry {
+        name,
+        dtype: Some(dtype),
+        shape: shape.into(),
+        bytes,
+    };
+    let entries = match &of_epilogue {
+        None => vec![entry("input", &[ranks, rows], &inputs[..])],
+        Some([residual, gamma]) => vec![
+            entry("input", &[ranks, rows, row], &inputs[..]),
+            entry("residual", &[rows, row], residual),
+            entry("gamma", &[row], gamma),
+        ],
+    };
     let report = session.common.json.as_deref().filter(|report| report.is_file());
     let folder = report.and_then(Path::parent).unwrap_or(Path::new(""));
     let path = folder.join(format!("stress-seed{}-call{call}.safetensors", session.common.seed));
-    tensor_file::write(&path, "input", dtype, &[inputs.len(), count], &inputs.concat())?;
+    tensor_file::write(&path, &entries)?;
     Ok(path)
 }
 

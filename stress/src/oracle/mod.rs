@@ -2,8 +2,10 @@
 //! explains what the device finds and checks files.
 
 pub mod device;
+pub mod fused;
 pub mod host;
 pub mod judge;
+pub mod trial;
 
 use symheap::{Dtype, Plan};
 
@@ -12,16 +14,18 @@ use symheap::{Dtype, Plan};
 pub enum Tolerance {
     /// The bits of adding in f32 in rank order and rounding once.
     Exact,
+    /// The bits of rounding after each of those additions.
+    Stepwise,
     /// Within one rounding of the sum, plus `slack` times the sum of the terms' magnitudes.
     Bounded { slack: f64 },
 }
 
 impl Tolerance {
     pub fn of(plan: &Plan, dtype: Dtype, ranks: usize) -> Self {
-        if plan.is_ordered() {
-            Self::Exact
-        } else {
-            Self::bounded(dtype, ranks, plan.partial_roundings())
+        match (plan.is_ordered(), plan.is_stepwise()) {
+            (true, false) => Self::Exact,
+            (true, true) => Self::Stepwise,
+            (false, _) => Self::bounded(dtype, ranks, plan.partial_roundings()),
         }
     }
 

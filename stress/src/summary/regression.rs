@@ -109,7 +109,7 @@ impl fmt::Display for Comparison<'_> {
             }
             Self::NoCommonRows => write!(
                 f,
-                "not compared: the baseline has no row of the same op, pattern, method, type, \
+                "not compared: the baseline has no row of the same op, row length, method, type, \
                  size and buffers"
             ),
             Self::Compared { pairs, only_in_report, only_in_baseline } => {
@@ -193,7 +193,7 @@ mod tests {
     #[test]
     fn rows_match_only_on_their_whole_key() {
         let baseline = report(json!({}), json!({}));
-        let changes = json!({"op": "barrier", "pattern": "kAllReduce", "method": "nccl",
+        let changes = json!({"op": "barrier", "hidden": 4096, "method": "nccl",
             "auto": true, "dtype": "fp16", "bytes": 16, "buffers": "ordinary"});
         for (key, value) in changes.as_object().unwrap() {
             let new = report(json!({}), json!({key: value}));

@@ -62,7 +62,7 @@ pub struct Straggler {
 #[derive(Debug, Deserialize)]
 pub struct Row {
     pub op: String,
-    pub pattern: Option<String>,
+    pub hidden: Option<usize>,
     pub method: String,
     #[serde(default)]
     pub auto: bool,
@@ -93,7 +93,7 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload<'a> {
     op: &'a str,
-    pattern: Option<&'a str>,
+    hidden: Option<usize>,
     dtype: &'a str,
     buffers: Option<&'a str>,
 }
@@ -101,7 +101,7 @@ pub struct Workload<'a> {
 impl std::fmt::Display for Workload<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.op)?;
-        self.pattern.map_or(Ok(()), |pattern| write!(f, " {pattern}"))?;
+        self.hidden.map_or(Ok(()), |hidden| write!(f, ", rows of {hidden}"))?;
         write!(f, ", {}", self.dtype)?;
         self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))
     }
@@ -109,8 +109,8 @@ impl std::fmt::Display for Workload<'_> {
 
 impl Row {
     pub fn workload(&self) -> Workload<'_> {
-        let (pattern, buffers) = (self.pattern.as_deref(), self.buffers.as_deref());
-        Workload { op: &self.op, pattern, dtype: &self.dtype, buffers }
+        let (hidden, buffers) = (self.hidden, self.buffers.as_deref());
+        Workload { op: &self.op, hidden, dtype: &self.dtype, buffers }
     }
 
     /// The method that was asked for: `auto`, whatever it then chose.

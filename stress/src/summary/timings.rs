@@ -11,7 +11,7 @@ use super::{
 use crate::cli::values::show_size;
 
 /// Drawn dashed, to set them apart from symheap's own methods.
-const REFERENCES: &[&str] = &["nccl", "nccl_window", "nvshmem", "mpi", "copy"];
+const REFERENCES: &[&str] = &["nccl", "nccl_window", "nvshmem", "mpi", "copy", "unfused"];
 
 /// One method's rows, by size.
 struct Series<'a> {

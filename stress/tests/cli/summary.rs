@@ -55,7 +55,7 @@ fn a_real_benchmark_becomes_a_labelled_self_contained_page() {
 #[test]
 fn verdicts_waits_and_stragglers_are_shown_and_all_text_is_escaped() {
     let (folder, markup) = (Folder::new(), "<zz>\u{1b}\"&");
-    let row = json!({"op": markup, "pattern": markup, "method": markup, "dtype": markup,
+    let row = json!({"op": markup, "method": markup, "dtype": markup,
         "buffers": markup, "bytes": 8, "time_us": 1});
     let hang = json!({
         "schema": 1, "status": markup, "command": markup, "backend": markup, "multicast": markup,

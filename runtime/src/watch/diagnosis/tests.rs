@@ -1,7 +1,7 @@
 use symheap_kernels::abi::Phase;
 
 use super::*;
-use crate::{Dtype, Method};
+use crate::{Dtype, Method, Operation, Pattern};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -15,7 +15,11 @@ fn running() -> CommunicatorState {
     let call = CallRecord {
         number: 7,
         method: Some(Method::TwoShot),
-        dtype: Dtype::Bf16,
+        operation: Some(Operation::AllReduce),
+        pattern: Pattern::AllReduce,
+        hidden: 0,
+        fp32_acc: true,
+        dtype: Some(Dtype::Bf16),
         count: 100,
         fingerprint: 1,
     };
@@ -45,7 +49,7 @@ fn judge_states(states: &[CommunicatorState]) -> Option<(&'static str, Vec<usize
 
 #[test]
 fn each_way_to_be_missing_has_its_kind_and_a_chain_of_waits_is_no_culprit() {
-    let skipped = CallRecord { method: None, ..running().calls[0] };
+    let skipped = CallRecord { operation: None, ..running().calls[0] };
     for (culprit, kind) in [
         (Answer::Gone, "died"),
         (Answer::Left, "died"),

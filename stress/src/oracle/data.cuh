@@ -23,7 +23,9 @@ struct Task {
   double slack;  // the error allowed for each unit of the terms' magnitudes; negative if none is
   u32 rank;
   u32 data;
-  u64 fraction_bits;  // tells the three types apart
+  u32 fraction_bits;  // tells the three types apart
+  u16 is_stepwise;
+  u16 is_fused;
 };
 
 struct Finding {
@@ -31,12 +33,6 @@ struct Finding {
   u64 first_wrong;
   u64 trampled;  // guard bytes and input elements that changed
   u64 digest;
-};
-
-struct Args {
-  const Task* tasks;
-  Finding* findings;
-  u64 task_count;
 };
 
 template <class B, u32 kExponentBits, u32 kFractionBits>
@@ -99,6 +95,11 @@ struct Format {
   }
 };
 
+template <class T>
+SYMHEAP_DEVICE T magnitude(T value) {
+  return value < 0 ? -value : value;
+}
+
 SYMHEAP_DEVICE u64 mix(u64 x) {
   x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
   x = (x ^ x >> 32) * 0xd6e8feb86659fd93;
@@ -151,93 +152,54 @@ class Column {
   u32 pattern_;
 };
 
+// Whether `bits` is the rounded sum; or, with a `residual`, that plus the residual, rounded again.
 template <class F, Data kData>
-SYMHEAP_DEVICE bool is_right(const Task& task, const Column<F, kData>& column, u32 bits) {
+SYMHEAP_DEVICE bool is_right(const Task& task, const Column<F, kData>& column, u32 bits,
+                             const float* residual = nullptr) {
   if (task.slack < 0) {
     float sum = column.value(0);
-    for (u32 rank = 1; rank < kRanks; ++rank) sum += column.value(rank);
-    return bits == F::encode(sum);
+    for (u32 rank = 1; rank < kRanks; ++rank) {
+      sum += column.value(rank);
+      if (task.is_stepwise) sum = F::decode(F::encode(sum));
+    }
+    return bits == F::encode(residual ? F::decode(F::encode(sum)) + *residual : sum);
   }
   double sum = 0, magnitudes = 0;
   for (u32 rank = 0; rank < kRanks; ++rank) {
     const double term = column.value(rank);
     sum += term;
-    magnitudes += term < 0 ? -term : term;
+    magnitudes += magnitude(term);
   }
   const double found = F::decode(bits);
   if (sum - sum != 0) return sum != sum ? found != found : found == sum;
-  const double bound =
-      (sum < 0 ? -sum : sum) * F::kRoundoff + magnitudes * task.slack + F::decode(1);
-  return found - sum <= bound && sum - found <= bound;
+  double bound = magnitude(sum) * F::kRoundoff + magnitudes * task.slack + F::decode(1);
+  if (residual) {
+    sum += *residual;
+    bound += (magnitude(sum) + bound) * (F::kRoundoff + 0x1p-23) + F::decode(1);
+  }
+  return magnitude(found - sum) <= bound;
 }
 
 SYMHEAP_DEVICE u64 first_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 SYMHEAP_DEVICE u64 index_stride() { return u64(gridDim.x) * blockDim.x; }
 
-SYMHEAP_DEVICE u8& guard(const Task& task, u64 element_bytes, u64 i) {
-  char* const at = i < kGuardBytes ? task.output - kGuardBytes + i
-                                   : task.output + task.count * element_bytes + i - kGuardBytes;
-  return *reinterpret_cast<u8*>(at);
+// Byte `i` of the guards around `bytes` at `start`.
+SYMHEAP_DEVICE u8& guard(void* start, u64 bytes, u64 i) {
+  return *(static_cast<u8*>(start) + (i < kGuardBytes ? i : bytes + i) - kGuardBytes);
 }
 
-struct Generate {
-  template <class F, Data kData>
-  static SYMHEAP_DEVICE void run(const Task task, Finding& finding) {
-    using Bits = typename F::Bits;
-    if (first_index() == 0) finding = {0, ~u64(0), 0, 0};
-    for (u64 i = first_index(); i < 2 * kGuardBytes; i += index_stride()) {
-      guard(task, sizeof(Bits), i) = kPoison;
-    }
-    for (u64 i = first_index(); i < task.count; i += index_stride()) {
-      reinterpret_cast<Bits*>(task.output)[i] = Bits(kPoison * 0x01010101u);
-      reinterpret_cast<Bits*>(task.input)[i] = Bits(Column<F, kData>(task, i).bits(task.rank));
-    }
-  }
-};
-
-struct Verify {
-  template <class F, Data kData>
-  static SYMHEAP_DEVICE void run(const Task task, Finding& finding) {
-    using Bits = typename F::Bits;
-    Finding own = {0, ~u64(0), 0, 0};
-    for (u64 i = first_index(); i < 2 * kGuardBytes; i += index_stride()) {
-      own.trampled += guard(task, sizeof(Bits), i) != kPoison;
-    }
-    for (u64 i = first_index(); i < task.count; i += index_stride()) {
-      const Column<F, kData> column(task, i);
-      const u32 bits = reinterpret_cast<const Bits*>(task.output)[i];
-      own.digest += mix(i << 32 ^ i >> 32 ^ bits);
-      if (!is_right(task, column, bits) && own.wrong++ == 0) own.first_wrong = i;
-      if (task.input == task.output) continue;
-      own.trampled += reinterpret_cast<const Bits*>(task.input)[i] != column.bits(task.rank);
-    }
-    if (own.digest != 0) atomicAdd(&finding.digest, own.digest);
-    if (own.trampled != 0) atomicAdd(&finding.trampled, own.trampled);
-    if (own.wrong == 0) return;
-    atomicAdd(&finding.wrong, own.wrong);
-    atomicMin(&finding.first_wrong, own.first_wrong);
-  }
-};
-
-template <class Step, class F>
-SYMHEAP_DEVICE void run_in_format(const Task& task, Finding& finding) {
-  if (task.data == kRandom) Step::template run<F, kRandom>(task, finding);
-  if (task.data == kIntegers) Step::template run<F, kIntegers>(task, finding);
-  if (task.data == kSpecial) Step::template run<F, kSpecial>(task, finding);
-  if (task.data == kConstant) Step::template run<F, kConstant>(task, finding);
+SYMHEAP_DEVICE void add_finding(Finding& total, const Finding& own) {
+  if (own.digest != 0) atomicAdd(&total.digest, own.digest);
+  if (own.trampled != 0) atomicAdd(&total.trampled, own.trampled);
+  if (own.wrong == 0) return;
+  atomicAdd(&total.wrong, own.wrong);
+  atomicMin(&total.first_wrong, own.first_wrong);
 }
 
-template <class Step>
-SYMHEAP_DEVICE void run_tasks(const Args& args) {
-  for (u64 t = 0; t < args.task_count; ++t) {
-    const Task& task = args.tasks[t];
-    if (task.fraction_bits == 7) run_in_format<Step, Format<u16, 8, 7>>(task, args.findings[t]);
-    if (task.fraction_bits == 10) run_in_format<Step, Format<u16, 5, 10>>(task, args.findings[t]);
-    if (task.fraction_bits == 23) run_in_format<Step, Format<u32, 8, 23>>(task, args.findings[t]);
-  }
+// Calls `visit` with the task's `Format`.
+template <class Visit>
+SYMHEAP_DEVICE void in_format(const Task& task, Visit visit) {
+  if (task.fraction_bits == 7) visit(Format<u16, 8, 7>{});
+  if (task.fraction_bits == 10) visit(Format<u16, 5, 10>{});
+  if (task.fraction_bits == 23) visit(Format<u32, 8, 23>{});
 }
-
-// Fills each input, and poisons each output and the guard bytes around it.
-SYMHEAP_KERNEL(generate, Args, 512) { run_tasks<Generate>(args); }
-
-SYMHEAP_KERNEL(verify, Args, 512) { run_tasks<Verify>(args); }

@@ -1,0 +1,61 @@
+//! Descriptions of the epilogues: residual and RMSNorm, then a quantiser.
+
+use crate::{Dtype, Fabric, Program};
+
+/// The classes of cuda/epilogue/quantize.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Quantizer {
+    /// None.
+    Unquantized,
+    /// FP8 by a given scale.
+    StaticFp8,
+    /// FP8 with a scale for each row.
+    DynamicFp8,
+    /// FP8 with a power of two for each group.
+    GroupFp8,
+    /// FP4 with an FP8 scale for each 16 elements.
+    Nvfp4,
+}
+
+impl Quantizer {
+    /// Every quantiser.
+    pub const ALL: &[Self] =
+        &[Self::Unquantized, Self::StaticFp8, Self::DynamicFp8, Self::GroupFp8, Self::Nvfp4];
+}
+
+/// What an epilogue is specialised for, besides the type. The row's length is not among it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EpilogueSpec {
+    /// What follows the norm.
+    pub quantizer: Quantizer,
+    /// Whether it moves an element at a time, for operands or rows that are not aligned.
+    pub ragged: bool,
+}
+
+impl EpilogueSpec {
+    /// The largest block of a kernel with an epilogue.
+    pub const MAX_THREADS: u32 = 320;
+
+    pub(crate) fn suffix(self) -> String {
+        format!("_norm_{:?}{}", self.quantizer, if self.ragged { "_ragged" } else { "" })
+            .to_lowercase()
+    }
+
+    pub(crate) fn policies(self, dtype: Dtype) -> String {
+        format!("RowAccess<{}, {}>, {:?}", dtype.cuda_name(), self.ragged, self.quantizer)
+    }
+
+    /// The epilogue as a kernel of its own, named as the program is.
+    pub fn program(self, dtype: Dtype) -> Program {
+        let name = format!("symheap_{dtype}{}", self.suffix());
+        let source = format!(
+            "#include \"epilogue/alone.cuh\"
+using namespace symheap;
+SYMHEAP_KERNEL({name}, AloneArgs, {}) {{ run_alone<{}>(args); }}
+",
+            Self::MAX_THREADS,
+            self.policies(dtype)
+        );
+        Program::new(&name, &source, 1, Fabric::Unicast)
+    }
+}

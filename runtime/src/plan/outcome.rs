@@ -1,0 +1,104 @@
+//! What planning an all-reduce gives.
+
+use std::fmt;
+
+use symheap_kernels::KernelSpec;
+
+use super::{Fusion, Grid, Method, Shared, fingerprint, rail::Algorithm};
+use crate::{LaunchShape, Pattern};
+
+/// How a call runs. It prints as one line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub(super) method: Method,
+    pub(crate) kernel: KernelSpec,
+    pub(crate) grid: Grid,
+    /// Across domains.
+    pub(crate) rail: Option<Algorithm>,
+    pub(super) partial_roundings: u32,
+    /// The input and output, where peers reach them directly.
+    pub(crate) direct: [Option<Shared>; 2],
+    pub(crate) fusion: Option<Fusion>,
+}
+
+impl Plan {
+    /// The method that runs; never [`Method::Auto`].
+    pub fn method(&self) -> Method {
+        self.method
+    }
+
+    /// What the call writes.
+    pub fn pattern(&self) -> Pattern {
+        self.fusion.map_or(Pattern::AllReduce, |fusion| fusion.pattern)
+    }
+
+    /// Whether the epilogue is a second kernel, because the method cannot hold a whole row.
+    pub fn has_second_kernel(&self) -> bool {
+        self.fusion.is_some() && self.kernel.epilogue.is_none()
+    }
+
+    /// Whether the data passes through the workspace, rather than being used where it lies.
+    pub fn is_staged(&self) -> bool {
+        self.kernel.staged
+    }
+
+    /// The grid.
+    pub fn shape(&self) -> LaunchShape {
+        self.grid.shape
+    }
+
+    /// The number of chunks into which one launch cuts its data.
+    pub fn chunks(&self) -> u32 {
+        self.grid.rounds
+    }
+
+    /// How often a term is rounded to the tensor's type before the final rounding, at most.
+    pub fn partial_roundings(&self) -> u32 {
+        self.partial_roundings
+    }
+
+    /// Whether sums are in rank order: an ordered method, within one domain.
+    pub fn is_ordered(&self) -> bool {
+        self.method.is_ordered() && self.rail.is_none()
+    }
+
+    /// Whether sums within a domain are rounded after every addition, rather than once.
+    pub fn is_stepwise(&self) -> bool {
+        self.kernel.stepwise
+    }
+
+    /// For a call of `count` elements.
+    pub(crate) fn fingerprint(&self, count: usize) -> u64 {
+        let [input, output] = self.direct.map(Shared::word);
+        let hidden = self.fusion.map_or(0, |fusion| fusion.hidden as u64);
+        let kernel = [
+            self.pattern() as u64,
+            self.method as u64,
+            self.kernel.dtype as u64,
+            self.is_stepwise().into(),
+        ];
+        let kernel = kernel.into_iter().fold(hidden, |word, field| word << 8 | field);
+        fingerprint([kernel, self.grid.word(), count as u64, input, output])
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let LaunchShape { blocks, threads, .. } = self.shape();
+        let operands = if self.is_staged() { "staged" } else { "no copy" };
+        write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
+        if let Some(algorithm) = self.rail {
+            write!(f, ", {} on the rails", algorithm.name())?;
+        }
+        if self.chunks() > 1 {
+            write!(f, ", {} chunks", self.chunks())?;
+        }
+        match self.fusion {
+            None => Ok(()),
+            Some(_) if self.has_second_kernel() => {
+                write!(f, ", {} in a second kernel", self.pattern())
+            }
+            Some(_) => write!(f, ", {} fused", self.pattern()),
+        }
+    }
+}
