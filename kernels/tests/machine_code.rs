@@ -2,7 +2,9 @@
 
 use std::{process::Command, sync::LazyLock};
 
-use symheap_kernels::{Cache, Dtype, Fabric, KernelSpec, Nvrtc, Protocol, locate};
+use symheap_kernels::{
+    Cache, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, Protocol, Quantizer, locate,
+};
 
 struct MachineCode {
     name: String,
@@ -64,13 +66,14 @@ fn can_run<T, E: std::fmt::Display>(found: Result<T, E>) -> T {
 fn specs(protocols: &[Protocol], fabric: Fabric, turn: usize) -> impl Iterator<Item = KernelSpec> {
     let forms = protocols.iter().flat_map(|&protocol| [(protocol, true), (protocol, false)]);
     let forms = forms.filter(|&(protocol, staged)| staged || protocol.has_direct_form());
-    forms.zip(turn..).map(move |((protocol, staged), turn)| KernelSpec {
-        protocol,
-        fabric,
-        staged,
-        dtype: Dtype::ALL[turn % Dtype::ALL.len()],
-        ranks: [8, 2, 16, 3, 72][turn % 5],
-        across_domains: false,
+    forms.zip(turn..).map(move |((protocol, staged), turn)| {
+        KernelSpec::new(
+            protocol,
+            fabric,
+            staged,
+            Dtype::ALL[turn % Dtype::ALL.len()],
+            [8, 2, 16, 3, 72][turn % 5],
+        )
     })
 }
 
@@ -121,6 +124,28 @@ fn hardware_multicast_kernels_load_reduce_through_the_switch() {
             };
             let all: Vec<_> = code.opcodes.iter().filter(|op| op.starts_with("LDGMC")).collect();
             assert!(code.count("LDGMC", form) >= 4, "{} has {all:?}", code.name);
+        }
+    }
+}
+
+#[test]
+fn fused_kernels_never_spill_and_convert_natively_where_they_can() {
+    for (turn, sm) in [80, 90, 100].into_iter().enumerate() {
+        let quantizers = Quantizer::ALL.iter().cycle().skip(turn);
+        for (spec, &quantizer) in specs(Protocol::ALL, Fabric::Unicast, turn).zip(quantizers) {
+            let Some(spec) = spec.fused(EpilogueSpec { quantizer, ragged: false }) else {
+                continue;
+            };
+            let code = MachineCode::of(spec, sm);
+            code.assert_lean();
+            let has = |format| code.count("F2FP", &[format]) > 0;
+            assert_eq!(
+                has("E4M3"),
+                sm >= 90 && quantizer != Quantizer::Unquantized,
+                "{}",
+                code.name
+            );
+            assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
         }
     }
 }

@@ -3,11 +3,15 @@
 use std::path::PathBuf;
 
 use symheap_kernels::{
-    Cache, Compiler, Dtype, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker, Protocol,
+    Cache, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
+    Protocol, Quantizer,
 };
 
 fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
-    KernelSpec { protocol, fabric, staged: true, dtype: Dtype::Bf16, ranks, across_domains: true }
+    KernelSpec {
+        across_domains: true,
+        ..KernelSpec::new(protocol, fabric, true, Dtype::Bf16, ranks)
+    }
 }
 
 /// The files of a wheel that scripts/test has unpacked into `folder`.
@@ -57,7 +61,9 @@ fn every_protocol_links_with_the_oldest_release() {
 fn the_newest_release_links_too() {
     let specs = [
         spec(Protocol::TwoShot, Fabric::Hardware, 8),
-        spec(Protocol::OneShotLl, Fabric::Unicast, 8),
+        spec(Protocol::OneShotLl, Fabric::Unicast, 8)
+            .fused(EpilogueSpec { quantizer: Quantizer::Nvfp4, ragged: false })
+            .unwrap(),
     ];
     links(&wheel("nvshmem-newest", (3, 9)), 100, &specs);
 }

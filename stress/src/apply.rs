@@ -159,27 +159,18 @@ fn write_outputs(rank: &Rank, trial: &Trial, shape: &[usize], path: &Path) -> Ou
         shape.to_vec(),
         output,
     )];
-    if let Some(fused) = trial.fused {
-        let Setting { pattern, format, hidden, .. } = fused.setting;
-        if pattern.writes_norm() {
-            outputs.push(("norm_out", dtype, shape.into(), fused.norm_out.as_bytes()));
-        }
-        if let Some(format) = format {
-            outputs.push((
-                "quant_out",
-                None,
-                vec![shape[0], shape[1], format.quant_bytes(1, hidden)],
-                fused.quant_out,
-            ));
-            if format.scale_bytes(1, hidden) > 0 {
-                outputs.push((
-                    "scale_out",
-                    None,
-                    vec![shape[0], fused.scale_out.len()],
-                    fused.scale_out,
-                ));
+    for (name, memory) in trial.fused.iter().flat_map(|fused| fused.outputs()) {
+        outputs.push(match name {
+            "norm_out" => (name, dtype, shape.into(), memory),
+            "quant_out" => {
+                let row = trial
+                    .fused
+                    .and_then(|fused| fused.setting.format)
+                    .map_or(0, |own| own.quant_bytes(1, shape[2]));
+                (name, None, vec![shape[0], shape[1], row], memory)
             }
-        }
+            _ => (name, None, vec![shape[0], memory.len()], memory),
+        });
     }
     let gathered = outputs.iter().map(|own| gather_on_rank_0(rank, &rank.stream.download(own.3)?));
     let gathered = gathered.collect::<Outcome<Vec<_>>>()?;

@@ -1,5 +1,10 @@
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
+use symheap_kernels::{
+    Quantizer,
+    abi::{MAX_RUN_PIECES, PIECE_STATISTICS_BYTES},
+};
+
 use super::*;
 
 fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
@@ -59,6 +64,36 @@ proptest! {
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= planner.layout.staging.stride);
         prop_assert!(blocks * u64::from(rail_scratch) * 16 <= layout.rail_buffers.stride);
         prop_assert!(planner.kernels(method, Dtype::Bf16).unwrap().contains(&plan.kernel));
+    }
+
+    #[test]
+    fn every_fused_plan_covers_whole_rows_and_fits_its_machine(
+        method in select(Method::all().chain([Method::Auto]).collect::<Vec<_>>()),
+        (ranks, max_blocks) in (1..=72usize, 1..=256u32),
+        (tokens, row_vectors, scratch) in (edgy(20), edgy(13), edgy(30)),
+        sharing in select(vec![SYMMETRIC, Sharing::default()]),
+        domains in prop_oneof![Just(1), 2..=512usize],
+    ) {
+        let layout = Layout::new(ranks, domains, scratch.max(Layout::MIN_SCRATCH_BYTES));
+        let planner = Planner { domains, layout, ..planner(ranks, max_blocks, 0) };
+        let row_vectors = row_vectors.clamp(1, 8192) as u64;
+        let hidden = 8 * row_vectors as usize;
+        let spec = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
+        let fusion = Some(Fusion { pattern: Pattern::Norm, hidden, spec });
+        let plan = planner.plan(&Request { fusion, ..request(method, tokens * hidden, sharing) }).unwrap();
+        prop_assert!(planner.rows_per_part(Dtype::Fp32, hidden) >= 1);
+        if !plan.has_second_kernel() {
+            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, .. } = plan.grid;
+            let (pieces, run) = (u64::from(batch_rows) * row_vectors.div_ceil(32), u64::from(block_pieces));
+            let (batch_rows, blocks) = (batch_rows as usize, pieces.div_ceil(run));
+            prop_assert_eq!(rounds as usize, tokens.div_ceil(batch_rows).max(1));
+            prop_assert!(blocks <= shape.blocks.into() && shape.blocks <= max_blocks);
+            prop_assert!(block_pieces <= MAX_RUN_PIECES && pieces * PIECE_STATISTICS_BYTES <= layout.statistics.stride);
+            let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
+            prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
+            prop_assert!(blocks * u64::from(scratch) * 16 <= layout.staging.stride);
+            prop_assert!(blocks * u64::from(rail_scratch) * 16 <= layout.rail_buffers.stride);
+        }
     }
 }
 

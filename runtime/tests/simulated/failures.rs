@@ -103,7 +103,7 @@ fn the_flight_recorder_counts_inside_graph_replays() {
         let last = state.calls[63];
         assert_eq!(
             (last.number, last.method, last.dtype, last.count),
-            (99, Some(Method::OneShot), Dtype::Bf16, 9)
+            (99, Some(Method::OneShot), Some(Dtype::Bf16), 9)
         );
     });
 }

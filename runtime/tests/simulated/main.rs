@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod domains;
+mod epilogue;
 mod failures;
 mod harness;
 mod kernels;

@@ -124,6 +124,13 @@ impl Fault {
     pub fn spoil(&self, oracle: &Oracle, trial: &Trial) -> Result<()> {
         let (stream, dtype) = (&oracle.rank.stream, trial.output.dtype());
         let (output, count) = (trial.output.as_bytes(), trial.output.count());
+        // The call's number picks which of an epilogue's outputs is corrupted.
+        let others = trial.fused.map(|fused| fused.outputs()).unwrap_or_default();
+        let other = (self.call as usize % (others.len() + 1)).checked_sub(1).map(|at| others[at].1);
+        if let Some(other) = other.filter(|_| self.kind == Kind::Corrupt) {
+            let last = other.slice(other.len() - 1..)?;
+            return stream.upload(last, &[stream.download(last)?[0] ^ 0x40]);
+        }
         let sums = |trial: &Trial, dropped: usize| -> Result<Vec<u8>> {
             let mut inputs = oracle.inputs(trial, 0..count)?;
             inputs.iter_mut().rev().take(dropped).for_each(|input| input.fill(0));

@@ -124,6 +124,25 @@ impl<'a> Fused<'a> {
         })
     }
 
+    /// What the pattern writes besides the call's output, by name.
+    pub fn outputs(&self) -> Vec<(&'static str, DeviceSlice<'a, u8>)> {
+        let Setting { pattern, format, hidden, .. } = self.setting;
+        let is_written = [
+            pattern.writes_norm(),
+            format.is_some(),
+            format.is_some_and(|own| own.scale_bytes(1, hidden) > 0),
+        ];
+        let all = OUTPUTS[1..].iter().copied().zip([
+            self.norm_out.as_bytes(),
+            self.quant_out,
+            self.scale_out,
+        ]);
+        all.zip(is_written)
+            .filter(|(_, is_written)| *is_written)
+            .map(|(output, _)| output)
+            .collect()
+    }
+
     fn norm_of(&self, residual: Tensor<'a>) -> Epilogue<'a> {
         Epilogue::new(residual, self.gamma)
             .eps(self.setting.eps)

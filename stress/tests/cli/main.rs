@@ -3,10 +3,12 @@
 mod apply;
 mod bench;
 mod check;
+mod fused;
 mod harness;
 mod nightly;
 mod scale_out;
 mod summary;
+mod sweep;
 mod tune;
 mod usage;
 mod verdicts;

@@ -1,0 +1,96 @@
+use symheap::{AllReduce, Epilogue, Error, Format, Method, ScaleLayout, Tensor, bf16, f16};
+
+use crate::harness::{Rank, integers, job, simulator};
+
+fn values(seed: usize, rank: usize, count: usize) -> Vec<bf16> {
+    integers(seed, rank, count).into_iter().map(|n| bf16::from_f32(n / 64.0)).collect()
+}
+
+/// The norm of the first `tokens` of some fixed rows, and whether a second kernel made it.
+fn norm(
+    rank: &Rank,
+    method: Method,
+    tokens: usize,
+    hidden: usize,
+    blocks: u32,
+) -> (Vec<bf16>, bool) {
+    let buffer = |values: &[bf16]| {
+        let buffer = rank.runtime.alloc(values.len()).unwrap();
+        rank.stream.upload(&buffer, values).unwrap();
+        buffer
+    };
+    let data = buffer(&values(1, rank.number, tokens * hidden));
+    let (residual, gamma) = (buffer(&values(2, 0, tokens * hidden)), buffer(&values(3, 0, hidden)));
+    let epilogue = Epilogue::new(&residual, &gamma).norm_out(&data);
+    let call = AllReduce::new(&data, &residual).epilogue(epilogue).method(method).blocks(blocks);
+    let plan = rank.communicator.all_reduce(&call, &rank.stream).unwrap();
+    rank.communicator.synchronize(&rank.stream).unwrap();
+    (rank.stream.download(&data).unwrap(), plan.has_second_kernel())
+}
+
+#[test]
+fn a_rows_bits_depend_on_neither_its_batch_nor_the_method_nor_the_grid() {
+    job(3, simulator(), |rank| {
+        for hidden in [2880, 32_768] {
+            let (all, _) = norm(rank, Method::TwoShot, 7, hidden, 3);
+            assert!(all.iter().all(|y| y.is_finite()) && all.iter().any(|y| y.to_f32() > 1.0));
+            for (method, tokens, blocks) in [
+                (Method::TwoShot, 1, 3),
+                (Method::OneShotLl, 2, 2),
+                (Method::TwoShotLl, 5, 1),
+                (Method::OneShotTma, 7, 3),
+            ] {
+                let (some, is_second) = norm(rank, method, tokens, hidden, blocks);
+                assert!(some == all[..tokens * hidden], "{method}, {tokens} x {hidden}");
+                // The longer row outgrows the simulator's inbox.
+                let outgrows = method.name().ends_with("_ll") && hidden == 32_768;
+                assert_eq!(
+                    is_second,
+                    method == Method::OneShotTma || outgrows,
+                    "{method}, {hidden}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn bad_epilogues_are_refused_by_name_and_queue_nothing() {
+    job(1, simulator(), |rank| {
+        let memory = rank.runtime.alloc::<bf16>(1024).unwrap();
+        let part =
+            |at: usize, count: usize| memory.as_slice().slice(at * 128..at * 128 + count).unwrap();
+        let (input, output, residual, gamma) = (part(0, 96), part(1, 96), part(2, 96), part(3, 48));
+        let (quant, scales) = (part(4, 48).as_bytes(), part(5, 256).as_bytes());
+        let with_gamma = |gamma| Epilogue::new(residual, gamma).norm_out(input);
+        let bare = Epilogue::new(residual, gamma);
+        let fp4 = bare.quant_out(Format::Fp4(ScaleLayout::Swizzled128x4), quant).scale_out(scales);
+        let supports = |epilogue| {
+            rank.communicator
+                .all_reduce(&AllReduce::new(input, output).epilogue(epilogue), &rank.stream)
+        };
+        for (epilogue, name) in [
+            (bare, "epilogue"),
+            (with_gamma(Tensor::from(gamma.cast::<f16>().unwrap())), "gamma"),
+            (with_gamma(part(3, 0).into()), "hidden size"),
+            (with_gamma(part(3, 40).into()), "input"),
+            (bare.norm_out(part(4, 95)), "norm_out"),
+            (bare.norm_out(output), "output"),
+            (bare.quant_out(Format::Fp8, quant.slice(1..).unwrap()), "quant_out"),
+            (bare.quant_out(Format::Fp8, input.as_bytes()), "quant_out"),
+            (bare.quant_out(Format::GroupFp8(32), quant).scale_out(scales), "hidden size"),
+            (bare.quant_out(Format::GroupFp8(0), quant), "group_size"),
+            (fp4.scale_out(scales.slice(1..).unwrap()), "scale_out"),
+            (fp4.scale(0.0), "scale"),
+            (fp4.scale(f32::NAN), "scale"),
+            (fp4.eps(-1.0), "eps"),
+        ] {
+            match supports(epilogue) {
+                Err(Error::InvalidArgument { argument, .. }) => assert_eq!(argument, name),
+                other => panic!("{name}: {other:?}"),
+            }
+        }
+        assert_eq!(rank.communicator.dump_state().enqueued, Some(0));
+        assert!(supports(fp4).is_ok());
+    });
+}
