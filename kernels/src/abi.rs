@@ -22,6 +22,8 @@ pub const RAIL_FLAGS: u32 = 32;
 /// Every byte of an empty inbox: prims/inbox.cuh.
 pub const EMPTY_INBOX_BYTE: u8 = 0xff;
 
+/// The most tensors in one launch: prims/batch.cuh.
+pub const MAX_SEGMENTS: usize = 8;
 /// The most pieces of 32 vectors that a block of an epilogue takes at once.
 pub const MAX_RUN_PIECES: u32 = 512;
 /// A piece's slots in the statistics area: epilogue/fused.cuh.
@@ -175,6 +177,28 @@ pub struct CallArgs {
     pub staging: Area,
     pub inbox: Area,
     pub rail: RailArgs,
+}
+
+/// prims/batch.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Segment {
+    pub input: u64,
+    pub output: u64,
+    pub offset: u64,
+    pub bytes: u64,
+    pub first_round: u64,
+}
+
+/// What follows the call in prims/batch.cuh's `BatchArgs`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct BatchTail {
+    pub segments: [Segment; MAX_SEGMENTS],
+    pub members: u64,
+    pub segment_count: u32,
+    pub domains: u32,
+    pub needs_entry: u64,
 }
 
 /// epilogue/rows.cuh

@@ -5,6 +5,7 @@
 
 pub mod abi;
 mod cache;
+mod collective;
 mod compiler;
 mod dtype;
 mod epilogue;
@@ -13,6 +14,7 @@ mod program;
 mod spec;
 
 pub use cache::{Cache, Compiled};
+pub use collective::Collective;
 pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker};
 pub use dtype::Dtype;
 pub use epilogue::{EpilogueSpec, Quantizer};

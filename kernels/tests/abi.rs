@@ -14,7 +14,13 @@ macro_rules! layout {
 }
 
 fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
-    let headers = ["all_reduce/one_shot_tma", "epilogue/alone", "epilogue/fused", "stream/hold"];
+    let headers = [
+        "all_reduce/one_shot_tma",
+        "epilogue/alone",
+        "epilogue/fused",
+        "prims/batch",
+        "stream/hold",
+    ];
     let mut source = headers.map(|name| format!("#include \"{name}.cuh\"\n")).concat();
     source += "using namespace symheap;\n";
     source.extend(claims.iter().map(|claim| format!("static_assert({claim});\n")));
@@ -36,6 +42,7 @@ fn host_and_device_agree_on_every_field() {
         layout!(EpilogueArgs: residual, residual_out, gamma, norm_out, quant_out, scale_out, scale_address,
             scale, eps, weight_bias, scale_shape, hidden, row_vectors, row_pieces, piece_reciprocal,
             first_token, end_token, tokens, batch_rows, block_pieces),
+        layout!(Segment: input, output, offset, bytes, first_round),
         layout!(AloneArgs: epilogue, sums, completes_late),
         layout!(RailStep: action, domain, pe, flag, from, to, parts),
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
@@ -50,6 +57,7 @@ fn host_and_device_agree_on_every_field() {
                 abi::pipeline_bytes(1)
             ),
             format!("sizeof(FusedArgs) == sizeof(CallArgs) + {}", size_of::<abi::FusedTail>()),
+            format!("sizeof(BatchArgs) == sizeof(CallArgs) + {}", size_of::<abi::BatchTail>()),
             format!("sizeof(AloneMemory) == {}", abi::EPILOGUE_SHARED_BYTES),
             format!("kStatistics * sizeof(Tagged) == {}", abi::PIECE_STATISTICS_BYTES),
             format!("kMaxRunPieces == {}", abi::MAX_RUN_PIECES),

@@ -1,6 +1,7 @@
 //! One rank's state, shared by every handle that the runtime gives out. Nothing is process-global.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicU16, Ordering},
@@ -30,6 +31,8 @@ pub(crate) struct Context {
     /// For set-up work, which must not queue behind the caller's.
     pub service: Box<dyn Queue>,
     pub hold_kernel: Function,
+    /// By source and name. Kernels stay loaded until teardown, so each is loaded once.
+    pub functions: Mutex<HashMap<(String, String), Function>>,
     /// The lowest bootstrap channel that none of this rank's groups uses.
     pub next_channel: AtomicU16,
     pub lifetimes: Lifetimes,
@@ -78,7 +81,16 @@ impl Context {
 
     pub fn load(&self, program: &Program, name: &str) -> Result<Function> {
         let _open = self.enter()?;
-        self.watchdog.shared.while_compiling(|| self.device.load(&self.cache, program, name))
+        let key = (program.source.clone(), name.to_owned());
+        if let Some(&function) = self.functions.lock().get(&key) {
+            return Ok(function);
+        }
+        let function = self
+            .watchdog
+            .shared
+            .while_compiling(|| self.device.load(&self.cache, program, name))?;
+        self.functions.lock().insert(key, function);
+        Ok(function)
     }
 
     pub fn begin_graph(&self) -> Arc<GraphLife> {

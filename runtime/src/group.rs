@@ -135,6 +135,11 @@ impl Group {
         }
     }
 
+    /// Its scale-out and scale-up sizes: the number of domains, and the members in this rank's.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.size().div_ceil(self.domain().size()), self.domain().size())
+    }
+
     /// `len` uninitialised elements on every member, at the same place in their heaps. Collective.
     /// Other groups may allocate other sizes meanwhile.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {

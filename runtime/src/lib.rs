@@ -49,7 +49,10 @@ pub use backend::{Backend, DeviceInfo};
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, ThreadBootstrap};
-pub use communicator::{Communicator, CommunicatorBuilder, RuleSource};
+pub use communicator::{
+    BarrierMode, Communicator, CommunicatorBuilder, Gathered, Pending, RuleSource, Session,
+    SessionBuffer,
+};
 pub use epilogue::{Epilogue, Format, MAX_HIDDEN, Pattern, Scale, ScaleLayout};
 pub use error::{Error, ExpiredWait, Result};
 pub use group::Group;

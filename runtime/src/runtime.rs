@@ -8,7 +8,11 @@ use symheap_kernels::{Cache, Program};
 use crate::{
     Backend, Bootstrap, DeviceBuffer, DeviceInfo, Error, Event, Group, MulticastMode, RankInfo,
     Result, Stream, Topology,
-    backend::{Device, Heap, HeapRequest, cuda::Gpu, sim},
+    backend::{
+        Device, Heap, HeapRequest,
+        cuda::{self, Gpu},
+        sim,
+    },
     bootstrap::Exchange,
     context::Context,
     domains,
@@ -33,6 +37,7 @@ pub struct RuntimeBuilder {
     setup_timeout: Duration,
     multicast: MulticastMode,
     domain_size: Option<usize>,
+    queue_pairs: Option<u32>,
     cache: Option<PathBuf>,
     handler: Option<Arc<dyn VerdictHandler>>,
     simulated_device: sim::SimulatedDevice,
@@ -74,6 +79,12 @@ impl RuntimeBuilder {
     /// the network API. It must divide the detected size.
     pub fn domain_size(self, ranks: usize) -> Self {
         Self { domain_size: Some(ranks), ..self }
+    }
+
+    /// Reliable connections to each remote rank, where NVSHMEM's IBGDA transport is in use. 0, the
+    /// default, leaves that to NVSHMEM.
+    pub fn queue_pairs(self, queue_pairs: u32) -> Self {
+        Self { queue_pairs: Some(queue_pairs).filter(|&count| count > 0), ..self }
     }
 
     /// Where compiled kernels are kept. The default is `SYMHEAP_CACHE_DIR`, or `~/.cache/symheap`.
@@ -130,9 +141,18 @@ impl RuntimeBuilder {
 
         let arena = Arena::new(self.heap_bytes);
         let shared_gpu = any_shared(devices.iter());
-        let request = HeapRequest { bytes: arena.capacity(), hosts: &hosts, shared_gpu };
+        let request = HeapRequest {
+            bytes: arena.capacity(),
+            hosts: &hosts,
+            shared_gpu,
+            queue_pairs: self.queue_pairs,
+        };
         let heap = world
             .inside_library("set up the symmetric heap", || device.open_heap(&world, &request))?;
+        let queue_pairs_ignored = match backend {
+            Backend::Cuda => cuda::why_queue_pairs_ignored(&request),
+            Backend::Sim => self.queue_pairs.map(|_| "the simulator has none".into()),
+        };
         let places = self.find_domains(&world, &*heap).inspect_err(|error| {
             if !matches!(error, Error::RanksMissing { .. } | Error::Verdict(_)) {
                 let _ = heap.close();
@@ -153,11 +173,16 @@ impl RuntimeBuilder {
             multicast_mode: self.multicast,
             service,
             hold_kernel,
+            functions: Default::default(),
             next_channel: 1.into(),
             lifetimes: Default::default(),
             watchdog,
         });
-        Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })
+        Ok(Runtime {
+            world: Group::new(Arc::clone(&context), world)?,
+            context,
+            queue_pairs_ignored,
+        })
     }
 
     fn validate(&self) -> Result<()> {
@@ -208,6 +233,7 @@ impl RuntimeBuilder {
 pub struct Runtime {
     pub(crate) context: Arc<Context>,
     world: Group,
+    queue_pairs_ignored: Option<String>,
 }
 
 impl Runtime {
@@ -221,6 +247,7 @@ impl Runtime {
             setup_timeout: Duration::from_secs(120),
             multicast: MulticastMode::Auto,
             domain_size: None,
+            queue_pairs: None,
             cache: None,
             handler: None,
             simulated_device: sim::SimulatedDevice::default(),
@@ -246,6 +273,11 @@ impl Runtime {
     pub fn versions(&self) -> Vec<(String, String)> {
         let own = vec![("symheap".into(), env!("CARGO_PKG_VERSION").into())];
         [own, self.context.device.versions(), self.context.heap.versions()].concat()
+    }
+
+    /// Why [`RuntimeBuilder::queue_pairs`] has had no effect; nothing if it had, or was not set.
+    pub fn why_queue_pairs_ignored(&self) -> Option<&str> {
+        self.queue_pairs_ignored.as_deref()
     }
 
     /// A new stream.

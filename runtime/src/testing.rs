@@ -4,24 +4,20 @@ use std::any::Any;
 
 pub use symheap_kernels::locate;
 
-pub use crate::backend::sim::{Link, SimulatedDevice, Traffic};
 use crate::{
-    AllReduce, Error, Result, Runtime, Stream, Tensor,
+    Communicator, Error, Result, Runtime, Stream, Tensor,
     backend::{cuda::NvshmemHeap, sim::Simulator},
     memory::Origin,
 };
+pub use crate::{
+    backend::sim::{Link, SimulatedDevice, Traffic},
+    communicator::Tamper,
+};
 
-impl AllReduce<'_> {
-    /// Plants a fault: the call uses up its number and does nothing else.
-    pub fn skipped(mut self) -> Self {
-        self.conduct.is_skipped = true;
-        self
-    }
-
-    /// Plants a fault: the call omits one signal to one peer.
-    pub fn dropping_a_signal(mut self) -> Self {
-        self.conduct.drops_signal = true;
-        self
+impl Communicator {
+    /// Plants a fault in this rank's next call.
+    pub fn tamper_with_next_call(&self, tamper: Tamper) {
+        *self.tamper.lock() = Some(tamper);
     }
 }
 
@@ -39,8 +35,8 @@ impl Runtime {
         outcome.map(|()| traffic)
     }
 
-    /// Why [`nvshmem_reduce`](Self::nvshmem_reduce) cannot run here; nothing if it can.
-    pub fn why_no_nvshmem_reduce(&self) -> Option<String> {
+    /// Why NVSHMEM's own collectives cannot run here; nothing if they can.
+    pub fn why_no_nvshmem_collectives(&self) -> Option<String> {
         self.nvshmem().err().map(|why| why.to_string())
     }
 
@@ -67,11 +63,26 @@ impl Runtime {
         unsafe { self.nvshmem()?.reduce(input, output, stream.as_raw()) }
     }
 
+    /// Queues NVSHMEM's own barrier of all ranks. Its waits have no deadline.
+    pub fn nvshmem_barrier(&self, stream: &Stream) -> Result<()> {
+        let _open = self.context.enter()?;
+        // SAFETY: the stream is live.
+        unsafe { self.nvshmem()?.barrier(stream.as_raw()) }
+    }
+
+    /// The bytes in use on the device, by all its users, and in this rank's symmetric heap.
+    pub fn memory_in_use(&self) -> Result<(usize, usize)> {
+        let arena = self.context.arena.lock();
+        let free: usize = arena.free_ranges().iter().map(|range| range.len()).sum();
+        Ok((self.context.device.bytes_in_use()?, arena.capacity() - free))
+    }
+
     fn nvshmem(&self) -> Result<&NvshmemHeap> {
         match (&*self.context.heap as &dyn Any).downcast_ref::<NvshmemHeap>() {
             None => Err(Error::Unsupported("NVSHMEM needs a GPU".into())),
             Some(heap) if heap.is_limited() => Err(Error::Unsupported(
-                "on a shared GPU, NVSHMEM reduces only under MPS with the SMs divided up".into(),
+                "on a shared GPU, NVSHMEM's collectives run only under MPS with the SMs divided up"
+                    .into(),
             )),
             Some(heap) => Ok(heap),
         }

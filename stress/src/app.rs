@@ -5,11 +5,11 @@ use std::{fs, thread, time::Duration};
 use symheap::Error;
 
 use crate::{
-    apply, bench, check,
+    apply, barrier, bench, check,
     cli::{Cli, Command},
     console::Console,
     failure::{Failure, Outcome, Status, USAGE_EXIT_CODE},
-    info,
+    gather, info,
     job::{self, Job},
     session::Session,
     summary, sweep, tune,
@@ -71,6 +71,8 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
         Command::Check(args) => check::run(args, session),
         Command::Bench(args) => bench::run(args, session),
         Command::Sweep(args) => sweep::run(args, session),
+        Command::AllGather(args) => gather::run(args, session),
+        Command::Barrier(args) => barrier::run(args, session),
         Command::Apply(args) => apply::run(args, session),
         Command::Tune(args) => tune::run(args, session),
         Command::Report(_) => unreachable!("it runs without a session"),

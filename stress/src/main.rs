@@ -2,12 +2,15 @@
 
 mod app;
 mod apply;
+mod barrier;
 mod bench;
 mod check;
 mod cli;
 mod console;
 mod failure;
+mod faults;
 mod files;
+mod gather;
 mod info;
 mod job;
 mod junit;

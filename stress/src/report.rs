@@ -22,7 +22,7 @@ const REPORTED_VARIABLES: &[&str] = &[
 pub struct Report {
     schema: u32,
     pub status: Status,
-    command: &'static str,
+    pub command: &'static str,
     pub backend: Backend,
     world_size: usize,
     pub domains: usize,

@@ -26,6 +26,8 @@ pub struct Session<'a> {
     /// These two start as the flags say; a command may know better.
     pub methods: Vec<MethodChoice>,
     pub tuning: Option<PathBuf>,
+    /// 0 leaves it to NVSHMEM.
+    pub queue_pairs: u32,
     pub console: Console,
     pub report: Report,
     runtime: Option<Rc<Runtime>>,
@@ -49,6 +51,7 @@ impl<'a> Session<'a> {
             backend,
             methods: cli.common.method.clone(),
             tuning: cli.common.tuning.clone(),
+            queue_pairs: 0,
             console: Console::new(job.rank() == 0),
             publisher: Arc::new(Publisher::new(job, &cli.common, &report)),
             report,
@@ -66,6 +69,7 @@ impl<'a> Session<'a> {
             .backend(self.backend)
             .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
             .timeout(self.common.timeout)
+            .queue_pairs(self.queue_pairs)
             .on_verdict(Arc::<Publisher>::clone(&self.publisher))
             .simulated_device(SimulatedDevice {
                 network_seed: self.common.seed,
@@ -175,6 +179,33 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// What timings here are not, as a sentence to append.
+    pub fn caveat(&self) -> &'static str {
+        match (self.backend, self.report.shared_gpu) {
+            (Backend::Sim, _) => " Simulated: these are not GPU timings.",
+            (_, true) => " The ranks share a GPU: these are not NVLink timings.",
+            _ => "",
+        }
+    }
+
+    /// Notes why a library cannot be compared with. Any other failure of it ends the job.
+    pub fn note_unavailable(&mut self, name: &'static str, failure: Option<&Error>) -> Outcome {
+        match failure {
+            Some(Error::Unsupported(why)) => {
+                drop(self.report.comparisons_unavailable.insert(name, why.clone()))
+            }
+            Some(other) => return Err(other.clone().into()),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn say_unavailable(&self) {
+        for (name, why) in &self.report.comparisons_unavailable {
+            self.console.say(format_args!("{name} is n/a: {why}"));
+        }
+    }
+
     /// Notes who has waited for whom so far. Collective.
     pub fn record_waits(&mut self, communicator: &Communicator) -> Outcome {
         let waits = communicator.waits()?;
@@ -209,7 +240,7 @@ impl<'a> Session<'a> {
         self.stop_runtime()?;
         self.report.status = Status::Pass;
         self.write_report()?;
-        let Report { calls_checked, methods_run, multicast, backend, .. } = &self.report;
+        let Report { calls_checked, methods_run, multicast, backend, command, .. } = &self.report;
         for Straggler { rank, lateness_us } in &self.report.stragglers {
             let host = &self.report.ranks[*rank].host;
             self.console.say(format_args!(
@@ -222,7 +253,7 @@ impl<'a> Session<'a> {
                 "PASS: {} checked in {:.1} s ({}; back end {backend}; multicast {multicast})",
                 count(*calls_checked as usize, "call"),
                 self.publisher.seconds(),
-                methods.join(", "),
+                if methods.is_empty() { command.to_string() } else { methods.join(", ") },
             ));
         }
         Ok(())

@@ -17,6 +17,7 @@ struct alignas(16) Vec {
 struct Bf16 {};
 struct F16 {};
 struct F32 {};
+struct Byte {};
 
 // Memory order of a flag access, always at system scope.
 enum class Order { kRelaxed, kAcquire, kRelease };

@@ -15,6 +15,7 @@
 extern "C" __device__ void symheap_put_signal(void*, const void*, unsigned long long, void*,
                                               unsigned long long, int);
 extern "C" __device__ bool symheap_test_signal(void*, unsigned long long);
+extern "C" __device__ void symheap_complete_puts();
 
 namespace symheap {
 
@@ -240,6 +241,9 @@ SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag,
 SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 /*pe*/) {
   return symheap_test_signal(flag, value);
 }
+
+// Waits until this rank's earlier puts, of any kernel, have landed. It cannot be bounded.
+SYMHEAP_DEVICE void complete_puts() { symheap_complete_puts(); }
 
 // ---- Conversions. Narrowing rounds to nearest even and turns every NaN into 0x7fff.
 

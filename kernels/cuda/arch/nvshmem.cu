@@ -35,3 +35,5 @@ extern "C" __device__ void symheap_put_signal(void* to, const void* from, unsign
 extern "C" __device__ bool symheap_test_signal(void* flag, unsigned long long value) {
   return nvshmem_uint64_test(static_cast<uint64_t*>(flag), NVSHMEM_CMP_EQ, value);
 }
+
+extern "C" __device__ void symheap_complete_puts() { nvshmem_quiet(); }

@@ -249,6 +249,9 @@ inline bool test_signal(u64* flag, u64 value, u32 pe) {
   return sim::lane->host->test_signal(sim::lane, checked<u64>(flag), value, pe);
 }
 
+// Only collectives put here, and their receivers wait for each put.
+inline void complete_puts() {}
+
 // ---- Conversions
 
 inline float widen_f16(u16 bits) {

@@ -42,6 +42,12 @@ struct Element<F32> {
   }
 };
 
+// Moved, never summed.
+template <>
+struct Element<Byte> {
+  using Bits = u8;
+};
+
 // T, whose sums are rounded after every addition.
 template <class T>
 struct Stepwise {};

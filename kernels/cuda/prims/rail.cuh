@@ -33,10 +33,10 @@ class Rail {
   }
 
   // Runs the schedule. The block must have met since it stored its sums.
-  [[nodiscard]] SYMHEAP_DEVICE bool exchange() const {
+  // A planted fault drops the call's first signal, which a barrier may have sent.
+  [[nodiscard]] SYMHEAP_DEVICE bool exchange(bool sends_first = kRanks == 1) const {
     const RailArgs& rail = round_.args.rail;
-    // In a larger domain, a barrier has dropped it.
-    bool drops_put = kRanks == 1 && round_.drops_signal();
+    bool drops_put = sends_first && round_.drops_signal();
 #pragma unroll 1
     for (u32 n = 0; n < rail.step_count; ++n) {
       const RailStep step = rail.steps[n];
@@ -46,11 +46,7 @@ class Rail {
         put_signal(at(step.to), at(step.from), step.parts * part_, flag(step), round_.token(),
                    step.pe);
       } else if (step.action == RailStep::kAdd) {
-        Vec *const to = at(step.to), *const from = at(step.from);
-        const auto sums =
-            summed<T, 2>([=](u32 k, u32 i) { return load_vec((k == 0 ? to : from) + i); });
-        transform({0, step.parts * part_}, sums, write_to(to));
-        __syncthreads();
+        add(T{}, step);
       } else if (!__syncthreads_and(threadIdx.x != 0 || wait(step, n))) {
         return false;
       }
@@ -64,12 +60,25 @@ class Rail {
     return loaded<kLoadsInFlight / 2>([*this, sums](u32 i) { return load_vec(sums + place(i)); });
   }
 
- private:
-  SYMHEAP_DEVICE Vec* at(u32 part) const {
-    const RailArgs& rail = round_.args.rail;
-    return round_.current(rail.buffers)
-        .on(round_.args.rank, blockIdx.x * rail.scratch + part * part_);
+  // The block's buffer, on every rank of the domain.
+  SYMHEAP_DEVICE View buffers() const {
+    return round_.current(round_.args.rail.buffers).skip(blockIdx.x * round_.args.rail.scratch);
   }
+
+ private:
+  template <class Summable>
+  SYMHEAP_DEVICE void add(Summable, const RailStep& step) const {
+    Vec *const to = at(step.to), *const from = at(step.from);
+    const auto sums =
+        summed<T, 2>([=](u32 k, u32 i) { return load_vec((k == 0 ? to : from) + i); });
+    transform({0, step.parts * part_}, sums, write_to(to));
+    __syncthreads();
+  }
+
+  // Schedules that move bytes have no additions.
+  SYMHEAP_DEVICE void add(Byte, const RailStep&) const {}
+
+  SYMHEAP_DEVICE Vec* at(u32 part) const { return buffers().on(round_.args.rank, part * part_); }
 
   // A schedule may keep its parts rotated, so that what it sends is contiguous.
   SYMHEAP_DEVICE u32 place(u32 i) const {

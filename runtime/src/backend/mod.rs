@@ -111,7 +111,13 @@ pub(crate) trait Device: Any + Send + Sync {
     /// # Safety
     /// `base` came from `import`, and nothing uses it any more.
     unsafe fn close_import(&self, base: u64) -> Result<()>;
+    #[cfg(feature = "testing")]
+    fn bytes_in_use(&self) -> Result<usize>;
     fn queue(&self) -> Result<Box<dyn Queue>>;
+    /// One whose kernels go before those of others.
+    fn urgent_queue(&self) -> Result<Box<dyn Queue>> {
+        self.queue()
+    }
     fn event(&self) -> Result<Box<dyn Event>>;
     /// Waits for all queues.
     fn synchronize(&self) -> Result<()>;
@@ -124,6 +130,7 @@ pub(crate) struct HeapRequest<'a> {
     /// Each rank's host name.
     pub hosts: &'a [String],
     pub shared_gpu: bool,
+    pub queue_pairs: Option<u32>,
 }
 
 /// The symmetric heap: one block of memory on every rank.

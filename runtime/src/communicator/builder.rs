@@ -151,6 +151,7 @@ impl CommunicatorBuilder {
             is_watched: self.is_watched,
             kernels: Default::default(),
             registrar: Default::default(),
+            tamper: Default::default(),
         })
     }
 }

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use symheap_kernels::abi::RECORDED_CALLS;
 
-use crate::{CallRecord, Dtype, Method, Operation, Pattern, Plan, plan::rail::Algorithm};
+use crate::{
+    CallRecord, Dtype, Method, Operation, Pattern, Plan,
+    plan::{BatchPlan, rail::Algorithm},
+};
 
 /// What a kernel records of its call, in one word.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +37,20 @@ impl Label {
             fp32_acc: !plan.is_stepwise(),
             blocks: plan.shape().blocks,
             hidden: plan.fusion.map_or(0, |fusion| fusion.hidden as u32),
+        }
+    }
+
+    /// Of anything but an all-reduce.
+    pub fn of_batch(operation: Operation, dtype: Option<Dtype>, plan: &BatchPlan) -> Self {
+        Self {
+            operation: Some(operation),
+            method: None,
+            pattern: Pattern::AllReduce,
+            dtype,
+            rail: plan.rail,
+            fp32_acc: true,
+            blocks: plan.grid.shape.blocks,
+            hidden: 0,
         }
     }
 

@@ -4,8 +4,8 @@ use std::{sync::LazyLock, time::Duration};
 
 use parking_lot::RwLockReadGuard;
 use symheap_kernels::{
-    EpilogueSpec, KernelSpec, Program,
-    abi::{CallArgs, MAX_DOMAIN_RANKS, Phase},
+    Collective, EpilogueSpec, KernelSpec,
+    abi::{BatchTail, CallArgs, MAX_DOMAIN_RANKS, Phase},
 };
 
 use super::{Communicator, call_log::Label};
@@ -15,7 +15,7 @@ use crate::{
 };
 
 const HEAD_WORDS: usize = size_of::<CallArgs>() / size_of::<u64>();
-const MAX_TAIL_WORDS: usize = 32;
+const MAX_TAIL_WORDS: usize = size_of::<BatchTail>() / size_of::<u64>();
 /// `CallArgs`, its three windows, and what the kernel takes besides.
 const MAX_ARGUMENT_WORDS: usize = HEAD_WORDS + 3 * (1 + MAX_DOMAIN_RANKS) + MAX_TAIL_WORDS;
 
@@ -28,15 +28,7 @@ pub(super) static IS_PROFILED: LazyLock<bool> =
 pub(super) enum Spec {
     AllReduce(KernelSpec),
     Epilogue(EpilogueSpec, Dtype),
-}
-
-impl Spec {
-    fn program(self) -> Program {
-        match self {
-            Self::AllReduce(spec) => spec.program(),
-            Self::Epilogue(spec, dtype) => spec.program(dtype),
-        }
-    }
+    Collective(Collective),
 }
 
 /// How one rank makes a call. Ranks need not agree on it.
@@ -45,9 +37,18 @@ pub(crate) struct Conduct {
     pub pdl: bool,
     pub completes_late: bool,
     pub delay: Option<(DelayPoint, Duration)>,
-    /// Planted faults, set only through the `testing` feature.
-    pub is_skipped: bool,
-    pub drops_signal: bool,
+}
+
+/// A planted fault, which only the `testing` feature can ask for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "testing"), expect(dead_code))]
+pub enum Tamper {
+    /// The call uses up its number and does nothing else.
+    Skip,
+    /// It omits one signal to one peer.
+    DropSignal,
+    /// It is late.
+    Delay(DelayPoint, Duration),
 }
 
 /// One launch of a kernel that takes `CallArgs`.
@@ -77,7 +78,12 @@ impl Communicator {
         if let Some(&function) = kernels.get(&spec) {
             return Ok(function);
         }
-        let program = if self.is_watched { spec.program() } else { spec.program().unwatched() };
+        let program = match spec {
+            Spec::AllReduce(spec) => spec.program(),
+            Spec::Epilogue(spec, dtype) => spec.program(dtype),
+            Spec::Collective(own) => own.program(self.planner.ranks, self.planner.domains > 1),
+        };
+        let program = if self.is_watched { program } else { program.unwatched() };
         let function = self.group.context().load(&program, &program.name)?;
         kernels.insert(spec, function);
         Ok(function)
@@ -102,10 +108,14 @@ impl Communicator {
     /// The caller must hold the stream's turn, and the grid must keep the kernel within the
     /// workspace and the operands.
     pub(super) unsafe fn queue(&self, launch: &Launch<'_>, stream: &Stream) -> Result<()> {
-        let mut words = [0; MAX_ARGUMENT_WORDS];
-        let arguments = self.arguments(launch, &mut words);
+        let (mut words, mut conduct, tamper) =
+            ([0; MAX_ARGUMENT_WORDS], launch.conduct, self.tamper.lock().take());
+        if let Some(Tamper::Delay(point, duration)) = tamper {
+            conduct.delay = Some((point, duration));
+        }
+        let arguments = self.arguments(&Launch { conduct, ..*launch }, tamper, &mut words);
         debug_assert_eq!(size_of_val(arguments), launch.function.argument_bytes);
-        if let Some((DelayPoint::Launch, duration)) = launch.conduct.delay {
+        if let Some((DelayPoint::Launch, duration)) = conduct.delay {
             stream.sleep(duration)?;
         }
         let shape = self.with_pdl(launch.grid.shape, launch.conduct);
@@ -117,9 +127,11 @@ impl Communicator {
     fn arguments<'w>(
         &self,
         launch: &Launch<'_>,
+        tamper: Option<Tamper>,
         words: &'w mut [u64; MAX_ARGUMENT_WORDS],
     ) -> &'w [u64] {
         let Launch { grid, label, operands: [input, output], conduct, .. } = *launch;
+        let is_skipped = tamper == Some(Tamper::Skip);
         let (delay_phase, delay) = match conduct.delay {
             Some((DelayPoint::Entry, duration)) => (Phase::Entry, duration),
             Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
@@ -130,19 +142,18 @@ impl Communicator {
             watch: self.watch(),
             counters: self.recorder.counters(),
             fingerprint: launch.fingerprint,
-            label: Label { operation: label.operation.filter(|_| !conduct.is_skipped), ..label }
-                .encode(),
+            label: Label { operation: label.operation.filter(|_| !is_skipped), ..label }.encode(),
             input: input.0.address(),
             output: output.0.address(),
             bytes: launch.bytes as u64,
             rank: self.group.domain().rank() as u32,
-            rounds: if conduct.is_skipped { 0 } else { grid.rounds },
+            rounds: if is_skipped { 0 } else { grid.rounds },
             span: grid.span,
             shard: grid.shard,
             scratch: grid.scratch.into(),
             delay_phase: delay_phase as u32,
             delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
-            drops_signal: conduct.drops_signal.into(),
+            drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
             completes_late: conduct.completes_late.into(),
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,

@@ -1,6 +1,8 @@
 //! Communicators: request -> plan -> launch.
 
 mod all_reduce;
+mod barrier;
+mod batch;
 mod builder;
 mod call_log;
 mod health;
@@ -9,17 +11,21 @@ mod ledger;
 mod rails;
 mod recorder;
 mod registrar;
+mod session;
 mod tuned;
 
 use std::{collections::HashMap, sync::Arc};
 
+pub use barrier::BarrierMode;
 pub use builder::CommunicatorBuilder;
 pub(crate) use launch::Conduct;
 use launch::Spec;
+pub use launch::Tamper;
 use parking_lot::Mutex;
 use rails::Rails;
 use recorder::Recorder;
 use registrar::Registrar;
+pub use session::{Gathered, Pending, Session, SessionBuffer};
 use symheap_kernels::abi::Watch;
 pub use tuned::RuleSource;
 
@@ -44,6 +50,8 @@ pub struct Communicator {
     machine: Machine,
     rule_source: RuleSource,
     registrar: Registrar,
+    /// For the next call.
+    pub(crate) tamper: Mutex<Option<Tamper>>,
 }
 
 impl Communicator {

@@ -1,46 +1,95 @@
 //! This rank's rail schedules, on the device.
 
+use std::ops::Range;
+
 use symheap_kernels::abi::{RailArgs, RailStep};
 
 use crate::{
     DeviceBuffer, Group, Result,
-    plan::{Grid, Layout, rail::Algorithm},
+    plan::{
+        Grid, Layout,
+        rail::{Algorithm, Schedule},
+    },
 };
+
+/// Whom a kernel can wait for, numbered in the group: the domain's ranks; then, across domains, the
+/// rail's and all.
+pub(super) struct Peers {
+    pub ranks: Vec<usize>,
+    domain_size: usize,
+    domains: usize,
+    own: usize,
+}
+
+impl Peers {
+    pub fn of(group: &Group) -> Result<Self> {
+        let (domains, domain_size) = group.shape();
+        let mut ranks: Vec<usize> =
+            (0..domain_size).filter_map(|at| group.rank_of_neighbour(at)).collect();
+        if domains > 1 {
+            ranks.extend(group.rail()?.into_iter().chain(0..group.size()));
+        }
+        Ok(Self { ranks, domain_size, domains, own: group.rank() })
+    }
+
+    /// This rank's steps. Each one's `domain` is its peer's place after the domain's ranks, and its
+    /// `pe` that peer's number in the group.
+    pub fn schedule(&self, algorithm: Algorithm) -> Schedule {
+        let Range { start, end } = self.places(algorithm);
+        let ranks = &self.ranks[self.domain_size..][start..end];
+        let own = ranks.iter().position(|&rank| rank == self.own).unwrap_or(0);
+        let mut schedule = algorithm.schedule(ranks.len() as u32, own as u32);
+        for step in &mut schedule.steps {
+            (step.pe, step.domain) =
+                (ranks[step.domain as usize] as u32, step.domain + start as u32);
+        }
+        schedule
+    }
+
+    fn places(&self, algorithm: Algorithm) -> Range<usize> {
+        match algorithm {
+            Algorithm::Flat => self.domains..self.ranks.len() - self.domain_size,
+            _ => 0..self.domains,
+        }
+    }
+}
 
 pub(super) struct Rails {
     /// For each algorithm: the arguments that do not depend on the call, and the steps.
     schedules: Vec<(RailArgs, DeviceBuffer<RailStep>)>,
+    /// `BatchArgs::members`.
+    pub members: DeviceBuffer<u32>,
 }
 
 impl Rails {
     pub fn new(group: &Group, layout: &Layout) -> Result<Self> {
-        let (context, rail) = (group.context(), group.rail()?);
-        let domains = rail.len() as u32;
-        let own = rail.iter().position(|&rank| rank == group.rank()).unwrap_or(0) as u32;
+        let (context, peers) = (group.context(), Peers::of(group)?);
         let upload = |algorithm: Algorithm| {
-            let mut schedule = algorithm.schedule(domains, own);
+            let mut schedule = peers.schedule(algorithm);
             for step in &mut schedule.steps {
-                step.pe = group.members()[rail[step.domain as usize]] as u32;
+                step.pe = group.members()[step.pe as usize] as u32;
             }
-            let steps = DeviceBuffer::new(context, schedule.steps.len())?;
+            let steps = DeviceBuffer::holding(context, &schedule.steps)?;
             let arguments = RailArgs {
                 steps: steps.as_slice().address(),
                 step_count: schedule.steps.len() as u32,
-                parts: algorithm.parts(domains),
+                parts: algorithm.parts(peers.places(algorithm).len() as u32),
                 rotation: schedule.rotation,
                 result: schedule.result,
                 scratch: 0,
                 flags: layout.rail_flags,
                 buffers: layout.rail_buffers,
             };
-            // SAFETY: the buffer has the length of the steps.
-            unsafe {
-                context.service.upload(arguments.steps, bytemuck::cast_slice(&schedule.steps))
-            }?;
             Ok((arguments, steps))
         };
-        let algorithms = Algorithm::ALL.into_iter().filter(|_| domains > 1);
-        Ok(Self { schedules: algorithms.map(upload).collect::<Result<_>>()? })
+        let algorithms = Algorithm::ALL.into_iter().filter(|_| peers.domains > 1);
+        let schedules = algorithms.map(upload).collect::<Result<_>>()?;
+
+        let domain_of = |rank: usize| context.topology.ranks()[group.members()[rank]].domain;
+        let mut members: Vec<u32> = (0..group.size() as u32).collect();
+        let own = domain_of(group.rank());
+        members.sort_by_key(|&rank| domain_of(rank as usize).wrapping_sub(own));
+        Ok(Self { schedules, members: DeviceBuffer::holding(context, &members)? })
     }
 
     pub fn arguments(&self, algorithm: Option<Algorithm>, grid: &Grid) -> RailArgs {

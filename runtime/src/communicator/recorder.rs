@@ -13,7 +13,7 @@ use symheap_kernels::abi::{
     Watch,
 };
 
-use super::{call_log::CallLog, ledger::DeviceLedger};
+use super::{call_log::CallLog, ledger::DeviceLedger, rails::Peers};
 use crate::{
     CommunicatorState, DeviceBuffer, ExpiredWait, Group, Result, Wait,
     memory::Mapped,
@@ -25,8 +25,8 @@ use crate::{
 pub(super) struct Recorder {
     id: CommunicatorId,
     group: Group,
-    /// The domain's ranks, then the rail's, numbered in the group: what a wait's `peer` indexes.
-    peers: Vec<usize>,
+    /// What a wait's `peer` indexes.
+    peers: Peers,
     pub order: Arc<StreamOrder>,
     counters: DeviceBuffer<Counters>,
     ledger: Arc<DeviceLedger>,
@@ -40,18 +40,13 @@ pub(super) struct Recorder {
 impl Recorder {
     pub fn new(group: &Group, id: CommunicatorId, start_epoch: u64) -> Result<Arc<Self>> {
         let context = group.context();
-        let neighbours = (0..group.domain().size()).filter_map(|at| group.rank_of_neighbour(at));
-        let peers: Vec<usize> = neighbours.chain(group.rail()?).collect();
-        let counters = DeviceBuffer::new(context, MAX_BLOCKS as usize)?;
+        let peers = Peers::of(group)?;
         let first = [Counters { call: 0, epoch: start_epoch }; MAX_BLOCKS as usize];
-        // SAFETY: the write covers exactly the buffer, which nothing uses yet.
-        unsafe {
-            context.service.upload(counters.as_slice().address(), bytemuck::cast_slice(&first))
-        }?;
+        let counters = DeviceBuffer::holding(context, &first)?;
         let recorder = Arc::new(Self {
             id,
             group: group.clone(),
-            ledger: DeviceLedger::new(context, peers.len())?,
+            ledger: DeviceLedger::new(context, peers.ranks.len())?,
             peers,
             order: StreamOrder::new(context.device.event()?),
             counters,
@@ -79,7 +74,7 @@ impl Recorder {
 
     /// The time for which this rank has waited for each member, where that is not zero.
     pub fn waited(&self) -> Result<Vec<(usize, Duration)>> {
-        let waits = self.peers.iter().copied().zip(self.ledger.waiting_times()?);
+        let waits = self.peers.ranks.iter().copied().zip(self.ledger.waiting_times()?);
         Ok(waits.filter(|(_, time)| !time.is_zero()).collect())
     }
 
@@ -94,13 +89,17 @@ impl Recorder {
         let name = phase.map(Phase::name).or(is_local.then_some("epilogue"));
         Some(ExpiredWait {
             rank: self.group.rank(),
-            peer: self.peers[peer % self.peers.len()],
+            peer: self.peer(peer),
             call: name.and(self.known_calls(None).started().checked_sub(1)),
             phase: name.unwrap_or("user").into(),
             block,
             expected,
             seen,
         })
+    }
+
+    fn peer(&self, index: usize) -> usize {
+        self.peers.ranks[index % self.peers.ranks.len()]
     }
 
     fn read(&self, offset: usize) -> u64 {
@@ -137,20 +136,25 @@ impl Recorder {
     /// None unless it is a collective's wait for another rank.
     fn wait(&self, block: u32, algorithm: Option<Algorithm>) -> Option<Wait> {
         let Place { round, step, phase, peer, expected, seen, .. } = self.place(block)?;
-        let in_job = |peer: usize| self.group.members()[self.peers[peer % self.peers.len()]];
+        let in_job = |rank: usize| self.group.members()[rank];
         let rail = algorithm.filter(|_| phase == Some(Phase::Network)).and_then(|algorithm| {
-            let (ranks, rail) =
-                (self.group.domain().size(), &self.peers[self.group.domain().size()..]);
-            let own = rail.iter().position(|&rank| rank == self.group.rank())?;
-            let steps = algorithm.schedule(rail.len() as u32, own as u32).steps;
+            let steps = self.peers.schedule(algorithm).steps;
             let puts =
                 steps.get(..step)?.iter().filter(|done| done.action == RailAction::Put as u32);
             Some((
                 steps.get(step)?.flag,
-                puts.map(|put| (in_job(ranks + put.domain as usize), put.flag)).collect(),
+                puts.map(|put| (in_job(put.pe as usize), put.flag)).collect(),
             ))
         });
-        Some(Wait { block, round, phase: phase?, peer: in_job(peer), expected, seen, rail })
+        Some(Wait {
+            block,
+            round,
+            phase: phase?,
+            peer: in_job(self.peer(peer)),
+            expected,
+            seen,
+            rail,
+        })
     }
 }
 

@@ -31,6 +31,13 @@ impl<T: Pod> DeviceBuffer<T> {
         Ok(Self { allocation, len, _element: PhantomData })
     }
 
+    pub(crate) fn holding(context: &Arc<Context>, values: &[T]) -> Result<Self> {
+        let buffer = Self::new(context, values.len())?;
+        // SAFETY: the write covers exactly the buffer, which nothing uses yet.
+        unsafe { context.service.upload(buffer.allocation.address, bytemuck::cast_slice(values)) }?;
+        Ok(buffer)
+    }
+
     /// A view of all of it.
     pub fn as_slice(&self) -> DeviceSlice<'_, T> {
         DeviceSlice::new(self.allocation.address, self.len, Origin::Local(&self.allocation.context))

@@ -9,9 +9,9 @@ use super::{Planner, rail::Algorithm};
 use crate::LaunchShape;
 
 /// Shards are whole 128-byte lines, so that no two ranks write the same one.
-const LINE_VECTORS: u64 = 8;
+pub(super) const LINE_VECTORS: u64 = 8;
 /// Kernels count a block's scratch space and its span's bytes in 32 bits.
-const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
+pub(super) const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
 /// Published figures show NVSwitch saturated by 16 to 32 blocks.
 const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
@@ -20,7 +20,7 @@ const LEAST_BLOCK_VECTORS: u64 = 128;
 const CACHED_PIECES: u64 = 128;
 
 /// Each block sends its own puts, and a network wants few and large ones.
-const RAIL_BLOCKS: u64 = 32;
+pub(super) const RAIL_BLOCKS: u64 = 32;
 const LEAST_RAIL_VECTORS: u64 = 1024;
 /// Up to here, a rail's latency counts for more than its bytes.
 const DOUBLING_VECTORS: u64 = 4096;

@@ -2,6 +2,7 @@
 //!
 //! It is pure, and everything that it reads is the same on all ranks, so all get the same plan.
 
+mod batch;
 pub(crate) mod defaults;
 mod grid;
 mod layout;
@@ -12,6 +13,7 @@ pub(crate) mod rail;
 mod tests;
 mod tuning;
 
+pub(crate) use batch::BatchPlan;
 pub(crate) use grid::Grid;
 pub(crate) use layout::Layout;
 pub use method::Method;

@@ -15,6 +15,12 @@ pub(crate) enum Algorithm {
     Circulant,
     /// Two complementary binary trees, each with half of the data.
     DoubleTree,
+    /// The first half of `Circulant`, on parts that are already in its order. The result is the first.
+    Scatter,
+    /// Its second half. On parts of no length, it is a barrier.
+    Gather,
+    /// The same among all ranks of the group, each as if it were a domain.
+    Flat,
 }
 
 /// One domain's steps.
@@ -28,13 +34,22 @@ pub(crate) struct Schedule {
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 3] = [Self::Doubling, Self::Circulant, Self::DoubleTree];
+    pub const ALL: [Self; 6] = [
+        Self::Doubling,
+        Self::Circulant,
+        Self::DoubleTree,
+        Self::Scatter,
+        Self::Gather,
+        Self::Flat,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Doubling => "recursive doubling",
             Self::Circulant => "reduce-scatter and all-gather",
             Self::DoubleTree => "two trees",
+            Self::Scatter => "reduce-scatter",
+            Self::Gather | Self::Flat => "all-gather",
         }
     }
 
@@ -42,7 +57,7 @@ impl Algorithm {
     pub fn parts(self, domains: u32) -> u32 {
         match self {
             Self::Doubling => 1,
-            Self::Circulant => domains,
+            Self::Circulant | Self::Scatter | Self::Gather | Self::Flat => domains,
             Self::DoubleTree => 2 * TREE_CHUNKS,
         }
     }
@@ -51,7 +66,8 @@ impl Algorithm {
     pub fn buffer_parts(self, domains: u32) -> u32 {
         match self {
             Self::Doubling => 2 + domains.ilog2(),
-            Self::Circulant => 2 * domains - 1,
+            Self::Circulant | Self::Scatter => 2 * domains - 1,
+            Self::Gather | Self::Flat => domains,
             Self::DoubleTree => 3 * self.parts(domains),
         }
     }
@@ -59,7 +75,8 @@ impl Algorithm {
     /// The most additions that a term goes through. Each rounds to the tensor's type.
     pub fn additions(self, domains: u32) -> u32 {
         match self {
-            Self::Doubling | Self::Circulant => domains.next_power_of_two().ilog2(),
+            Self::Doubling | Self::Circulant | Self::Scatter => domains.next_power_of_two().ilog2(),
+            Self::Gather | Self::Flat => 0,
             Self::DoubleTree => 2 * domains.ilog2(),
         }
     }
@@ -69,7 +86,13 @@ impl Algorithm {
         let mut schedule = Schedule::default();
         match self {
             Self::Doubling => schedule.doubling(domains, own),
-            Self::Circulant => schedule.circulant(domains, own),
+            Self::Circulant => {
+                schedule.rotation = own;
+                schedule.scatter(domains, own);
+                schedule.gather(domains, own);
+            }
+            Self::Scatter => schedule.scatter(domains, own),
+            Self::Gather | Self::Flat => schedule.gather(domains, own),
             Self::DoubleTree => schedule.double_tree(domains, own),
         }
         schedule
@@ -105,23 +128,22 @@ impl Schedule {
     }
 
     /// Place i holds part `own + i`. The far half of what is still held goes to the domain that owns
-    /// its first part; then the same puts run backwards.
-    fn circulant(&mut self, domains: u32, own: u32) {
-        self.rotation = own;
-        let held =
-            std::iter::successors(Some(domains), |&held| (held > 1).then(|| held.div_ceil(2)));
-        let halvings: Vec<(u32, u32)> = held.clone().zip(held.skip(1)).collect();
-        let around = |kept: u32| ((own + kept) % domains, (own + domains - kept) % domains);
-        for (flag, &(held, kept)) in (0..).zip(&halvings) {
-            let ((ahead, behind), landing) = (around(kept), domains + kept - 1);
-            self.put(ahead, flag, (kept, landing), held - kept);
-            self.wait(behind, flag);
+    /// its first part.
+    fn scatter(&mut self, domains: u32, own: u32) {
+        for (flag, (held, kept)) in (0..).zip(halvings(domains)) {
+            let landing = domains + kept - 1;
+            self.put((own + kept) % domains, flag, (kept, landing), held - kept);
+            self.wait((own + domains - kept) % domains, flag);
             self.add((landing, 0), held - kept);
         }
-        for (flag, &(held, kept)) in (halvings.len() as u32..).zip(halvings.iter().rev()) {
-            let (ahead, behind) = around(kept);
-            self.put(behind, flag, (0, kept), held - kept);
-            self.wait(ahead, flag);
+    }
+
+    /// The same puts, backwards.
+    fn gather(&mut self, domains: u32, own: u32) {
+        let halvings = halvings(domains);
+        for (flag, (held, kept)) in (halvings.len() as u32..).zip(halvings.into_iter().rev()) {
+            self.put((own + domains - kept) % domains, flag, (0, kept), held - kept);
+            self.wait((own + kept) % domains, flag);
         }
     }
 
@@ -182,6 +204,12 @@ impl Schedule {
     ) {
         self.steps.push(RailStep { action: action as u32, domain, pe: 0, flag, from, to, parts });
     }
+}
+
+/// The parts that are held before and after each step, down to one.
+fn halvings(domains: u32) -> Vec<(u32, u32)> {
+    let held = std::iter::successors(Some(domains), |&held| (held > 1).then(|| held.div_ceil(2)));
+    held.clone().zip(held.skip(1)).collect()
 }
 
 #[cfg(test)]

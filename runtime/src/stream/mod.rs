@@ -168,6 +168,11 @@ impl Stream {
         self.context().enter()
     }
 
+    /// By anyone.
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        Ok(self.queue().capture_id()?.is_some())
+    }
+
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.0.context
     }

@@ -284,8 +284,11 @@ impl<'a> Stall<'a> {
         let innocent = |rank| !culprits.contains(&rank);
         let mut witnesses =
             self.members.iter().filter(|(rank, _)| innocent(**rank)).chain(&self.members);
+        let call = witnesses
+            .find_map(|(_, state)| self.record(state).filter(|call| call.operation.is_some()));
         let mut evidence = Evidence {
-            method: witnesses.find_map(|(_, state)| self.record(state)?.method),
+            operation: call.and_then(|call| call.operation),
+            method: call.and_then(|call| call.method),
             waiting: self.ranks_where(|rank, state| innocent(rank) && !state.waits.is_empty()),
             waited_s: self
                 .members

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Method;
+use crate::{Method, Operation};
 
 /// What the culprits did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +56,9 @@ impl VerdictKind {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Evidence {
-    /// The method of the call.
+    /// The kind of call.
+    pub operation: Option<Operation>,
+    /// The method of an all-reduce.
     pub method: Option<Method>,
     /// A rank that waits for a culprit. For a lost signal, the one that it was meant for.
     pub waiter: Option<usize>,
@@ -129,6 +131,7 @@ fn ranks(list: &[usize]) -> String {
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Evidence {
+            operation,
             method,
             waiter,
             awaited,
@@ -149,7 +152,8 @@ impl fmt::Display for Verdict {
         }
         let mut details = Vec::new();
         details.extend(self.call.map(|call| format!("call {call}")));
-        details.extend(method.map(|method| method.to_string()));
+        details
+            .extend(method.map(Method::name).or(operation.map(Operation::name)).map(String::from));
         details.extend(phase.iter().map(|phase| format!("phase: {phase}")));
         let mut line = details.join(", ");
         if let (Some(waiter), Some(awaited), Some(expected), Some(seen)) =

@@ -16,11 +16,11 @@ pub use buffers::{Kind, Workload};
 use clap::{Args, value_parser};
 pub use measure::{Bench, Variant};
 use rivals::{Comparison, Rival};
-use symheap::{Backend, Method};
+use symheap::Method;
 use table::Table;
-pub use timing::Repeats;
 pub use timing::Timing;
 use timing::micros;
+pub use timing::{Repeats, Stopwatch, Timer};
 
 use crate::{
     failure::{Failure, Outcome, evidence},
@@ -109,7 +109,7 @@ pub fn run(args: &BenchArgs, session: &mut Session) -> Outcome {
         }
         Ok(())
     })?;
-    print(session, &table, &rivals, kind);
+    print(session, &table, kind);
 
     if args.profile.is_some() {
         let slices = world.host_all_gather(bench.timer.slices.take())?;
@@ -177,21 +177,15 @@ fn host_cost(bench: &Bench, trial: &Trial, variant: Variant) -> Outcome<HostCost
     })
 }
 
-fn print(session: &mut Session, table: &Table, rivals: &[Rival], kind: Kind) {
+fn print(session: &Session, table: &Table, kind: Kind) {
     let console = session.console;
-    let caveat = match (session.backend, session.report.shared_gpu) {
-        (Backend::Sim, _) => " Simulated: these are not GPU timings.",
-        (_, true) => " The ranks share a GPU: these are not NVLink timings.",
-        _ => "",
-    };
-    console.say(format_args!("Microseconds a call, on {} buffers.{caveat}", kind.name()));
+    console.say(format_args!(
+        "Microseconds a call, on {} buffers.{}",
+        kind.name(),
+        session.caveat()
+    ));
     table.print(console);
-    for Rival { name, runner } in rivals {
-        if let Err(why) = runner {
-            console.say(format_args!("{name} is n/a: {why}"));
-            session.report.comparisons_unavailable.insert(name, why.clone());
-        }
-    }
+    session.say_unavailable();
     if let Some(HostCost { call_us, bare_launch_us }) = session.report.host_cost {
         console.say(format_args!(
             "A call costs the host {call_us:.2} us; a bare launch, {bare_launch_us:.2} us."

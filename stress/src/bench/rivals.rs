@@ -41,8 +41,8 @@ pub enum Runner<'a> {
 
 pub struct Rival<'a> {
     pub name: &'static str,
-    /// Or why it cannot run.
-    pub runner: Result<Runner<'a>, String>,
+    /// None if it cannot run.
+    runner: Option<Runner<'a>>,
 }
 
 /// Collective.
@@ -83,10 +83,10 @@ pub fn open<'a>(
             Comparison::Copy => opened.push(("copy", CopyFloor::new(rank).map(Runner::Copy))),
         }
     }
-    let rival = |(name, runner)| match runner {
-        Ok(runner) => Ok(Rival { name, runner: Ok(runner) }),
-        Err(Error::Unsupported(why)) => Ok(Rival { name, runner: Err(why) }),
-        Err(other) => Err(other.into()),
+    let rival = |(name, runner): (_, Result<Runner<'a>>)| {
+        session
+            .note_unavailable(name, runner.as_ref().err())
+            .map(|()| Rival { name, runner: runner.ok() })
     };
     opened.into_iter().map(rival).collect()
 }
@@ -100,9 +100,9 @@ impl Rival<'_> {
         seed: u64,
     ) -> Outcome<Option<(Timing, u64)>> {
         let (library, pool) = match &self.runner {
-            Err(_) => return Ok(None),
-            Ok(Runner::Copy(floor)) => return Ok(Some((floor.time(bench, ours)?, 0))),
-            Ok(Runner::Library(library, pool)) => (library, pool),
+            None => return Ok(None),
+            Some(Runner::Copy(floor)) => return Ok(Some((floor.time(bench, ours)?, 0))),
+            Some(Runner::Library(library, pool)) => (library, pool),
         };
         let world = bench.oracle.rank.communicator.group();
         let (bytes, dtype): (usize, Dtype) =

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use symheap::{AllReduce, DeviceBuffer, Dtype, Event, Method, Result};
+use symheap::{AllReduce, DeviceBuffer, DeviceSlice, Dtype, Event, Method, Result};
 
 use super::trace::Slice;
 use crate::{
@@ -107,13 +107,24 @@ impl<'a> Timer<'a> {
         trials: &[Trial],
         issue: impl Fn(&Trial) -> Result<()>,
     ) -> Outcome<Timing> {
+        // Poisons the outputs again, so that what is checked is what was timed.
+        let (prepare, bytes) = (|| oracle.generate(trials), trials[0].input.as_bytes().len());
+        self.time_calls((name, bytes), repeats, prepare, |call| issue(&trials[call % trials.len()]))
+    }
+
+    /// The same for any calls, by their number. `prepare` comes after the warm-up.
+    pub fn time_calls(
+        &self,
+        (name, bytes): (&str, usize),
+        repeats: Repeats,
+        prepare: impl FnOnce() -> Result<()>,
+        issue: impl Fn(usize) -> Result<()>,
+    ) -> Outcome<Timing> {
         let (Rank { communicator, stream, .. }, Repeats { calls, .. }) = (self.rank, repeats);
-        let issue_many =
-            |calls: u32| trials.iter().cycle().take(calls as usize).try_for_each(&issue);
+        let issue_many = |calls: u32| (0..calls as usize).try_for_each(&issue);
         // At least once, since a library may set itself up on first use, which a capture forbids.
         issue_many(repeats.warmup_calls.max(1))?;
-        // Poisons the outputs again, so that what is checked is what was timed.
-        oracle.generate(trials)?;
+        prepare()?;
         let graph = (!repeats.eager).then(|| stream.capture(|| issue_many(calls))).transpose()?;
         let run = || graph.as_ref().map_or_else(|| issue_many(calls), |graph| stream.replay(graph));
 
@@ -126,11 +137,32 @@ impl<'a> Timer<'a> {
             stream.record(end)?;
             communicator.synchronize(stream)?;
             let (start, length) = (start.since(origin)?, end.since(start)?);
-            let bytes = trials[0].input.as_bytes().len();
             self.slices.borrow_mut().push(Slice { name: name.into(), bytes, calls, start, length });
             times.push(length);
         }
         Ok(Timing::of(&communicator.group().host_all_gather(times)?, calls))
+    }
+
+    /// Times single calls on a cold cache. `run` makes one, between `start` and `stop`, while the
+    /// stream is held so that the host is out of the measurement. Collective.
+    pub fn time_cold(
+        &self,
+        flush: DeviceSlice<u8>,
+        run: impl Fn(&Stopwatch) -> Result<()>,
+    ) -> Outcome<Timing> {
+        let (Rank { communicator, stream, .. }, [_, start, end]) = (self.rank, &self.events);
+        let (stopwatch, mut times) = (Stopwatch { timer: self, flush }, Vec::new());
+        // Not held, since a library may set itself up on first use.
+        run(&stopwatch)?;
+        for _ in 0..REPLAYS {
+            communicator.synchronize(stream)?;
+            let hold = stream.hold(Duration::from_secs(1))?;
+            run(&stopwatch)?;
+            drop(hold);
+            times.push(end.since(start)?);
+        }
+        communicator.synchronize(stream)?;
+        Ok(Timing::of(&communicator.group().host_all_gather(times)?, 1))
     }
 
     /// How many calls of `issue` take about `budget`, judging by one. Collective.
@@ -158,6 +190,22 @@ impl<'a> Timer<'a> {
             communicator.synchronize(stream)?;
         }
         Ok(Timing::of(&communicator.group().host_all_gather(times)?, HELD_LAUNCHES))
+    }
+}
+
+pub struct Stopwatch<'a> {
+    timer: &'a Timer<'a>,
+    flush: DeviceSlice<'a, u8>,
+}
+
+impl Stopwatch<'_> {
+    pub fn start(&self) -> Result<()> {
+        self.timer.rank.stream.fill(self.flush, 0)?;
+        self.timer.line_up(&self.timer.events[1])
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        self.timer.rank.stream.record(&self.timer.events[2])
     }
 }
 

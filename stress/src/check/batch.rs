@@ -6,9 +6,15 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use symheap::{AllReduce, Graph, Method};
 
-use super::{faults::Fault, pools::Pools, reference::Reference, schedule::Case};
+use super::{
+    faults::{shortened, spoil},
+    pools::Pools,
+    reference::Reference,
+    schedule::Case,
+};
 use crate::{
     failure::Outcome,
+    faults::{Fault, Kind},
     oracle::{Tolerance, device::Oracle, judge::judge, trial::Trial},
     session::{Rank, Session},
 };
@@ -72,7 +78,7 @@ impl Runner<'_> {
             if let Some(fault) =
                 fault.filter(|f| f.kind.spoils_output() && numbers.contains(&f.call))
             {
-                fault.spoil(&self.oracle, &trials[(fault.call - numbers.start) as usize])?;
+                spoil(fault, &self.oracle, &trials[(fault.call - numbers.start) as usize])?;
             }
             judge(&self.oracle, session, &trials, &methods, self.next_call)?;
             if let Some(reference) = &self.reference {
@@ -109,7 +115,11 @@ impl Runner<'_> {
     fn issue_with(&self, fault: Fault, calls: &[AllReduce], trials: &[Trial]) -> Outcome {
         calls.iter().zip(trials).zip(self.next_call..).try_for_each(|((&call, trial), number)| {
             match fault.alters(number) {
-                true => Ok(fault.issue(self.oracle.rank, call, trial)?),
+                true if fault.kind == Kind::Mismatch => self.issue(&[shortened(call, trial)?]),
+                true => fault
+                    .plant(self.oracle.rank)
+                    .map_err(Into::into)
+                    .and_then(|()| self.issue(&[call])),
                 false => self.issue(&[call]),
             }
         })

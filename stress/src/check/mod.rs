@@ -12,15 +12,15 @@ use std::time::{Duration, Instant};
 pub use batch::data_key;
 use batch::{REPLAYS, Runner};
 use clap::{Args, value_parser};
-use faults::{Fault, Kind};
 use pools::Pools;
 use reference::Reference;
 use schedule::{Case, Schedule};
-use symheap::{Backend, Error, Pattern};
+use symheap::{Backend, Pattern};
 
 use crate::{
     cli::values::{self, Choice, show_size},
     failure::{Failure, Outcome, evidence},
+    faults::FaultArgs,
     oracle::{device::Oracle, trial::Data},
     session::Session,
 };
@@ -63,10 +63,8 @@ pub struct CheckArgs {
     /// Start the protocol counters at N
     #[arg(long, default_value_t = 0, value_name = "N")]
     start_epoch: u64,
-    /// Plant a fault: skip, stall, block, freeze, stop, kill, drop_signal, mismatch, slow, corrupt,
-    /// drop_rank, swap_shards or stale. Calls count from 0
-    #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M]")]
-    inject: Option<Fault>,
+    #[command(flatten)]
+    fault: FaultArgs,
     /// Also check each result against this library
     #[arg(long, ignore_case = true)]
     reference: Option<reference::Choice>,
@@ -92,6 +90,8 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
         constant_data: args.debug,
     };
     args.validate(&schedule, session.common.timeout).map_err(Failure::Usage)?;
+    let fault = args.fault.inject;
+    fault.map_or(Ok(()), |fault| fault.check_fits(session))?;
 
     let pool_bytes = Pools::bytes_for(schedule.max_bytes, !schedule.patterns.is_empty());
     let rank = session.start(pool_bytes, args.start_epoch)?;
@@ -103,13 +103,7 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
     let cases_a_round = u64::from(args.verify_shapes + args.verify_hang)
         * (schedule.methods.len() * schedule.dtypes.len() * schedule.patterns.len().max(1)) as u64;
     let total = args.duration.is_none().then_some(args.iters * replays * cases_a_round);
-    total.map_or(Ok(()), |total| args.check_fault_is_reached(total))?;
-    if session.report.shared_gpu
-        && args.inject.is_some_and(|fault| matches!(fault.kind, Kind::Stop | Kind::Kill))
-    {
-        let why = "stopping or killing a rank can leave a shared GPU unusable; use --backend sim";
-        return Err(Error::Unsupported(why.into()).into());
-    }
+    fault.map_or(Ok(()), |fault| fault.check_is_planted(session, total.unwrap_or(u64::MAX)))?;
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
     let world = rank.communicator.group();
@@ -128,15 +122,14 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
         reference,
         graphs: args.graph,
         registers: false,
-        fault: args.inject,
+        fault,
         next_call: 0,
     };
     let (mut progress, start) = (session.console.progress(total, "calls"), Instant::now());
     for round in 0.. {
         for (each, queued) in [(args.verify_shapes, false), (args.verify_hang, true)] {
             let mut cases = schedule.draw(round, each as usize, queued);
-            if args
-                .inject
+            if fault
                 .is_some_and(|fault| fault.call < runner.next_call + replays * cases.len() as u64)
             {
                 cases.iter_mut().for_each(|case| expose_faults(case, &schedule));
@@ -144,7 +137,7 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
             let mut rest = &cases[..];
             while !rest.is_empty() {
                 // Registrations last as long as the communicator, so a long run must stop making them.
-                runner.registers = round == 0 && args.inject.is_none() && !runner.registers;
+                runner.registers = round == 0 && fault.is_none() && !runner.registers;
                 let done = runner.run(session, if queued { rest } else { &rest[..1] }, queued)?;
                 progress.advance(replays * done as u64);
                 rest = &rest[done..];
@@ -158,7 +151,7 @@ pub fn run(args: &CheckArgs, session: &mut Session) -> Outcome {
             break;
         }
     }
-    args.check_fault_is_reached(runner.next_call)
+    fault.map_or(Ok(()), |fault| fault.check_is_planted(session, runner.next_call))
 }
 
 /// Collective.
@@ -187,16 +180,6 @@ fn expose_faults(case: &mut Case, schedule: &Schedule) {
 }
 
 impl CheckArgs {
-    fn check_fault_is_reached(&self, calls: u64) -> Outcome {
-        match self.inject {
-            Some(Fault { call, .. }) if call >= calls => Err(Failure::Usage(format!(
-                "--inject names call {call}, but the last is {}",
-                calls - 1
-            ))),
-            _ => Ok(()),
-        }
-    }
-
     fn validate(&self, schedule: &Schedule, timeout: Duration) -> Result<(), String> {
         if self.verify_shapes == 0 && self.verify_hang == 0 {
             return Err(
@@ -221,16 +204,7 @@ impl CheckArgs {
                 "--straggler-max-ms is not below --timeout, so a straggler would be a hang".into(),
             );
         }
-        match self.inject {
-            Some(Fault { rank, .. }) if rank >= schedule.ranks => {
-                Err(format!("--inject names rank {rank}, but the last is {}", schedule.ranks - 1))
-            }
-            Some(Fault { kind, .. }) if schedule.ranks == 1 && !kind.spoils_output() => {
-                Err("--inject needs a second rank, to notice this fault".into())
-            }
-            Some(Fault { kind: Kind::Slow, lateness, .. }) if lateness >= timeout => {
-                Err("--inject slow is not below --timeout, so it would be a hang".into())
-            }
+        match self.fault.inject {
             Some(_) if room < VICTIM_COUNT => Err(format!(
                 "--inject needs {VICTIM_COUNT} elements, more than --max-nbytes {max_bytes} holds"
             )),

@@ -10,7 +10,14 @@ pub use values::MethodChoice;
 use values::{BackendChoice, DtypeChoice};
 
 use crate::{
-    apply::ApplyArgs, bench::BenchArgs, check::CheckArgs, summary::SummaryArgs, sweep::SweepArgs,
+    apply::ApplyArgs,
+    barrier::BarrierArgs,
+    bench::BenchArgs,
+    check::CheckArgs,
+    failure::{Failure, Outcome},
+    gather::GatherArgs,
+    summary::SummaryArgs,
+    sweep::SweepArgs,
     tune::TuneArgs,
 };
 
@@ -37,6 +44,11 @@ pub enum Command {
     Bench(BenchArgs),
     /// Time the fused all-reduce over a grid of shapes, into a CSV file that can be resumed
     Sweep(SweepArgs),
+    /// Check and time all-gather sessions and reduce-scatter
+    #[command(alias = "all_gather")]
+    AllGather(GatherArgs),
+    /// Check and time the barrier; create and destroy under pressure
+    Barrier(BarrierArgs),
     /// Run one collective on tensors from a file
     Apply(ApplyArgs),
     /// Measure this machine's crossovers and save them for `auto`
@@ -53,6 +65,8 @@ impl Command {
             Self::Check(_) => "check",
             Self::Bench(_) => "bench",
             Self::Sweep(_) => "sweep",
+            Self::AllGather(_) => "all-gather",
+            Self::Barrier(_) => "barrier",
             Self::Apply(_) => "apply",
             Self::Tune(_) => "tune",
             Self::Report(_) => "report",
@@ -125,6 +139,21 @@ impl Common {
                 .any(|&choice| [DtypeChoice::All, DtypeChoice::One(*dtype)].contains(&choice))
         };
         Dtype::ALL.iter().copied().filter(named).collect()
+    }
+}
+
+/// For those who come from DeepEP's scripts, which start their own processes.
+#[derive(Debug, Args)]
+pub struct LauncherArgs {
+    #[arg(long, hide = true)]
+    num_processes: Option<u32>,
+}
+
+impl LauncherArgs {
+    pub fn check(&self) -> Outcome {
+        let advice =
+            |ranks| format!("instead of --num-processes, start the ranks with mpirun -np {ranks}");
+        self.num_processes.map_or(Ok(()), |ranks| Err(Failure::Usage(advice(ranks))))
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Nvshmem<'a>(&'a Rank);
 
 impl<'a> Nvshmem<'a> {
     pub fn open(rank: &'a Rank) -> Result<Self> {
-        let obstacle = rank.runtime.why_no_nvshmem_reduce();
+        let obstacle = rank.runtime.why_no_nvshmem_collectives();
         obstacle.map_or(Ok(Self(rank)), |why| Err(Error::Unsupported(why)))
     }
 }

@@ -166,15 +166,47 @@ fn share_the_gpu(rank: &Rank, version: c_int) {
     }
 }
 
+/// `ncclDataType_t`; without a type, bytes.
+fn data_type(dtype: Option<Dtype>) -> c_int {
+    match dtype {
+        None => 1,
+        Some(Dtype::Fp16) => 6,
+        Some(Dtype::Bf16) => 9,
+        Some(_) => 7,
+    }
+}
+
+impl Nccl<'_> {
+    pub fn all_gather(&self, input: DeviceSlice<u8>, output: DeviceSlice<u8>) -> Result<()> {
+        let output = output.slice(..input.len() * self.rank.communicator.group().size())?;
+        // SAFETY: the types are those of nccl.h, and the output has room for every rank's input.
+        unsafe {
+            call!(self.library, ncclAllGather(
+                input.address() => u64, output.address() => u64, input.len() => usize, data_type(None) => c_int,
+                self.communicator => Handle, self.rank.stream.as_raw() => Handle
+            ))
+        }
+    }
+
+    pub fn reduce_scatter(&self, input: DeviceSlice<u8>, output: Tensor) -> Result<()> {
+        let input =
+            input.slice(..output.as_bytes().len() * self.rank.communicator.group().size())?;
+        // SAFETY: the types are those of nccl.h, and the input has a slice for every rank.
+        unsafe {
+            call!(self.library, ncclReduceScatter(
+                input.address() => u64, output.as_bytes().address() => u64, output.count() => usize,
+                data_type(Some(output.dtype())) => c_int, SUM => c_int,
+                self.communicator => Handle, self.rank.stream.as_raw() => Handle
+            ))
+        }
+    }
+}
+
 impl Library for Nccl<'_> {
     fn all_reduce(&self, input: Tensor, output: Tensor) -> Result<()> {
-        let dtype = match input.dtype() {
-            Dtype::Fp16 => 6,
-            Dtype::Bf16 => 9,
-            _ => 7,
-        };
         let (from, to) = (input.as_bytes().address(), output.as_bytes().address());
         let (count, stream) = (input.count().min(output.count()), self.rank.stream.as_raw());
+        let dtype = data_type(Some(input.dtype()));
         // SAFETY: both operands hold `count` elements, and outlive queued work.
         let status =
             unsafe { (self.all_reduce)(from, to, count, dtype, SUM, self.communicator, stream) };

@@ -21,17 +21,17 @@ pub const MAX_TRIALS: usize = 200;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Task {
-    input: u64,
-    output: u64,
-    count: u64,
-    first: u64,
-    key: u64,
-    slack: f64,
-    rank: u32,
-    data: u32,
-    fraction_bits: u32,
-    is_stepwise: u16,
-    is_fused: u16,
+    pub input: u64,
+    pub output: u64,
+    pub count: u64,
+    pub first: u64,
+    pub key: u64,
+    pub slack: f64,
+    pub rank: u32,
+    pub data: u32,
+    pub fraction_bits: u32,
+    pub is_stepwise: u16,
+    pub is_fused: u16,
 }
 
 /// What one rank found in one output.
@@ -69,11 +69,19 @@ pub(super) fn source(ranks: usize, kernels: &str) -> String {
     format!("#define WORLD_SIZE {ranks}\n{}{kernels}", include_str!("data.cuh"))
 }
 
+/// For any of the oracle's kernels.
+pub(super) fn grid(rank: &Rank) -> LaunchShape {
+    match rank.runtime.backend() {
+        // One thread walks memory in order, which suits a CPU.
+        Backend::Sim => LaunchShape::new(1, 1),
+        _ => LaunchShape::new(2 * rank.communicator.max_blocks(), 512),
+    }
+}
+
 pub struct Oracle<'a> {
     pub rank: &'a Rank,
     generate: Kernel,
     verify: Kernel,
-    shape: LaunchShape,
     tasks: DeviceBuffer<Task>,
     findings: DeviceBuffer<Finding>,
     /// Compiled on first use.
@@ -85,17 +93,11 @@ impl<'a> Oracle<'a> {
     pub fn new(rank: &'a Rank) -> Result<Self> {
         let world = rank.communicator.group();
         let source = &source(world.size(), include_str!("sums.cu"));
-        let shape = match rank.runtime.backend() {
-            // One thread walks memory in order, which suits a CPU.
-            Backend::Sim => LaunchShape::new(1, 1),
-            _ => LaunchShape::new(2 * rank.communicator.max_blocks(), 512),
-        };
         let create = || {
             Ok(Self {
                 rank,
                 generate: world.kernel(source, "generate")?,
                 verify: world.kernel(source, "verify")?,
-                shape,
                 tasks: rank.runtime.alloc(MAX_TRIALS)?,
                 findings: rank.runtime.alloc(MAX_TRIALS)?,
                 fused: OnceCell::new(),
@@ -137,10 +139,7 @@ impl<'a> Oracle<'a> {
     }
 
     fn fused(&self) -> Result<&FusedOracle<'a>> {
-        self.fused
-            .get_or_init(|| FusedOracle::new(self.rank, self.shape))
-            .as_ref()
-            .map_err(Clone::clone)
+        self.fused.get_or_init(|| FusedOracle::new(self.rank)).as_ref().map_err(Clone::clone)
     }
 
     fn finding(&self, at: usize) -> Result<DeviceSlice<'_, Finding>> {
@@ -200,6 +199,6 @@ impl<'a> Oracle<'a> {
             .value(tasks.len() as u64);
         // SAFETY: the arguments are sums.cu's `Args`. Each task stays within its trial's operands
         // and the guard bytes that `between_guards` left around the output.
-        unsafe { kernel.launch(&self.rank.stream, self.shape, &arguments) }
+        unsafe { kernel.launch(&self.rank.stream, grid(self.rank), &arguments) }
     }
 }

@@ -1,12 +1,12 @@
 //! The host's side of fused.cu.
 
 use symheap::{
-    AllReduce, DeviceSlice, Dtype, Epilogue, Format, Kernel, KernelArgs, LaunchShape, Pattern,
-    Result, Scale, ScaleLayout, Tensor,
+    AllReduce, DeviceSlice, Dtype, Epilogue, Format, Kernel, KernelArgs, Pattern, Result, Scale,
+    ScaleLayout, Tensor,
 };
 
 use super::{
-    device::{Finding, Task, source},
+    device::{Finding, Task, grid, source},
     trial::Trial,
 };
 use crate::session::Rank;
@@ -157,7 +157,6 @@ pub fn place(first_wrong: u64) -> (&'static str, u64) {
 
 pub(super) struct FusedOracle<'a> {
     rank: &'a Rank,
-    shape: LaunchShape,
     generate: Kernel,
     negative_zeros: Kernel,
     measure_rows: Kernel,
@@ -166,12 +165,11 @@ pub(super) struct FusedOracle<'a> {
 }
 
 impl<'a> FusedOracle<'a> {
-    pub fn new(rank: &'a Rank, shape: LaunchShape) -> Result<Self> {
+    pub fn new(rank: &'a Rank) -> Result<Self> {
         let world = rank.communicator.group();
         let load = |name| world.kernel(&source(world.size(), include_str!("fused.cu")), name);
         Ok(Self {
             rank,
-            shape,
             generate: load("generate")?,
             negative_zeros: load("negative_zeros")?,
             measure_rows: load("measure_rows")?,
@@ -213,7 +211,7 @@ impl<'a> FusedOracle<'a> {
     fn launch(&self, kernel: &Kernel, arguments: &KernelArgs) -> Result<()> {
         // SAFETY: the arguments are fused.cu's `Args`, whose operands have the sizes of
         // `Setting::bytes_of`, between guards.
-        unsafe { kernel.launch(&self.rank.stream, self.shape, arguments) }
+        unsafe { kernel.launch(&self.rank.stream, grid(self.rank), arguments) }
     }
 }
 

@@ -5,6 +5,7 @@ pub mod device;
 pub mod fused;
 pub mod host;
 pub mod judge;
+pub mod slices;
 pub mod trial;
 
 use symheap::{Dtype, Plan};

@@ -13,6 +13,7 @@ use cudarc::driver::{
 };
 pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
+pub(crate) use settings::why_queue_pairs_ignored;
 use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemFiles, NvshmemLinker, Program, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
@@ -231,7 +232,16 @@ impl Device for Gpu {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(queue::CudaQueue::new(self.context)?))
+        Ok(Box::new(queue::CudaQueue::new(self.context, false)?))
+    }
+
+    fn urgent_queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(queue::CudaQueue::new(self.context, true)?))
+    }
+
+    #[cfg(feature = "testing")]
+    fn bytes_in_use(&self) -> Result<usize> {
+        self.context.call("query memory", result::mem_get_info).map(|(free, total)| total - free)
     }
 
     fn event(&self) -> Result<Box<dyn Event>> {

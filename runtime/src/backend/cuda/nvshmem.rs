@@ -132,6 +132,14 @@ impl NvshmemHeap {
     }
 
     /// # Safety
+    /// `stream` must be live.
+    pub unsafe fn barrier(&self, stream: *mut c_void) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.enter()?.nvshmemx_barrier_all_on_stream(stream.cast()) };
+        Ok(())
+    }
+
+    /// # Safety
     /// The operands must be in the heap and of one size, and `stream` must be live.
     pub unsafe fn reduce(
         &self,

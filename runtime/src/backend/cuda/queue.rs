@@ -17,9 +17,16 @@ pub(super) struct CudaQueue {
 }
 
 impl CudaQueue {
-    pub fn new(context: Context) -> Result<Self> {
-        let create = || result::stream::create(result::stream::StreamKind::NonBlocking);
-        Ok(Self { context, stream: context.call("create a stream", create)? as usize, owned: true })
+    pub fn new(context: Context, is_urgent: bool) -> Result<Self> {
+        let (mut stream, flags) =
+            (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // The driver clamps a priority to its range, in which lower numbers go first.
+        let priority = if is_urgent { -100 } else { 0 };
+        // SAFETY: the pointer is to a live local.
+        let create =
+            || unsafe { sys::cuStreamCreateWithPriority(&mut stream, flags, priority).result() };
+        context.call("create a stream", create)?;
+        Ok(Self { context, stream: stream as usize, owned: true })
     }
 
     pub fn borrowed(context: Context, stream: usize) -> Self {

@@ -87,6 +87,11 @@ impl Memory {
         })
     }
 
+    #[cfg(feature = "testing")]
+    pub fn bytes_mapped(&self) -> usize {
+        self.0.lock().values().map(|region| region.mapping.len()).sum()
+    }
+
     pub fn unmap(&self, address: u64) {
         let mut regions = self.0.lock();
         match regions.get_mut(&address) {

@@ -179,6 +179,11 @@ impl Device for Simulator {
         Ok(())
     }
 
+    #[cfg(feature = "testing")]
+    fn bytes_in_use(&self) -> Result<usize> {
+        Ok(self.machine.memory.bytes_mapped())
+    }
+
     fn queue(&self) -> Result<Box<dyn Queue>> {
         Ok(Box::new(queue::SimQueue::new(Arc::clone(&self.machine))?))
     }

@@ -83,7 +83,8 @@ fn run(algorithm: Algorithm, domains: u32) -> Vec<Domain> {
 }
 
 fn check(domains: u32) {
-    for algorithm in Algorithm::ALL {
+    // The others are the halves of the second.
+    for algorithm in [Algorithm::Doubling, Algorithm::Circulant, Algorithm::DoubleTree] {
         let parts = algorithm.parts(domains);
         let total =
             |part| (0..domains).fold(0u32, |sum, domain| sum.wrapping_add(term(domain, part)));
@@ -100,7 +101,7 @@ fn check(domains: u32) {
                 Algorithm::Circulant => {
                     assert_eq!((sent_parts, serial_steps), (2 * (domains - 1), 2 * log))
                 }
-                Algorithm::DoubleTree => assert!(sent_parts <= 2 * parts),
+                _ => assert!(sent_parts <= 2 * parts),
             }
         }
     }

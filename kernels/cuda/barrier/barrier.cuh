@@ -1,0 +1,33 @@
+// The barrier of all ranks, in one block.
+//
+//   1. Across domains, complete this rank's earlier puts. Stores of earlier kernels are complete.
+//   2. Hybrid: meet the domain. Every rank that is heard from in step 3 then speaks for its own.
+//   3. Across domains, run an all-gather of nothing: along the rail, or if flat, among all ranks.
+#pragma once
+
+#include "all_reduce/scope.cuh"
+#include "prims/barrier.cuh"
+#include "prims/multicast.cuh"
+
+namespace symheap {
+
+template <class Scope, bool kFlat>
+SYMHEAP_DEVICE void global_barrier(const CallArgs& args) {
+  run_rounds(args, [&](const Round& round) {
+    if constexpr (Scope::kCrossesNetwork) {
+      if (threadIdx.x == 0) complete_puts();
+      __syncthreads();
+    }
+    if constexpr (kFlat) {
+      round.delay_before(kEntry);
+    } else if (!barrier<Unicast, Order::kRelaxed>(round, kEntry)) {
+      return false;
+    }
+    round.delay_before(kExit);
+    if constexpr (Scope::kCrossesNetwork)
+      return Rail<Byte>(round, {}).exchange(kFlat || kRanks == 1);
+    return true;
+  });
+}
+
+}  // namespace symheap

@@ -1,0 +1,92 @@
+// Calls that move several tensors at once: all-gather and reduce-scatter.
+//
+// Each tensor has a slice of one length for every rank of the group, and those lie one after
+// another.
+#pragma once
+
+#include "prims/call.cuh"
+
+namespace symheap {
+
+// These three are mirrored by kernels/src/abi.rs.
+constexpr u32 kMaxSegments = 8;
+
+struct Segment {
+  char* input;
+  char* output;
+  u64 offset;  // of all the slices in their window, where peers reach them
+  u64 bytes;   // of one slice
+  u64 first_round;
+};
+
+struct BatchArgs {
+  CallArgs call;
+  Segment segments[kMaxSegments];
+  // The group's ranks by domain, in the order of the rail's parts, and then by place in the domain.
+  const u32* members;
+  u32 segment_count;
+  u32 domains;
+  u64 needs_entry;  // whether peers could still be using the outputs
+};
+
+// A block's span of every slice of one tensor.
+struct Slices {
+  const BatchArgs& args;
+  const Segment& segment;
+  const Extent extent;
+
+  SYMHEAP_DEVICE u32 vectors() const { return (extent.bytes + sizeof(Vec) - 1) / sizeof(Vec); }
+
+  // The span, within `memory` that holds one slice.
+  template <class T>
+  SYMHEAP_DEVICE Tensor<T> own(char* memory) const {
+    return {memory + extent.first_byte, extent.bytes};
+  }
+
+  // The same within `memory` that holds all, for the `n`th of `members`.
+  template <class T>
+  SYMHEAP_DEVICE Tensor<T> of_member(char* memory, u32 n) const {
+    return own<T>(memory + (args.domains == 1 ? n : args.members[n]) * segment.bytes);
+  }
+
+  // The span of this rank's slice, where peers reach it. Within one domain only.
+  SYMHEAP_DEVICE View shared(const Window& window) const {
+    return {window, segment.offset + args.call.rank * segment.bytes + extent.first_byte};
+  }
+};
+
+SYMHEAP_DEVICE Extent span_of(const Segment& segment, u64 number, u64 vectors) {
+  const u64 first = least(number * vectors * sizeof(Vec), segment.bytes);
+  return {first, u32(least<u64>(segment.bytes - first, vectors * sizeof(Vec)))};
+}
+
+// For data that passes through the workspace: runs `body(round, slices)`, on one tensor a round.
+template <class Body>
+SYMHEAP_DEVICE void run_staged_batch(const BatchArgs& args, Body body) {
+  run_rounds(args.call, [&](const Round& round) {
+    u32 at = 0;
+    while (at + 1 < args.segment_count && args.segments[at + 1].first_round <= round.index) ++at;
+    const Segment& segment = args.segments[at];
+    const u64 number = (round.index - segment.first_round) * gridDim.x + blockIdx.x;
+    return body(round, Slices{args, segment, span_of(segment, number, args.call.span)});
+  });
+}
+
+// For data that does not, and so takes one round: visits all of this block's spans.
+template <class Visit>
+SYMHEAP_DEVICE void for_each_span(const BatchArgs& args, Visit visit) {
+#pragma unroll 1
+  for (u32 at = 0; at < args.segment_count; ++at) {
+    const Segment& segment = args.segments[at];
+    // Whole lines, and few enough to count in 32 bits.
+    const u32 lines = u32(least<u64>(segment.bytes / 128, 1u << 31)) / gridDim.x + 1;
+#pragma unroll 1
+    for (u64 number = blockIdx.x;; number += gridDim.x) {
+      const Extent extent = span_of(segment, number, 8 * least(lines, 1u << 20));
+      if (extent.bytes == 0) break;
+      visit(Slices{args, segment, extent});
+    }
+  }
+}
+
+}  // namespace symheap
