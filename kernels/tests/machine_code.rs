@@ -3,7 +3,8 @@
 use std::{process::Command, sync::LazyLock};
 
 use symheap_kernels::{
-    Cache, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, Protocol, Quantizer, locate,
+    Cache, Collective, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, Program, Protocol,
+    Quantizer, locate,
 };
 
 struct MachineCode {
@@ -14,10 +15,14 @@ struct MachineCode {
 
 impl MachineCode {
     fn of(spec: KernelSpec, sm: u32) -> Self {
+        Self::of_program(&spec.program(), sm)
+    }
+
+    fn of_program(program: &Program, sm: u32) -> Self {
         static COMPILERS: LazyLock<[(u32, Nvrtc); 3]> =
             LazyLock::new(|| [80, 90, 100].map(|sm| (sm, can_run(Nvrtc::new(sm)))));
         let (_, compiler) = COMPILERS.iter().find(|(own, _)| *own == sm).unwrap();
-        let compiled = Cache::from_environment().get(compiler, &spec.program());
+        let compiled = Cache::from_environment().get(compiler, program);
         let compiled = compiled.unwrap_or_else(|error| panic!("{error}"));
         let cubin = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&cubin, compiled.image).unwrap();
@@ -35,7 +40,7 @@ impl MachineCode {
             instruction.split_whitespace().find(|word| !word.starts_with('@')).map(String::from)
         };
         Self {
-            name: format!("{} on sm_{sm}", spec.name()),
+            name: format!("{} on sm_{sm}", program.name),
             opcodes: text.lines().filter_map(opcode).collect(),
             resources: text.lines().find(|line| line.contains("STACK:")).unwrap().into(),
         }
@@ -146,6 +151,17 @@ fn fused_kernels_never_spill_and_convert_natively_where_they_can() {
                 code.name
             );
             assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
+        }
+    }
+}
+
+#[test]
+fn gathers_and_scatters_use_16_byte_accesses_and_never_spill() {
+    for (sm, ranks, dtype) in [(80, 3, Dtype::Fp16), (90, 8, Dtype::Bf16), (100, 72, Dtype::Fp32)] {
+        for collective in
+            Collective::all(&[dtype], false).into_iter().filter(|&own| own != Collective::Barrier)
+        {
+            MachineCode::of_program(&collective.program(ranks, false), sm).assert_lean();
         }
     }
 }

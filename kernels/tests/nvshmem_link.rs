@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use symheap_kernels::{
-    Cache, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
-    Protocol, Quantizer,
+    Cache, Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles,
+    NvshmemLinker, Program, Protocol, Quantizer,
 };
 
 fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
@@ -32,13 +32,13 @@ fn wheel(folder: &str, version: (i32, i32)) -> NvshmemFiles {
     }
 }
 
-fn links(files: &NvshmemFiles, sm: u32, specs: &[KernelSpec]) {
+fn links(files: &NvshmemFiles, sm: u32, programs: impl IntoIterator<Item = Program>) {
     let linker = NvshmemLinker::new(sm, files).unwrap_or_else(|error| panic!("{error}"));
-    for spec in specs {
-        let linked = Cache::from_environment().get(&linker, &spec.program());
+    for program in programs {
+        let linked = Cache::from_environment().get(&linker, &program);
         let image = linked.unwrap_or_else(|error| panic!("{error}")).image;
         // nvshmemx_cumodule_init looks this one up.
-        for symbol in [&spec.name(), "nvshmemi_device_state_d"] {
+        for symbol in [&program.name, "nvshmemi_device_state_d"] {
             assert!(
                 image.windows(symbol.len()).any(|bytes| bytes == symbol.as_bytes()),
                 "{symbol}"
@@ -54,7 +54,8 @@ fn every_protocol_links_with_the_oldest_release() {
         .zip([8, 1, 4].into_iter().cycle())
         .map(|(&p, w)| spec(p, Fabric::Unicast, w))
         .collect();
-    links(&wheel("wheels", (3, 4)), 90, &specs);
+    let others = Collective::all(&[Dtype::Bf16], true).into_iter().map(|own| own.program(8, true));
+    links(&wheel("wheels", (3, 4)), 90, specs.iter().map(KernelSpec::program).chain(others));
 }
 
 #[test]
@@ -65,7 +66,11 @@ fn the_newest_release_links_too() {
             .fused(EpilogueSpec { quantizer: Quantizer::Nvfp4, ragged: false })
             .unwrap(),
     ];
-    links(&wheel("nvshmem-newest", (3, 9)), 100, &specs);
+    links(
+        &wheel("nvshmem-newest", (3, 9)),
+        100,
+        specs.iter().map(KernelSpec::program).chain([Collective::Barrier.program(8, true)]),
+    );
 }
 
 #[test]

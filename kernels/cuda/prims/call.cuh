@@ -170,9 +170,11 @@ SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Cut cut, Body body) {
   // A vote, because the poison could reach only some threads. After it, all have read the counters.
   if (!__syncthreads_and(poison == 0)) return;
   if constexpr (kWatched) record_start(args, counters.call);
+  // A skipped call hears from nobody, so it must leave the parity as it is.
+  const u32 epochs = args.rounds > 0 ? args.rounds : 2;
   // Blocks that this launch lacks must find their counters in step when a larger one comes.
   for (u32 b = blockIdx.x + threadIdx.x * gridDim.x; b < kMaxBlocks; b += blockDim.x * gridDim.x) {
-    args.counters[b] = {counters.call + 1, counters.epoch + (args.rounds > 0 ? args.rounds : 1)};
+    args.counters[b] = {counters.call + 1, counters.epoch + epochs};
   }
 #pragma unroll 1
   for (u32 index = 0; index < args.rounds; ++index) {

@@ -7,5 +7,6 @@ mod failures;
 mod harness;
 mod kernels;
 mod registration;
+mod sessions;
 mod setup;
 mod streams;

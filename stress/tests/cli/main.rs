@@ -7,6 +7,7 @@ mod fused;
 mod harness;
 mod nightly;
 mod scale_out;
+mod sessions;
 mod summary;
 mod sweep;
 mod tune;
