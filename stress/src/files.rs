@@ -13,6 +13,11 @@ use crate::failure::{Failure, Outcome};
 
 /// Replaces `path` by `bytes`. A reader, or a crash, sees the old file or the new one.
 pub fn write_atomically(path: &Path, bytes: &[u8]) -> Outcome {
+    write_unless(path, bytes, || false)
+}
+
+/// The same, but at the last moment `is_superseded` can leave a regular file as it is.
+pub fn write_unless(path: &Path, bytes: &[u8], is_superseded: impl FnOnce() -> bool) -> Outcome {
     let write = || match path.metadata() {
         // Renaming would replace a device or a pipe, such as /dev/stdout, instead of writing to it.
         Ok(existing) if !existing.is_file() => fs::write(path, bytes),
@@ -20,6 +25,9 @@ pub fn write_atomically(path: &Path, bytes: &[u8]) -> Outcome {
             let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
             let mut file = temporary_beside(&target)?;
             file.write_all(bytes)?;
+            if is_superseded() {
+                return Ok(());
+            }
             file.persist(target).map(drop).map_err(|failure| failure.error)
         }
     };

@@ -1,8 +1,12 @@
 //! Writes the reports, and has the job's last word: once, from whichever thread gets there first.
 
 use std::{
+    fs,
     path::{Path, PathBuf},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Instant,
 };
 
@@ -18,11 +22,16 @@ use crate::{
     report::Report,
 };
 
+/// The start of the command that repeats a job, which only the report of a failure holds.
+const REPLAY_MARK: &str = "mpirun -np ";
+
 pub struct Publisher {
     job: Job,
     json: Option<PathBuf>,
     junit: Option<PathBuf>,
     started: Instant,
+    /// Until then, a file on disk is an earlier job's.
+    has_written: AtomicBool,
     /// The report as this rank last knew it; none once it has had the last word.
     latest: Mutex<Option<Report>>,
 }
@@ -35,6 +44,7 @@ impl Publisher {
             json,
             junit,
             started: Instant::now(),
+            has_written: false.into(),
             latest: Some(report.clone()).into(),
         }
     }
@@ -89,12 +99,18 @@ impl Publisher {
 
     fn write(&self, report: &mut Report) -> Outcome {
         report.elapsed_s = self.seconds();
+        let has_written = self.has_written.swap(true, Ordering::Relaxed);
         let is_final = report.status != Status::Interrupted || report.verdict.is_some();
         let write = |path: &Option<PathBuf>, render: fn(&Report) -> Vec<u8>| {
             // A pipe cannot be rewritten, so it gets only the final report.
             let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
             let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
-            path.map_or(Ok(()), |path| files::write_atomically(path, &render(report)))
+            // A stopped rank 0 is woken when the job ends, and must not replace the verdict on it.
+            let has_verdict =
+                |path| fs::read_to_string(path).is_ok_and(|text| text.contains(REPLAY_MARK));
+            path.map_or(Ok(()), |path| {
+                files::write_unless(path, &render(report), || has_written && has_verdict(path))
+            })
         };
         write(&self.json, Report::to_json).and(write(&self.junit, junit::render))
     }
@@ -122,5 +138,45 @@ impl VerdictHandler for Publisher {
 
     fn settled(&self, verdict: &symheap::Verdict) {
         self.job.abort(failure_of(verdict).exit_code(), verdict.reporter == self.job.rank());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use symheap::Backend;
+
+    use super::*;
+    use crate::cli::Cli;
+
+    #[test]
+    fn a_late_write_leaves_another_ranks_verdict_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = ["report.json", "report.xml"].map(|name| folder.path().join(name));
+        let words = [
+            "stress".into(),
+            "--json".into(),
+            paths[0].clone(),
+            "--junit".into(),
+            paths[1].clone(),
+        ];
+        let common = Cli::from_words(words.map(PathBuf::into_os_string)).unwrap().common;
+        let start = || {
+            Publisher::new(
+                &Job::join().unwrap(),
+                &common,
+                &Report::new("check", Backend::Sim, 1, 40),
+            )
+        };
+        let have_verdicts = || {
+            paths.each_ref().map(|path| fs::read_to_string(path).unwrap().contains("was aborted"))
+        };
+
+        let stopped = start();
+        stopped.write_latest().unwrap();
+        start().fail(Error::Aborted.into());
+        stopped.write_latest().unwrap();
+        assert_eq!(have_verdicts(), [true; 2]);
+        start().write_latest().unwrap();
+        assert_eq!(have_verdicts(), [false; 2]);
     }
 }
