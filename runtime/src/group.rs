@@ -166,7 +166,8 @@ impl Group {
     pub fn kernel(&self, source: &str, name: &str) -> Result<Kernel> {
         let fabric =
             if self.multicast_base().is_some() { Fabric::Hardware } else { Fabric::Emulated };
-        let program = Program::new(name, source, self.domain().size(), fabric);
+        // Not named for the kernel, so that all kernels of one source share a compilation.
+        let program = Program::new("own_source", source, self.domain().size(), fabric);
         let function = self.context().load(&program, name)?;
         Ok(Kernel::new(Arc::clone(self.context()), function))
     }
