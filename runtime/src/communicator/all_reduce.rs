@@ -186,6 +186,9 @@ impl Communicator {
         if blocks == 0 {
             return Ok(());
         }
+        // Blocks that start early could fill a GPU whose SMs are not divided up, and keep out the
+        // peer that the sum before them waits for.
+        let conduct = Conduct { pdl: conduct.pdl && !self.competes_for_sms, ..conduct };
         // SAFETY: the epilogue's operands were checked against these rows, which `sums` holds.
         unsafe {
             stream.queue().launch(

@@ -46,7 +46,7 @@ impl CommunicatorBuilder {
         Self { scratch_bytes, ..self }
     }
 
-    /// Leaves the other SMs to compute kernels: no grid has more blocks than this.
+    /// Leaves the other SMs to compute kernels: no grid that waits for peers has more blocks than this.
     pub fn max_sms(self, max_sms: u32) -> Self {
         Self { max_sms, ..self }
     }
@@ -140,6 +140,7 @@ impl CommunicatorBuilder {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
+        let own = group.members()[group.rank()];
         Ok(Communicator {
             group: group.clone(),
             machine,
@@ -149,6 +150,8 @@ impl CommunicatorBuilder {
             recorder,
             rails,
             is_watched: self.is_watched,
+            competes_for_sms: topology.usable_multiprocessors(own)
+                < topology.ranks()[own].device.multiprocessors,
             kernels: Default::default(),
             registrar: Default::default(),
             tamper: Default::default(),

@@ -46,6 +46,8 @@ pub struct Communicator {
     recorder: Arc<Recorder>,
     rails: Rails,
     is_watched: bool,
+    /// Whether other ranks' blocks can take the SMs that this one sees.
+    competes_for_sms: bool,
     kernels: Mutex<HashMap<Spec, Function>>,
     machine: Machine,
     rule_source: RuleSource,

@@ -8,7 +8,7 @@ use std::{
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Map;
-use symheap::{BarrierMode, KernelArgs, LaunchShape};
+use symheap::{BarrierMode, CommunicatorState, KernelArgs, LaunchShape};
 
 use crate::{
     failure::{Failure, Outcome},
@@ -87,11 +87,12 @@ pub fn all_wait_for_the_last(session: &mut Session, rank: &Rank, mode: BarrierMo
     let Rank { communicator, stream, .. } = rank;
     let world = communicator.group();
     for last in 0..world.size() {
-        let (call, start) = (communicator.dump_state().started, Instant::now());
+        let CommunicatorState { enqueued, started, .. } = communicator.dump_state();
+        let (call, start) = (enqueued.unwrap_or(started), Instant::now());
         let mut has_left = false;
         if world.rank() != last {
             communicator.barrier(mode, stream)?;
-            while communicator.dump_state().started == call
+            while communicator.dump_state().started <= call
                 && start.elapsed() < session.common.timeout / 4
             {
                 thread::sleep(GRACE / 10);
