@@ -16,8 +16,9 @@ pub(super) const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
 const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
-/// An epilogue reads back what it wrote, so the runs of a full grid should fit in L2: 64 KiB each.
-const CACHED_PIECES: u64 = 128;
+/// An epilogue reads back what it wrote, which longer runs push out of L2; shorter ones pay for
+/// more barriers. These 128 KiB beat 64 KiB on an H100.
+const CACHED_PIECES: u64 = 256;
 
 /// Each block sends its own puts, and a network wants few and large ones.
 pub(super) const RAIL_BLOCKS: u64 = 32;

@@ -66,7 +66,7 @@ fn a_whole_session_replays_in_a_graph_on_new_inputs() {
                 .communicator
                 .session_buffer(SessionBuffer::bytes_for(4, [400, 400]), 2)
                 .unwrap();
-            let buffer = buffer.overlap_from(overlap_from);
+            buffer.set_overlap_from(overlap_from);
             let [input, all, sums] =
                 [100, 400, 100].map(|len| rank.runtime.alloc::<f32>(len).unwrap());
             let graph = rank.stream.capture(|| {

@@ -42,7 +42,8 @@ pub struct GatherArgs {
     /// The inputs to time [default: 1M doubling to 64M; 4K and 16K on sim]
     #[arg(long, value_delimiter = ',', value_parser = values::size, conflicts_with = "no_bench", value_name = "SIZE,...")]
     sizes: Vec<usize>,
-    /// Calls of this size run beside the caller's stream [default: the library's; 8K on sim]
+    /// Calls of this size run beside the caller's stream [default: half of --shape in the check;
+    /// the library's when timed]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
     overlap_from: Option<usize>,
     #[command(flatten)]
@@ -102,11 +103,10 @@ pub fn run(args: &GatherArgs, session: &mut Session) -> Outcome {
     }
 
     communicator.prepare_collectives(&schedule.dtypes)?;
-    let mut buffer = communicator.session_buffer(session_bytes, most_tensors)?;
-    if let Some(bytes) = args.overlap_from.or((session.backend == Backend::Sim).then_some(8 << 10))
-    {
-        buffer = buffer.overlap_from(bytes);
-    }
+    let buffer = communicator.session_buffer(session_bytes, most_tensors)?;
+    let overlap_when_timed = args.overlap_from.unwrap_or(buffer.overlap_from());
+    // Both paths are checked, whichever this machine prefers.
+    buffer.set_overlap_from(args.overlap_from.unwrap_or(bytes / 2));
     let stride = bytes.next_multiple_of(SKEW_BYTES) + SKEW_BYTES;
     let ordinary = communicator
         .group()
@@ -141,6 +141,7 @@ pub fn run(args: &GatherArgs, session: &mut Session) -> Outcome {
         progress.advance(1);
     }
     drop(progress);
+    buffer.set_overlap_from(overlap_when_timed);
     if sizes.is_empty() {
         Ok(())
     } else {

@@ -1,6 +1,6 @@
 //! The memory in which sessions run, one after another.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use super::Session;
 use crate::{Communicator, Error, Event, Result, Stream, SymmetricBuffer};
@@ -20,7 +20,7 @@ pub struct SessionBuffer<'c> {
     pub(super) ready: Event,
     /// Marks the end of each call of a session.
     pub(super) done: Vec<Event>,
-    pub(super) overlap_bytes: usize,
+    overlap_bytes: AtomicUsize,
     pub(super) is_open: AtomicBool,
 }
 
@@ -49,7 +49,8 @@ impl Communicator {
             side_stream,
             ready,
             done,
-            overlap_bytes: if self.machine.shared_gpu { 8 << 20 } else { 1 << 20 },
+            // On a shared GPU the kernel was faster than the copies at every size.
+            overlap_bytes: if self.machine.shared_gpu { usize::MAX } else { 1 << 20 }.into(),
             is_open: false.into(),
         })
     }
@@ -67,11 +68,15 @@ impl SessionBuffer<'_> {
     }
 
     /// Calls whose slices have this many bytes together run on a stream of their own, beside the
-    /// caller's work, and within a domain gathers then use the copy engines. By default 1 MiB, or
-    /// 8 MiB on a shared GPU. All members must pass the same.
-    #[must_use]
-    pub fn overlap_from(self, overlap_bytes: usize) -> Self {
-        Self { overlap_bytes, ..self }
+    /// caller's work, and within a domain gathers then use the copy engines. By default 1 MiB;
+    /// on a shared GPU, none do.
+    pub fn overlap_from(&self) -> usize {
+        self.overlap_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Changes that. All members must do so before the same call.
+    pub fn set_overlap_from(&self, bytes: usize) {
+        self.overlap_bytes.store(bytes, Ordering::Relaxed);
     }
 
     /// Opens a session for work on `stream`. Local; only one can be open.

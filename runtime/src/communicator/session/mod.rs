@@ -197,7 +197,7 @@ impl<'b> Session<'b> {
     }
 
     fn is_large(&self, pairs: &[Pair<'_>]) -> bool {
-        pairs.iter().map(|pair| pair.own.len()).sum::<usize>() >= self.buffer.overlap_bytes
+        pairs.iter().map(|pair| pair.own.len()).sum::<usize>() >= self.buffer.overlap_from()
     }
 
     fn queue<V>(&self, movement: Movement, pairs: &[Pair<'_>], value: V) -> Result<Pending<'_, V>> {
