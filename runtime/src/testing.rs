@@ -10,7 +10,7 @@ use crate::{
     memory::Origin,
 };
 pub use crate::{
-    backend::sim::{Link, SimulatedDevice, Traffic},
+    backend::sim::{Adversary, Link, SimulatedDevice, Traffic},
     communicator::Tamper,
 };
 

@@ -20,7 +20,7 @@ extern "C" __device__ void symheap_complete_puts();
 namespace symheap {
 
 // A poll takes about half a microsecond, so a wait takes its slow path about every 0.1 ms.
-constexpr u32 kSpinsPerCheck = 256;
+SYMHEAP_DEVICE bool is_check_due(u32 spins) { return __builtin_expect(spins % 256 == 0, false); }
 
 template <class T>
 SYMHEAP_DEVICE T& shared_memory() {

@@ -1,63 +1,10 @@
 // The machine layer on the simulator, and the CUDA built-ins that kernels use.
 //
-// Each CUDA thread is a fiber. Whatever can block calls back into the scheduler, whose side of
-// `Lane` and `Host` is runtime/src/backend/sim/abi.rs. No standard header is included: they would
-// triple the time to compile.
+// Each CUDA thread is a fiber. Whatever can block calls back into the scheduler. No standard header
+// is included: they would triple the time to compile.
 #pragma once
 
-namespace symheap::sim {
-
-struct Lane;
-
-struct Put {
-  const void *to, *from;
-  u64 bytes;
-  const u64* flag;
-  u64 value, pe;
-};
-
-enum class Access : u32 { kLoad, kStore, kPoll, kSignal };
-
-struct Host {
-  // Waits for the block's live threads; true if `vote` was true in all of them.
-  bool (*sync_block)(Lane*, bool vote);
-  // Waits for the warp's live lanes; returns the value that lane `source` passed.
-  u32 (*shuffle)(Lane*, u32 value, u32 source);
-  void (*spin)(Lane*, u32 spins);
-  u64 (*now_ns)();
-  // The ordinary address behind a multicast one on its `member`th rank; null past the last.
-  char* (*multicast_member)(Lane*, const void* address, u32 member);
-  void (*put)(Lane*, const Put*);
-  bool (*test_signal)(Lane*, const u64* flag, u64 value, u32 pe);
-  // Hears of every access while `Lane::observed` is set.
-  void (*observe)(Lane*, const void* address, u32 bytes, Access);
-};
-
-struct Dim {
-  u32 x;
-};
-
-struct Lane {
-  const Host* host;
-  char* shared_memory;
-  Dim thread, block, threads, blocks;
-  bool observed;
-};
-
-// The running fiber. Per OS thread, since one process may run many ranks.
-static thread_local Lane* lane;
-
-// Runs a callback that may switch fibers.
-template <class Callback>
-inline auto suspend(Callback callback) {
-  struct Resume {
-    Lane* self = lane;
-    ~Resume() { lane = self; }
-  } resume;
-  return callback(resume.self);
-}
-
-}  // namespace symheap::sim
+#include "arch/sim_host.cuh"
 
 #define SYMHEAP_DEVICE inline
 
@@ -123,8 +70,12 @@ inline T atomicMax(T* target, T value) {
 
 namespace symheap {
 
-// A poll can cost a sleep here.
-constexpr u32 kSpinsPerCheck = 8;
+// A poll can cost a sleep here. A hostile run has no clock: it sees a deadlock for itself.
+inline bool is_check_due(u32 spins) { return spins % 8 == 0 && !sim::lane->hostile; }
+
+inline void fence(sim::Fence kind) {
+  if (sim::lane->hostile) sim::lane->host->fence(sim::lane, kind);
+}
 
 template <class T>
 inline T& shared_memory() {
@@ -140,7 +91,7 @@ inline void spin_hint(u32 spins) {
 }
 
 // Kernels on a simulated stream never overlap.
-inline void wait_for_previous_kernel() {}
+inline void wait_for_previous_kernel() { fence(sim::Fence::kPreviousKernel); }
 inline void release_next_kernel() {}
 
 // ---- Data
@@ -152,58 +103,84 @@ inline T* checked(const void* address) {
   return static_cast<T*>(const_cast<void*>(address));
 }
 
+// True if the host has made the access.
 template <class T>
-inline T* accessed(const void* address, sim::Access access) {
-  if (sim::lane->observed) sim::lane->host->observe(sim::lane, address, sizeof(T), access);
-  return checked<T>(address);
+inline bool is_taken_over(const void* address, T& data, sim::Operation operation) {
+  operation.address = checked<T>(address), operation.data = &data, operation.bytes = sizeof(T);
+  if (!sim::lane->observed) return false;
+  sim::suspend([&](auto* lane) { lane->host->observe(lane, &operation); });
+  return sim::lane->hostile;
+}
+
+#define SYMHEAP_CALLER sim::Line line = sim::Line::here()
+
+template <class T>
+inline T load_as(const void* from, const sim::Operation& how) {
+  T value;
+  return is_taken_over(from, value, how) ? value : *static_cast<const T*>(from);
 }
 
 template <class T>
-inline T load_scalar(const void* from) {
-  return *accessed<T>(from, sim::Access::kLoad);
+inline void store_as(void* to, T value, const sim::Operation& how) {
+  if (!is_taken_over(to, value, how)) *static_cast<T*>(to) = value;
 }
 
 template <class T>
-inline void store_scalar(void* to, T value) {
-  *accessed<T>(to, sim::Access::kStore) = value;
+inline T load_scalar(const void* from, SYMHEAP_CALLER) {
+  return load_as<T>(from, {line, sim::Access::kLoad});
 }
 
-inline Vec load_vec(const void* from) { return load_scalar<Vec>(from); }
-inline void store_vec(void* to, const Vec& v) { store_scalar(to, v); }
+template <class T>
+inline void store_scalar(void* to, T value, SYMHEAP_CALLER) {
+  store_as(to, value, {line, sim::Access::kStore});
+}
+
+inline Vec load_vec(const void* from, SYMHEAP_CALLER) { return load_scalar<Vec>(from, line); }
+inline void store_vec(void* to, const Vec& v, SYMHEAP_CALLER) { store_scalar(to, v, line); }
 
 // ---- Data that shows its own arrival. A word at a time, since a GPU promises no more.
 
-inline Vec load_vec_relaxed(const void* from) {
-  const Vec* source = accessed<Vec>(from, sim::Access::kPoll);
+inline Vec load_vec_relaxed(const void* from, SYMHEAP_CALLER) {
   Vec v;
-  for (u32 w = 0; w < 4; ++w) v.word[w] = __atomic_load_n(source->word + w, __ATOMIC_RELAXED);
+  if (is_taken_over(from, v, {line, sim::Access::kPoll})) return v;
+  for (u32 w = 0; w < 4; ++w)
+    v.word[w] = __atomic_load_n(checked<Vec>(from)->word + w, __ATOMIC_RELAXED);
   return v;
 }
 
-inline void store_vec_relaxed(void* to, const Vec& v) {
-  Vec* target = accessed<Vec>(to, sim::Access::kStore);
-  for (u32 w = 0; w < 4; ++w) __atomic_store_n(target->word + w, v.word[w], __ATOMIC_RELAXED);
+inline void store_vec_relaxed(void* to, Vec v, sim::Proxy proxy = {}, SYMHEAP_CALLER) {
+  if (is_taken_over(to, v, {line, sim::Access::kPost, Order::kRelaxed, {}, proxy})) return;
+  for (u32 w = 0; w < 4; ++w)
+    __atomic_store_n(checked<Vec>(to)->word + w, v.word[w], __ATOMIC_RELAXED);
 }
 
 // ---- Between the blocks of one grid, which take turns on one thread
 
-inline Tagged load_tagged(const Tagged* from) { return *checked<Tagged>(from); }
-inline void store_tagged(Tagged* to, const Tagged& t) { *checked<Tagged>(to) = t; }
+inline Tagged load_tagged(const Tagged* from, SYMHEAP_CALLER) {
+  return load_as<Tagged>(from, {line, sim::Access::kPoll, Order::kRelaxed, sim::Reach::kGpu});
+}
+
+inline void store_tagged(Tagged* to, const Tagged& t, SYMHEAP_CALLER) {
+  store_as(to, t, {line, sim::Access::kSignal, Order::kRelaxed, sim::Reach::kGpu});
+}
 
 // ---- Flags
 
 template <Order kOrder>
-inline u64 load_flag(const u64* flag) {
+inline u64 load_flag(const u64* flag, SYMHEAP_CALLER) {
   static_assert(kOrder != Order::kRelease);
-  return __atomic_load_n(accessed<u64>(flag, sim::Access::kPoll),
-                         kOrder == Order::kAcquire ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED);
+  u64 value;
+  if (is_taken_over(flag, value, {line, sim::Access::kPoll, kOrder, sim::Reach::kSystem}))
+    return value;
+  return __atomic_load_n(flag, kOrder == Order::kAcquire ? __ATOMIC_ACQUIRE : __ATOMIC_RELAXED);
 }
 
 template <Order kOrder>
-inline void store_flag(u64* flag, u64 value) {
+inline void store_flag(u64* flag, u64 value, sim::Proxy proxy = {}, SYMHEAP_CALLER) {
   static_assert(kOrder != Order::kAcquire);
-  __atomic_store_n(accessed<u64>(flag, sim::Access::kSignal), value,
-                   kOrder == Order::kRelease ? __ATOMIC_RELEASE : __ATOMIC_RELAXED);
+  if (is_taken_over(flag, value, {line, sim::Access::kSignal, kOrder, sim::Reach::kSystem, proxy}))
+    return;
+  __atomic_store_n(flag, value, kOrder == Order::kRelease ? __ATOMIC_RELEASE : __ATOMIC_RELAXED);
 }
 
 // ---- Bulk async copies. The target is spoilt at once, and filled only when someone waits for it.
@@ -215,17 +192,23 @@ class BulkBarrier {
     if (vectors_ != 0) __builtin_trap();
   }
 
-  void start_copy(Vec* to, const Vec* from, u32 vectors) {
+  void start_copy(Vec* to, const Vec* from, u32 vectors, SYMHEAP_CALLER) {
     if (vectors_ != 0 || vectors == 0) __builtin_trap();
     __builtin_memset(checked<Vec>(to), 0x7b, vectors * sizeof(Vec));
+    for (u32 i = 0; i < vectors && sim::lane->hostile; ++i) {
+      load_as<Vec>(from + i, {line, sim::Access::kProbe, Order::kRelaxed, {}, sim::Proxy::kBulk});
+    }
     to_ = to, from_ = from, vectors_ = vectors;
   }
 
   bool has_landed(u32 n) {
     if (landed_ % 2 != n % 2) return true;
     if (vectors_ == 0) return false;
-    for (u32 i = 0; i < vectors_; ++i) to_[i] = load_vec(from_ + i);
-    vectors_ = 0, ++landed_;
+    // The loads can switch fibers, and no other may land the copy again.
+    const u32 vectors = vectors_;
+    vectors_ = 0;
+    for (u32 i = 0; i < vectors; ++i) to_[i] = load_vec(from_ + i);
+    ++landed_;
     return false;
   }
 
@@ -235,22 +218,23 @@ class BulkBarrier {
   u32 vectors_ = 0, landed_ = 0;
 };
 
-inline void fence_bulk() {}
+inline void fence_bulk() { fence(sim::Fence::kBulk); }
 inline void fence_bulk_shared() {}
 
 // ---- Network
 
-inline void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value, u32 pe) {
+inline void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value, u32 pe,
+                       SYMHEAP_CALLER) {
   const sim::Put put = {to, from, vectors * sizeof(Vec), checked<u64>(flag), value, pe};
-  if (threadIdx.x == 0) sim::lane->host->put(sim::lane, &put);
+  if (threadIdx.x == 0) sim::lane->host->put(sim::lane, &put, &line);
 }
 
 inline bool test_signal(u64* flag, u64 value, u32 pe) {
   return sim::lane->host->test_signal(sim::lane, checked<u64>(flag), value, pe);
 }
 
-// Only collectives put here, and their receivers wait for each put.
-inline void complete_puts() {}
+// Outside a hostile run only collectives put, and their receivers wait for each.
+inline void complete_puts() { fence(sim::Fence::kPuts); }
 
 // ---- Conversions
 
@@ -303,23 +287,30 @@ template <class T>
 struct Sum;
 
 template <class T>
-inline Vec multimem_load_reduce(T, const void* from) {
+inline Vec multimem_load_reduce(T, const void* from, SYMHEAP_CALLER) {
+  const sim::Operation how = {
+      line, sim::Access::kLoad, Order::kRelaxed, {}, sim::Proxy::kMulticast};
   // Negative zero is the identity of addition.
   Sum<T> sum = Sum<T>::negative_zero();
-  for_each_member(from, [&](char* member) { sum.add(load_vec(member)); });
+  for_each_member(from, [&](char* member) { sum.add(load_as<Vec>(member, how)); });
   return sum.rounded();
 }
 
-inline void multimem_store(void* to, const Vec& v) {
-  for_each_member(to, [&](char* member) { store_vec_relaxed(member, v); });
+inline void multimem_store(void* to, const Vec& v, SYMHEAP_CALLER) {
+  for_each_member(
+      to, [&](char* member) { store_vec_relaxed(member, v, sim::Proxy::kMulticast, line); });
 }
 
 template <Order kOrder>
-inline void multimem_store_flag(u64* flag, u64 value) {
-  for_each_member(flag,
-                  [=](char* member) { store_flag<kOrder>(reinterpret_cast<u64*>(member), value); });
+inline void multimem_store_flag(u64* flag, u64 value, SYMHEAP_CALLER) {
+  for_each_member(flag, [=](char* member) {
+    store_flag<kOrder>(reinterpret_cast<u64*>(member), value, sim::Proxy::kMulticast, line);
+  });
 }
 
-inline void fence_alias() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void fence_alias() {
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  fence(sim::Fence::kAlias);
+}
 
 }  // namespace symheap

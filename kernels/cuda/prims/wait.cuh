@@ -120,8 +120,7 @@ template <class Look>
     if (poll.arrived) break;
     spin_hint(spins);
     if constexpr (kWatched) {
-      const bool is_due = __builtin_expect(spins % kSpinsPerCheck == 0, false);
-      if (is_due && should_give_up(watch, site, poll, since)) return false;
+      if (is_check_due(spins) && should_give_up(watch, site, poll, since)) return false;
     } else if (spins == 1 << 24) {
       return false;
     }

@@ -16,6 +16,12 @@ pub struct Graph {
     _life: Arc<GraphLife>,
 }
 
+impl Graph {
+    pub(crate) fn parts(&self) -> (&dyn backend::Device, &dyn backend::Graph) {
+        (&*self.context.device, &*self.executable)
+    }
+}
+
 impl Stream {
     /// Records what `work` queues on this stream, without running it.
     pub fn capture<E: From<Error>>(

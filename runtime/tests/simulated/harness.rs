@@ -40,10 +40,19 @@ pub fn job<T: Send>(
     builder: RuntimeBuilder,
     body: impl Fn(&Rank) -> T + Sync,
 ) -> Vec<T> {
+    job_with_scratch(ranks, builder, 512 << 10, body)
+}
+
+pub fn job_with_scratch<T: Send>(
+    ranks: usize,
+    builder: RuntimeBuilder,
+    scratch_bytes: usize,
+    body: impl Fn(&Rank) -> T + Sync,
+) -> Vec<T> {
     on_threads(ranks, |number, bootstrap| {
         let runtime = builder.clone().init(bootstrap).unwrap();
         let (world, stream) = (runtime.world(), runtime.stream().unwrap());
-        let communicator = world.communicator().create().unwrap();
+        let communicator = world.communicator().scratch_bytes(scratch_bytes).create().unwrap();
         let rank = Rank { number, runtime, world, communicator, stream };
         let result = body(&rank);
         let has_verdict = matches!(rank.communicator.poll_error(), Some(Error::Verdict(_)));

@@ -5,6 +5,7 @@ mod domains;
 mod epilogue;
 mod failures;
 mod harness;
+mod hostile;
 mod kernels;
 mod registration;
 mod sessions;

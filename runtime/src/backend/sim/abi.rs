@@ -1,23 +1,32 @@
-//! The scheduler's side of kernels/cuda/arch/sim.cuh.
+//! The scheduler's side of kernels/cuda/arch/sim_host.cuh.
 
-use std::{cell::Cell, ptr, sync::LazyLock, time::Instant};
+use std::{cell::Cell, ffi::c_char, ptr, sync::LazyLock, time::Instant};
 
 use corosensei::Yielder;
 
-use super::{Machine, network::Put};
+use super::{Machine, hostile::Thread, network::Put};
 
 /// Why a fiber hands control back. It resumes with a `u32`: the barrier's vote or the shuffled value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Suspend {
-    Barrier { vote: bool },
-    Shuffle { value: u32, source: u32 },
-    Spin { spins: u32 },
+    Barrier {
+        vote: bool,
+    },
+    Shuffle {
+        value: u32,
+        source: u32,
+    },
+    Spin {
+        spins: u32,
+    },
+    /// In a hostile run, between any two accesses.
+    Preempted,
 }
 
 /// A kernel's entry point.
 pub(super) type Entry = unsafe extern "C" fn(*mut Lane, *const u64);
 
-/// One CUDA thread. C++ sees the fields up to `observed`.
+/// One CUDA thread. C++ sees the fields up to `hostile`.
 #[repr(C)]
 pub(super) struct Lane {
     pub host: &'static Host,
@@ -27,9 +36,12 @@ pub(super) struct Lane {
     pub threads: u32,
     pub blocks: u32,
     pub observed: bool,
+    pub hostile: bool,
     pub yielder: *const Yielder<u32, Suspend>,
     pub machine: *const Machine,
     pub history: History,
+    /// In a hostile run.
+    pub adversary: Option<Thread>,
 }
 
 /// What a thread has done so far, for counting serial steps.
@@ -40,14 +52,41 @@ pub(super) struct History {
     has_just_sent: Cell<bool>,
 }
 
-#[repr(u32)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[allow(dead_code, reason = "kernels construct them")]
-enum Access {
-    Load,
-    Store,
-    Poll,
-    Signal,
+macro_rules! kernel_enums {
+    ($($name:ident { $($variant:ident),* })*) => {$(
+        #[repr(u32)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(dead_code, reason = "kernels construct them")]
+        pub(super) enum $name { $($variant),* }
+    )*};
+}
+kernel_enums! {
+    Access { Load, Store, Poll, Post, Signal, Probe }
+    Order { Relaxed, Acquire, Release }
+    Reach { System, Gpu }
+    Proxy { Generic, Multicast, Bulk }
+    Fence { Alias, Bulk, PreviousKernel, Puts }
+}
+
+/// A place in the kernels' source.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Line {
+    pub file: *const c_char,
+    pub number: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Operation {
+    pub line: Line,
+    pub access: Access,
+    pub order: Order,
+    pub reach: Reach,
+    pub proxy: Proxy,
+    pub address: u64,
+    pub data: *mut u8,
+    pub bytes: usize,
 }
 
 #[repr(C)]
@@ -57,13 +96,14 @@ pub(super) struct Host {
     spin: unsafe extern "C" fn(&Lane, u32),
     now_ns: extern "C" fn() -> u64,
     multicast_member: extern "C" fn(&Lane, u64, u32) -> *mut u8,
-    put: extern "C" fn(&Lane, &Put),
+    put: extern "C" fn(&Lane, &Put, &Line),
     test_signal: extern "C" fn(&Lane, u64, u64, u32) -> bool,
-    observe: extern "C" fn(&Lane, u64, u32, Access),
+    observe: unsafe extern "C" fn(&Lane, &Operation),
+    fence: extern "C" fn(&Lane, Fence),
 }
 
 pub(super) static HOST: Host =
-    Host { sync_block, shuffle, spin, now_ns, multicast_member, put, test_signal, observe };
+    Host { sync_block, shuffle, spin, now_ns, multicast_member, put, test_signal, observe, fence };
 
 impl Lane {
     fn machine(&self) -> &Machine {
@@ -105,7 +145,14 @@ extern "C" fn multicast_member(lane: &Lane, address: u64, member: u32) -> *mut u
     ptr::with_exposed_provenance_mut(resolved.unwrap_or(0) as usize)
 }
 
-extern "C" fn put(lane: &Lane, put: &Put) {
+extern "C" fn fence(lane: &Lane, fence: Fence) {
+    lane.adversary.iter().for_each(|thread| thread.fence(fence));
+}
+
+extern "C" fn put(lane: &Lane, put: &Put, line: &Line) {
+    if let Some(thread) = &lane.adversary {
+        return thread.put(put, *line);
+    }
     let steps = lane.history.network_steps.get() + 1;
     lane.machine().with_network(|network| network.put(*put, steps));
     lane.machine().count(|traffic| {
@@ -115,6 +162,10 @@ extern "C" fn put(lane: &Lane, put: &Put) {
 }
 
 extern "C" fn test_signal(lane: &Lane, flag: u64, value: u64, sender: u32) -> bool {
+    if lane.hostile {
+        // SAFETY: kernels pass a flag in their heap, and a hostile run has one thread.
+        return unsafe { *ptr::with_exposed_provenance::<u64>(flag as usize) } == value;
+    }
     let machine = lane.machine();
     let Some(steps) = machine.with_network(|network| network.test(flag, value, sender as usize))
     else {
@@ -125,20 +176,30 @@ extern "C" fn test_signal(lane: &Lane, flag: u64, value: u64, sender: u32) -> bo
     true
 }
 
-extern "C" fn observe(lane: &Lane, address: u64, bytes: u32, access: Access) {
+unsafe extern "C" fn observe(lane: &Lane, operation: &Operation) {
+    if let Some(thread) = &lane.adversary {
+        // SAFETY: kernels pass their own lane, and an access that they could make themselves.
+        unsafe {
+            if thread.is_preempted(operation) {
+                lane.suspend(Suspend::Preempted);
+            }
+            return thread.access(operation);
+        }
+    }
+    let Operation { address, bytes, access, .. } = *operation;
     let History { domain_steps, has_just_sent, .. } = &lane.history;
     let is_remote = lane.machine().memory.is_a_peers(address);
     lane.machine().count(|traffic| {
         let link = &mut traffic.domain;
         match (access, is_remote) {
             (Access::Signal, true) => link.messages += 1,
-            (_, true) => link.bytes += u64::from(bytes),
+            (_, true) => link.bytes += bytes as u64,
             (Access::Poll, false) if has_just_sent.take() => domain_steps.update(|steps| steps + 1),
             (_, false) => {}
         }
         link.serial_steps = link.serial_steps.max(domain_steps.get());
     });
-    if is_remote && matches!(access, Access::Store | Access::Signal) {
+    if is_remote && matches!(access, Access::Store | Access::Post | Access::Signal) {
         has_just_sent.set(true);
     }
 }

@@ -5,6 +5,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io,
+    ops::Range,
     os::{
         fd::{AsRawFd, FromRawFd},
         unix::fs::MetadataExt,
@@ -76,6 +77,20 @@ impl Memory {
             identity,
             repeats: 0,
         }))
+    }
+
+    /// Each mapping, which file it is, and whether this rank created it.
+    pub fn mappings(&self) -> Vec<(Range<u64>, u64, bool)> {
+        let describe = |(&start, region): (&u64, &Region)| {
+            let created =
+                region.file.as_ref().and_then(|file| file.metadata().ok()).map(|own| own.ino());
+            (
+                start..start + region.mapping.len() as u64,
+                created.or(region.identity).unwrap_or(0),
+                created.is_some(),
+            )
+        };
+        self.0.lock().iter().map(describe).collect()
     }
 
     /// Whether `address` is in memory that another rank created.

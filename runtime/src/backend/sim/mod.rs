@@ -1,7 +1,10 @@
 //! The simulator: runs the kernels' own source on the CPU, lane by lane.
 
 mod abi;
+mod block;
 mod heap;
+#[cfg_attr(not(feature = "testing"), expect(dead_code))]
+mod hostile;
 mod memory;
 mod network;
 mod queue;
@@ -17,9 +20,9 @@ use std::{
 use libloading::Library;
 use parking_lot::{Condvar, Mutex};
 use symheap_kernels::{Cache, Compiler, HostCompiler, Program};
-#[cfg(feature = "testing")]
-pub use traffic::Link;
 pub use traffic::Traffic;
+#[cfg(feature = "testing")]
+pub use {hostile::Adversary, traffic::Link};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
@@ -38,12 +41,14 @@ pub struct SimulatedDevice {
     pub switch: bool,
     /// Fixes the order in which the network delivers puts.
     pub network_seed: u64,
+    /// A planted bug: in this header of the kernels, the first text is replaced by the second.
+    pub edit: Option<[&'static str; 3]>,
 }
 
 impl Default for SimulatedDevice {
     /// Small, so that a fiber has much to do between switches; odd, so that little divides evenly.
     fn default() -> Self {
-        Self { multiprocessors: 3, block_threads: 64, switch: false, network_seed: 0 }
+        Self { multiprocessors: 3, block_threads: 64, switch: false, network_seed: 0, edit: None }
     }
 }
 
@@ -132,7 +137,15 @@ impl Device for Simulator {
     }
 
     fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
-        let compiled = cache.get(&self.compiler, program)?;
+        let mut program = program.clone();
+        if let Some([path, from, to]) = self.model.edit.filter(|_| name != "hold") {
+            let header =
+                program.headers.iter_mut().find(|(own, text)| own == path && text.contains(from));
+            let (_, text) =
+                header.ok_or_else(|| Error::invalid("edit", format!("{path} lacks `{from}`")))?;
+            *text = text.replacen(from, to, 1);
+        }
+        let compiled = cache.get(&self.compiler, &program)?;
         // SAFETY: the file is our compiler's output, where SYMHEAP_KERNEL gives the symbols these
         // types. It stays loaded until `unload_all`.
         let load = || unsafe {

@@ -69,6 +69,10 @@ impl Network {
         }
     }
 
+    pub fn heap_start(&self) -> u64 {
+        self.heap.start
+    }
+
     /// `steps` counts the puts that had to land one after another for this one to start, and itself.
     pub fn put(&mut self, put: Put, steps: u64) -> Result<()> {
         self.offset("target", put.to, put.bytes).and(self.offset("signal", put.flag, 8))?;

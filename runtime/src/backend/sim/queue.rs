@@ -9,15 +9,21 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 
-use super::{Machine, abi::Entry, network::Network, scheduler::Scheduler};
+use super::{
+    Machine,
+    abi::Entry,
+    block::{Kernel, Stacks},
+    network::Network,
+    scheduler,
+};
 use crate::{
     Error, LaunchShape, Result,
     backend::{Event, Function, Graph, Queue, own},
     backoff::Backoff,
 };
 
-enum Work {
-    Launch { entry: Entry, shape: LaunchShape, arguments: Box<[u64]> },
+pub(super) enum Work {
+    Launch(Kernel),
     Copy { to: u64, from: u64, bytes: usize },
     Fill { to: u64, byte: u8, bytes: usize },
     Reach(Arc<Mark>),
@@ -27,7 +33,7 @@ enum Work {
 
 /// A place in a queue, and the time at which the queue got there.
 #[derive(Default)]
-struct Mark {
+pub(super) struct Mark {
     reached: Mutex<Option<Instant>>,
     changed: Condvar,
 }
@@ -56,9 +62,9 @@ impl SimQueue {
         let (sender, receiver) = mpsc::channel();
         let for_worker = Arc::clone(&machine);
         let worker = move || {
-            let mut scheduler = Scheduler::default();
+            let mut stacks = Stacks::default();
             while let Some(work) = next_work(&receiver, &for_worker) {
-                perform(&work, &for_worker, &mut scheduler);
+                perform(&work, &for_worker, &mut stacks);
                 for_worker.finish_work();
             }
         };
@@ -98,12 +104,12 @@ fn next_work(receiver: &mpsc::Receiver<Work>, machine: &Machine) -> Option<Work>
     }
 }
 
-fn perform(work: &Work, machine: &Machine, scheduler: &mut Scheduler) {
+fn perform(work: &Work, machine: &Machine, stacks: &mut Stacks) {
     let pointer = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
     match *work {
-        Work::Launch { entry, shape, ref arguments } => {
+        Work::Launch(ref kernel) => {
             // SAFETY: promised by whoever queued the work.
-            if let Err(error) = unsafe { scheduler.run(entry, shape, arguments, machine) } {
+            if let Err(error) = unsafe { scheduler::run(kernel, machine, stacks) } {
                 machine.fault.get_or_init(|| error);
             }
         }
@@ -116,7 +122,7 @@ fn perform(work: &Work, machine: &Machine, scheduler: &mut Scheduler) {
             mark.changed.notify_all();
         }
         Work::Await(ref mark) => drop(mark.wait()),
-        Work::Replay(ref graph) => graph.iter().for_each(|work| perform(work, machine, scheduler)),
+        Work::Replay(ref graph) => graph.iter().for_each(|work| perform(work, machine, stacks)),
     }
 }
 
@@ -133,7 +139,7 @@ impl Queue for SimQueue {
     ) -> Result<()> {
         // SAFETY: `Simulator::load` made the handle from such a function.
         let entry = unsafe { std::mem::transmute::<usize, Entry>(function.handle) };
-        self.push(Work::Launch { entry, shape, arguments: arguments.into() })
+        self.push(Work::Launch(Kernel { entry, shape, arguments: arguments.into() }))
     }
 
     unsafe fn copy(&self, to: u64, from: u64, bytes: usize) -> Result<()> {
@@ -211,6 +217,6 @@ impl Event for SimEvent {
     }
 }
 
-struct SimGraph(Arc<[Work]>);
+pub(super) struct SimGraph(pub Arc<[Work]>);
 
 impl Graph for SimGraph {}

@@ -1,0 +1,133 @@
+//! Memory that shows a store as late, and in as many pieces, as PTX allows.
+//!
+//! A block's plain stores stay with it until it releases or ends. Its atomic ones, and network puts,
+//! arrive one by one whenever the scheduler likes. Addresses here are those of the owner's mapping.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+    ptr,
+};
+
+use super::{clocks::Knowledge, races::VECTOR_BYTES};
+
+/// What an acquire of an atomic store learns: on the storing rank, and on others.
+#[derive(Clone)]
+pub(super) struct Message {
+    pub rank: usize,
+    pub near: Knowledge,
+    pub far: Knowledge,
+}
+
+struct Held {
+    bytes: usize,
+    data: [u8; VECTOR_BYTES as usize],
+    message: Option<Message>,
+}
+
+pub(super) struct Put {
+    pub from: Range<u64>,
+    pub to: Range<u64>,
+    pub flag: u64,
+    pub value: u64,
+    pub message: Message,
+}
+
+#[derive(Default)]
+pub(super) struct WeakMemory {
+    /// By block and address.
+    held: BTreeMap<(usize, u64), Held>,
+    /// Those of them that must arrive in the end.
+    atomic: Vec<(usize, u64)>,
+    pub puts: Vec<Put>,
+    /// By the address of a word.
+    messages: HashMap<u64, Message>,
+    /// The vectors that have changed since someone last took this list.
+    pub changed: Vec<u64>,
+}
+
+/// # Safety
+/// The range must be mapped, and nothing else may use it meanwhile.
+pub(super) unsafe fn bytes_at<'a>(address: u64, bytes: usize) -> &'a mut [u8] {
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address as usize), bytes)
+    }
+}
+
+impl WeakMemory {
+    /// A block sees its own stores.
+    pub fn load(&mut self, block: usize, address: u64, data: &mut [u8]) {
+        self.show_within_vector(block, address, data.len());
+        // SAFETY: the adversary has found the address among the ranks' mappings.
+        data.copy_from_slice(unsafe { bytes_at(address, data.len()) });
+    }
+
+    pub fn store(&mut self, block: usize, address: u64, new: &[u8], message: Option<Message>) {
+        self.show_within_vector(block, address, new.len());
+        let mut data = [0; VECTOR_BYTES as usize];
+        data[..new.len()].copy_from_slice(new);
+        self.atomic.extend(message.is_some().then_some((block, address)));
+        self.held.insert((block, address), Held { bytes: new.len(), data, message });
+    }
+
+    pub fn message_at(&self, address: u64) -> Option<&Message> {
+        self.messages.get(&address)
+    }
+
+    pub fn show_all(&mut self, block: usize) {
+        let keys: Vec<_> =
+            self.held.range((block, 0)..(block + 1, 0)).map(|(&key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.show(key));
+    }
+
+    /// The stores and puts that are on their way.
+    pub fn in_flight(&self) -> usize {
+        self.atomic.len() + self.puts.len()
+    }
+
+    /// Lets the `nth` of those arrive.
+    pub fn deliver(&mut self, nth: usize) {
+        let Some(nth) = nth.checked_sub(self.atomic.len()) else {
+            let key = self.atomic.swap_remove(nth);
+            return if self.held.get(&key).is_some_and(|held| held.message.is_some()) {
+                self.show(key)
+            };
+        };
+        let Put { from, to, flag, value, message } = self.puts.swap_remove(nth);
+        let bytes = (from.end - from.start) as usize;
+        // SAFETY: the adversary has found both ranges among the ranks' mappings.
+        unsafe { bytes_at(to.start, bytes).copy_from_slice(bytes_at(from.start, bytes)) };
+        self.write(flag, &value.to_ne_bytes(), Some(message));
+    }
+
+    pub fn complete_puts_of(&mut self, rank: usize) {
+        while let Some(at) = self.puts.iter().position(|put| put.message.rank == rank) {
+            self.deliver(self.atomic.len() + at);
+        }
+    }
+
+    fn show_within_vector(&mut self, block: usize, address: u64, bytes: usize) {
+        let range = (block, address / VECTOR_BYTES * VECTOR_BYTES)..(block, address + bytes as u64);
+        let overlaps = |(key, held): &(&(usize, u64), &Held)| key.1 + held.bytes as u64 > address;
+        while let Some((&key, _)) = self.held.range(range.clone()).find(overlaps) {
+            self.show(key);
+        }
+    }
+
+    fn show(&mut self, key: (usize, u64)) {
+        if let Some(Held { bytes, data, message }) = self.held.remove(&key) {
+            self.write(key.1, &data[..bytes], message);
+        }
+    }
+
+    fn write(&mut self, address: u64, data: &[u8], message: Option<Message>) {
+        // SAFETY: the adversary has found the address among the ranks' mappings.
+        unsafe { bytes_at(address, data.len()) }.copy_from_slice(data);
+        match message {
+            Some(message) => self.messages.insert(address, message),
+            None => self.messages.remove(&address),
+        };
+        self.changed.push(address / VECTOR_BYTES);
+    }
+}

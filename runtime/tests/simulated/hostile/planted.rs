@@ -1,0 +1,113 @@
+//! Protocol bugs, each planted in the real source of the kernels, that the hostile simulator must catch.
+
+use symheap::{BarrierMode, Method};
+
+use super::scenario::{Kind, Scenario};
+
+const SCHEDULES: u64 = 40;
+
+/// A bug's name, where it shows, the edit that plants it, and what the finding must say.
+type Bug = (&'static str, Scenario, [&'static str; 3], &'static str);
+
+fn direct(method: Method) -> Scenario {
+    Scenario::of(Kind::Sum(method), true)
+}
+
+fn staged(method: Method) -> Scenario {
+    Scenario::of(Kind::Sum(method), false)
+}
+
+fn all_are_caught(bugs: &[Bug]) {
+    let missed = bugs.iter().filter_map(|&(name, scenario, edit, expected)| {
+        assert_eq!(scenario.first_failure(0..1), None, "without {name}");
+        let finding = Scenario { edit: Some(edit), ..scenario }.first_failure(0..SCHEDULES);
+        println!("{name}: {finding:?}");
+        let is_caught = finding
+            .as_ref()
+            .is_some_and(|finding| expected.split('|').any(|part| finding.contains(part)));
+        (!is_caught).then(|| format!("{name}: {finding:?}"))
+    });
+    let missed: Vec<String> = missed.collect();
+    assert!(missed.is_empty(), "{}", missed.join("\n"));
+}
+
+#[test]
+#[rustfmt::skip]
+fn bugs_in_flags_and_fences_are_caught() {
+    const BARRIER: &str = "prims/barrier.cuh";
+    let switch = Scenario { switch: true, ..staged(Method::TwoShotMultimem) };
+    all_are_caught(&[
+        ("a weakened release", direct(Method::TwoShot),
+            [BARRIER, "signal<Fabric, kOrder>(round, phase);", "signal<Fabric, Order::kRelaxed>(round, phase);"], "at prims/multicast.cuh:"),
+        ("a dropped acquire", staged(Method::OneShot),
+            [BARRIER, "load_flag<kOrder>(flag)", "load_flag<Order::kRelaxed>(flag)"], "after the write at prims/transform.cuh:"),
+        ("a release before the block has met", staged(Method::OneShot),
+            [BARRIER, "if constexpr (kOrder == Order::kRelease) __syncthreads();", ""], "race"),
+        ("an acquire that the block does not wait for", direct(Method::OneShot),
+            [BARRIER, "return __syncthreads_and(arrived);", "return arrived;"], "race"),
+        ("the last rank is not awaited", direct(Method::TwoShot),
+            [BARRIER, "sender < kRanks && arrived", "sender + 1 < kRanks && arrived"], "race"),
+        ("blocks share a flag", Scenario { scale: 8, ..direct(Method::TwoShot) },
+            [BARRIER, "phase * kMaxBlocks + blockIdx.x", "phase * kMaxBlocks"], "race"),
+        ("phases share a flag", direct(Method::TwoShot),
+            [BARRIER, "phase * kMaxBlocks + blockIdx.x", "blockIdx.x"], "race"),
+        ("a flag of too narrow a scope", staged(Method::OneShot),
+            ["arch/sim.cuh", "kSignal, kOrder, sim::Reach::kSystem", "kSignal, kOrder, sim::Reach::kGpu"], "race"),
+        ("a dropped alias fence", switch,
+            ["prims/multicast.cuh", "{ fence_alias(); }", "{}"], "no Multicast proxy fence"),
+        ("a dropped bulk fence", staged(Method::OneShotTma),
+            ["all_reduce/one_shot_tma.cuh", "fence_bulk();", ""], "no Bulk proxy fence"),
+        ("a dropped dependency wait", direct(Method::TwoShot),
+            ["prims/call.cuh", "wait_for_previous_kernel();", ""], "before the wait for the previous kernel"),
+        ("a tree's release is weakened", staged(Method::DoubleTree),
+            ["all_reduce/double_tree.cuh", "store_flag<Order::kRelease>", "store_flag<Order::kRelaxed>"], "race"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn bugs_in_barriers_and_buffer_reuse_are_caught() {
+    const INBOX: &str = "prims/inbox.cuh";
+    all_are_caught(&[
+        ("a dropped entry barrier", direct(Method::TwoShot),
+            ["all_reduce/operands.cuh", "round.index > 0 ||", "true ||"], "race"),
+        ("a dropped exit barrier", direct(Method::OneShot),
+            ["all_reduce/one_shot.cuh", "return Operands::kStaged ||", "return true ||"], "race"),
+        ("one copy of the staging area", staged(Method::OneShot),
+            ["prims/call.cuh", "(epoch & 1) * area.stride", "0"], "race|deadlock"),
+        ("an epoch that a replay does not advance", Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true),
+            ["prims/call.cuh", "Round(args, counters.epoch,", "Round(args, 0,"], "race"),
+        ("an inbox that is not emptied", staged(Method::OneShotLl),
+            [INBOX, "if (k < count) store_vec(", "if (false) store_vec("], "wrong result"),
+        ("the wrong slot is emptied", staged(Method::OneShotLl),
+            [INBOX, "store_vec(address(k),", "store_vec(address(k) + 1,"], "race"),
+        ("only a vector's first word is awaited", staged(Method::OneShotLl),
+            [INBOX, "return v.word[0] == kEmpty ||", "return v.word[0] == kEmpty; return"], "wrong result"),
+        ("no barrier between an inbox's rounds", Scenario { scale: 40, ..staged(Method::OneShotLl) },
+            [INBOX, "return is_last ||", "return true ||"], "race"),
+        ("a gather into an output that is still in use", Scenario::of(Kind::Gather, true),
+            ["all_gather/push.cuh", "if (args.needs_entry &&", "if (false &&"], "race"),
+        ("a scatter lets its input go too early", Scenario::of(Kind::Scatter, true),
+            ["reduce_scatter/pull.cuh", "return barrier<Unicast>(round, kExit);", "return true;"], "race"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn bugs_on_the_network_and_in_epilogues_are_caught() {
+    let (rails, barrier) = (direct(Method::TwoShot).across(2, 2), Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true).across(2, 2));
+    all_are_caught(&[
+        ("a put before the block has met", rails,
+            ["all_reduce/scope.cuh", "!__syncthreads_and(produce(rail))", "!produce(rail)"], "race"),
+        ("a rail's acquire is dropped", rails,
+            ["prims/rail.cuh", "load_flag<Order::kAcquire>", "load_flag<Order::kRelaxed>"], "race"),
+        ("a put's source is reused early", rails,
+            ["prims/rail.cuh", "write_to(to)", "write_to(from)"], "still in flight"),
+        ("a dropped quiet", barrier,
+            ["barrier/barrier.cuh", "if (threadIdx.x == 0) complete_puts();", ""], "still in flight"),
+        ("a barrier that skips its domain", barrier,
+            ["barrier/barrier.cuh", "if constexpr (kFlat)", "if constexpr (true)"], "race"),
+        ("a row's statistic is never posted", Scenario::of(Kind::Fused(Method::TwoShot), true),
+            ["epilogue/residual_norm.cuh", "% kWarpLanes == 0) exchange_.post", "% kWarpLanes == 0 && at.piece > 0) exchange_.post"], "deadlock"),
+    ]);
+}
