@@ -44,6 +44,22 @@ impl Program {
         Self::new("nvshmem", "#include \"arch/nvshmem.cu\"\n", 1, Fabric::Unicast)
     }
 
+    /// The kernel `test_multicast`, a known-answer test for a domain of `ranks`.
+    pub fn multicast_test(ranks: usize) -> Self {
+        Self::new(
+            "test_multicast",
+            "#include \"self_test/multicast.cuh\"\n",
+            ranks,
+            Fabric::Hardware,
+        )
+    }
+
+    /// The kernel `test_network`, a known-answer test of a put with a signal.
+    pub fn network_test() -> Self {
+        let source = "#include \"self_test/network.cuh\"\n";
+        Self { uses_network: true, ..Self::new("test_network", source, 1, Fabric::Unicast) }
+    }
+
     /// The kernel `hold`, which keeps a stream busy.
     pub fn hold() -> Self {
         Self::new("hold", "#include \"stream/hold.cuh\"\n", 1, Fabric::Unicast)

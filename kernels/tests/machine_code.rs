@@ -165,3 +165,25 @@ fn gathers_and_scatters_use_16_byte_accesses_and_never_spill() {
         }
     }
 }
+
+#[test]
+fn the_multicast_self_test_uses_the_switch_for_each_type() {
+    for sm in [90, 100] {
+        assert_eq!(MachineCode::of_program(&Program::multicast_test(8), sm).count("LDGMC", &[]), 3);
+    }
+}
+
+/// The hostile simulator takes these scopes and fences on trust.
+#[test]
+fn flags_have_system_scope_and_their_fences() {
+    let spec = KernelSpec::new(Protocol::TwoShot, Fabric::Unicast, true, Dtype::Bf16, 8);
+    let code = MachineCode::of(spec, 90);
+    assert!(code.count("MEMBAR", &["SYS"]) >= 2, "a release for each barrier");
+    assert!(code.count("CCTL", &["IVALL"]) >= 2, "an acquire for each barrier");
+    for access in ["LDG", "STG"] {
+        assert!(
+            code.count(access, &["STRONG", "SYS"]) >= 2
+                && code.count(access, &["STRONG", "GPU"]) == 0
+        );
+    }
+}

@@ -55,7 +55,11 @@ fn every_protocol_links_with_the_oldest_release() {
         .map(|(&p, w)| spec(p, Fabric::Unicast, w))
         .collect();
     let others = Collective::all(&[Dtype::Bf16], true).into_iter().map(|own| own.program(8, true));
-    links(&wheel("wheels", (3, 4)), 90, specs.iter().map(KernelSpec::program).chain(others));
+    links(
+        &wheel("wheels", (3, 4)),
+        90,
+        specs.iter().map(KernelSpec::program).chain(others).chain([Program::network_test()]),
+    );
 }
 
 #[test]
@@ -69,7 +73,10 @@ fn the_newest_release_links_too() {
     links(
         &wheel("nvshmem-newest", (3, 9)),
         100,
-        specs.iter().map(KernelSpec::program).chain([Collective::Barrier.program(8, true)]),
+        specs
+            .iter()
+            .map(KernelSpec::program)
+            .chain([Collective::Barrier.program(8, true), Program::network_test()]),
     );
 }
 

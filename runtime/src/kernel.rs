@@ -78,6 +78,10 @@ impl KernelArgs {
         Ok(group.window(offset).fold(self, Self::value))
     }
 
+    pub(crate) fn words(&self) -> &[u64] {
+        &self.words
+    }
+
     /// A `Watch`, which bounds the kernel's waits. One that expires fails `communicator`.
     pub fn watch(self, communicator: &Communicator) -> Self {
         self.value(communicator.watch())

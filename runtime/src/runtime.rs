@@ -109,6 +109,7 @@ impl RuntimeBuilder {
     /// them, no other thread may read the environment from C meanwhile.
     pub fn init(self, bootstrap: impl Bootstrap + 'static) -> Result<Runtime> {
         let mut world = Exchange::world(Arc::new(bootstrap), self.setup_timeout);
+        *world.steps_to_failure.lock() = self.simulated_device.failing_step;
         let rank = world.index();
         let backend = self.backend.unwrap_or_else(Backend::detect);
         let host = gethostname::gethostname().to_string_lossy().into_owned();

@@ -98,6 +98,11 @@ impl<'a> Session<'a> {
                 "warning: {path} is ignored: it was tuned on other hardware"
             ));
         }
+        if let Some(why) = communicator.multicast_failure() {
+            self.console.complain(format_args!(
+                "warning: auto avoids multicast, which failed its self-test: {why}"
+            ));
+        }
         let stream = world.vote("create a stream", runtime.stream())?;
         Ok(Rank { runtime, communicator, stream })
     }

@@ -29,6 +29,8 @@ pub(crate) struct Exchange {
     watchdog: Option<Arc<watch::Shared>>,
     /// Set once a rank went missing: its late message would be taken for a later step's.
     broken: Mutex<Option<Error>>,
+    /// A planted fault: the steps, of any exchange, that this rank passes before it fails one.
+    pub steps_to_failure: Arc<Mutex<Option<usize>>>,
 }
 
 impl Exchange {
@@ -42,6 +44,7 @@ impl Exchange {
             timeout,
             watchdog: None,
             broken: Mutex::default(),
+            steps_to_failure: Arc::default(),
         }
     }
 
@@ -57,6 +60,7 @@ impl Exchange {
             timeout: self.timeout,
             watchdog: self.watchdog.clone(),
             broken: Mutex::default(),
+            steps_to_failure: Arc::clone(&self.steps_to_failure),
         }
     }
 
@@ -131,7 +135,7 @@ impl Exchange {
         if let Some(error) = &*broken {
             return Err(error.clone());
         }
-        let ballot = (step.to_owned(), own.and_then(|value| encode(&value)));
+        let ballot = (step.to_owned(), self.count_step().and(own).and_then(|value| encode(&value)));
         let run = |timeout| {
             if self.index == 0 { self.lead(timeout, ballot) } else { self.follow(timeout, &ballot) }
         };
@@ -146,6 +150,13 @@ impl Exchange {
             *broken = Some(error.clone());
         }
         tally?.iter().map(|bytes| decode(bytes)).collect()
+    }
+
+    fn count_step(&self) -> Result<()> {
+        let mut left = self.steps_to_failure.lock();
+        let fails = *left == Some(0);
+        *left = left.and_then(|steps| steps.checked_sub(1));
+        if fails { Err(Error::System("a planted failure".into())) } else { Ok(()) }
     }
 
     fn lead(&self, timeout: Duration, own: Ballot) -> Tally {

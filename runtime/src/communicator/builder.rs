@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::{Communicator, rails::Rails, recorder::Recorder, tuned};
+use super::{Communicator, rails::Rails, recorder::Recorder, self_test, tuned};
 use crate::{
-    Backend, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
+    Backend, DeviceSlice, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
     memory::Arena,
     plan::{Layout, Planner},
 };
@@ -111,11 +111,12 @@ impl CommunicatorBuilder {
             hardware_multicast: group.multicast() == Multicast::Hardware,
         };
         let (rules, rule_source) = tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
-        let planner = Planner {
+        let mut planner = Planner {
             ranks: group.domain().size(),
             domains: machine.domains,
             sm,
             multicast: group.multicast(),
+            multicast_failure: None,
             max_blocks: machine.max_blocks,
             max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
             layout,
@@ -136,7 +137,12 @@ impl CommunicatorBuilder {
             context.service.synchronize()?;
             Ok((recorder, rails))
         };
-        let (recorder, rails) = match group.vote("prepare a workspace", prepare()) {
+        let staging = workspace.as_slice().slice(layout.staging.offset as usize..)?;
+        let prepared = group.vote("prepare a workspace", prepare()).and_then(|prepared| {
+            planner.multicast_failure = test_hardware(group, staging)?;
+            Ok(prepared)
+        });
+        let (recorder, rails) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
@@ -156,5 +162,22 @@ impl CommunicatorBuilder {
             registrar: Default::default(),
             tamper: Default::default(),
         })
+    }
+}
+
+/// Why multicast must be avoided, if it must. A network has no substitute, so its failure is an error.
+fn test_hardware(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
+    let (context, ranks) = (group.context(), group.context().topology.ranks());
+    let spans_hosts =
+        group.members().iter().any(|&rank| ranks[rank].host != ranks[group.members()[0]].host);
+    if group.shape().0 > 1
+        && (spans_hosts || context.backend == Backend::Sim)
+        && let Some(why) = self_test::network(group, memory)?
+    {
+        return Err(Error::Unsupported(format!("the network failed its self-test: {why}")));
+    }
+    match group.multicast() {
+        Multicast::Hardware => self_test::multicast(group, memory),
+        _ => Ok(None),
     }
 }

@@ -11,6 +11,7 @@ mod ledger;
 mod rails;
 mod recorder;
 mod registrar;
+mod self_test;
 mod session;
 mod tuned;
 
@@ -80,6 +81,11 @@ impl Communicator {
     /// What `auto` does, by ascending size: the largest message of each range, and its plan.
     pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
         self.planner.auto_plans(dtype, symmetric)
+    }
+
+    /// Why hardware multicast failed its self-test, so that `auto` avoids it; nothing if it did not.
+    pub fn multicast_failure(&self) -> Option<&str> {
+        self.planner.multicast_failure.as_deref()
     }
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.

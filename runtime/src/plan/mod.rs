@@ -102,6 +102,8 @@ pub(crate) struct Planner {
     /// Of the oldest GPU.
     pub sm: u32,
     pub multicast: Multicast,
+    /// What its self-test found.
+    pub multicast_failure: Option<String>,
     pub max_blocks: u32,
     pub max_threads: u32,
     pub layout: Layout,
@@ -196,7 +198,7 @@ impl Planner {
     }
 
     fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
-        let fabric = self.fabric(recipe).map_err(|lack| lack.explain(recipe.method))?;
+        let fabric = self.fabric(recipe).map_err(|lack| self.explain(lack, recipe.method))?;
         let kernel = KernelSpec::new(self.protocol(recipe), fabric, staged, dtype, self.ranks);
         Ok(KernelSpec { across_domains: self.domains > 1, ..kernel })
     }
@@ -293,6 +295,7 @@ impl Planner {
                 Err(Lack::Architecture(recipe.protocol.oldest_sm()))
             }
             (false, _) => Ok(Fabric::Unicast),
+            (true, _) if self.multicast_failure.is_some() => Err(Lack::Multicast),
             (true, Multicast::Hardware) => Ok(Fabric::Hardware),
             (true, Multicast::Emulated) => Ok(Fabric::Emulated),
             (true, Multicast::Unavailable) => Err(Lack::Multicast),
@@ -306,11 +309,14 @@ enum Lack {
     Multicast,
 }
 
-impl Lack {
-    fn explain(self, method: Method) -> Error {
-        Error::Unsupported(match self {
-            Self::Architecture(sm) => format!("{method} needs GPUs of sm_{sm} or later"),
-            Self::Multicast => format!(
+impl Planner {
+    fn explain(&self, lack: Lack, method: Method) -> Error {
+        Error::Unsupported(match (lack, &self.multicast_failure) {
+            (Lack::Architecture(sm), _) => format!("{method} needs GPUs of sm_{sm} or later"),
+            (Lack::Multicast, Some(why)) => {
+                format!("{method} needs multicast, which failed its self-test: {why}")
+            }
+            (Lack::Multicast, None) => format!(
                 "{method} needs multicast, which these GPUs lack (it takes an NVSwitch); the \
                  multicast mode `emulate` runs it over peer pointers"
             ),

@@ -14,6 +14,7 @@ fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
         domains: 1,
         sm: 90,
         multicast: Multicast::Emulated,
+        multicast_failure: None,
         max_blocks,
         max_threads: 384,
         layout,

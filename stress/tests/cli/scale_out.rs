@@ -95,3 +95,28 @@ fn the_sweep_goes_on_after_a_failure_and_gathers_the_reports() {
         fs::read_to_string(folder.path("out/scale-out.html")).unwrap().contains("bench-4.json")
     );
 }
+
+#[test]
+fn qualify_never_passes_a_simulator_for_hardware_and_fails_with_a_job() {
+    for (flags, code, line) in
+        [("", 5, "pass"), ("--inject corrupt:rank=0,call=1", 1, "FAILED (wrong_result")]
+    {
+        let folder = Folder::new();
+        let mut qualify = Command::new(format!("{SCRIPTS}/qualify"));
+        qualify.env("ONLY", "flat").env("FLAGS", format!("--backend sim --iters 5 {flags}"));
+        let output = qualify
+            .arg(env!("CARGO_BIN_EXE_stress"))
+            .arg(folder.path("out"))
+            .arg("env")
+            .output()
+            .unwrap();
+        let summary = fs::read_to_string(folder.path("out/summary.txt")).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{summary}");
+        assert!(
+            summary.lines().any(|own| own.starts_with("flat-barrier") && own.contains(line)),
+            "{summary}"
+        );
+        assert_eq!(summary.matches("NOT RUN on hardware").count(), 3);
+        assert!(folder.path("out/qualify.html").exists());
+    }
+}

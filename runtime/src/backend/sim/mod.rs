@@ -43,12 +43,21 @@ pub struct SimulatedDevice {
     pub network_seed: u64,
     /// A planted bug: in this header of the kernels, the first text is replaced by the second.
     pub edit: Option<[&'static str; 3]>,
+    /// A planted fault: this rank fails its collective step with this number, from 0.
+    pub failing_step: Option<usize>,
 }
 
 impl Default for SimulatedDevice {
     /// Small, so that a fiber has much to do between switches; odd, so that little divides evenly.
     fn default() -> Self {
-        Self { multiprocessors: 3, block_threads: 64, switch: false, network_seed: 0, edit: None }
+        Self {
+            multiprocessors: 3,
+            block_threads: 64,
+            switch: false,
+            network_seed: 0,
+            edit: None,
+            failing_step: None,
+        }
     }
 }
 

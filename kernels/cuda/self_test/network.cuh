@@ -1,0 +1,32 @@
+// Puts one message to the next rank of the rail, and copies the one that comes from the rank
+// before.
+#pragma once
+
+#include "prims/transform.cuh"
+#include "prims/wait.cuh"
+
+namespace symheap {
+
+// Mirrored by runtime/src/communicator/self_test.rs. Places count vectors.
+constexpr u32 kLength = 64, kSent = 0, kLanded = 64, kSeen = 128, kFlag = 192;
+
+struct NetworkTestArgs {
+  Vec* memory;
+  u64 next, previous;
+  u64 limit_ns;
+};
+
+SYMHEAP_KERNEL(test_network, NetworkTestArgs, kWarpLanes) {
+  u64* const flag = reinterpret_cast<u64*>(args.memory + kFlag);
+  put_signal(args.memory + kLanded, args.memory + kSent, kLength, flag, 1, args.next);
+  bool arrived = true;
+  if (threadIdx.x == 0) {
+    idle_for(args.limit_ns, [&] { return test_signal(flag, 1, args.previous); });
+    arrived = load_flag<Order::kAcquire>(flag) == 1;
+  }
+  // Read here, since the signal promises the data to this kernel, not only to a later one.
+  if (!__syncthreads_and(arrived)) return;
+  transform({0, kLength}, read_from(args.memory + kLanded), write_to(args.memory + kSeen));
+}
+
+}  // namespace symheap
