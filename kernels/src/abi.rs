@@ -89,7 +89,7 @@ pub struct Ledger {
     pub poison: u64,
     pub accounted: u64,
     pub started: u64,
-    pub mirrored: u64,
+    pub spare: u64,
     pub calls: [[u64; 4]; RECORDED_CALLS],
     pub finished: [u64; MAX_BLOCKS as usize],
 }

@@ -157,6 +157,8 @@ SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
   Ledger& ledger = *args.watch.ledger;
   ledger.calls[call % kRecordedCalls][word] = value << 8 | u8(call / kRecordedCalls + 1);
   ledger.started = call + 1;
+  // So the call's first slow wait mirrors this entry, and is not taken for one of the last call's.
+  ledger.accounted = 0;
 }
 
 // Runs `body(round)` for each round, until one returns false in all threads of the block.

@@ -37,10 +37,10 @@ struct Status {
 
 // Device memory.
 struct Ledger {
-  u64 poison;                    // set once a wait has given up
-  u64 accounted;                 // the time up to which waiting has been counted
-  u64 started;                   // calls
-  u64 mirrored;                  // the same, as last told to the host
+  u64 poison;     // set once a wait has given up
+  u64 accounted;  // the time up to which waiting has been counted
+  u64 started;    // calls
+  u64 spare;
   u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
   u64 finished[kMaxBlocks];      // calls that each block saw to their end, modulo 2^32
   u64 waited_ns[1];              // for each peer
@@ -70,8 +70,8 @@ SYMHEAP_DEVICE Waiter& own_waiter(const Watch& watch) {
   return watch.status->waiters[blockIdx.x % kMaxBlocks];
 }
 
-SYMHEAP_DEVICE void mirror_latest_calls(const Watch& watch, u64 started) {
-  const u32 end = 4 * u32(started);
+SYMHEAP_DEVICE void mirror_latest_calls(const Watch& watch) {
+  const u32 end = 4 * u32(load_flag<Order::kRelaxed>(&watch.ledger->started));
 #pragma unroll 1
   for (u32 at = end - 4 * kMirroredCalls; at != end; ++at) {
     const u32 slot = at / 4 % kRecordedCalls, word = at % 4;
@@ -92,18 +92,13 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
             start = accounted > since ? accounted : since;
   if (now > start) atomicAdd(ledger.waited_ns + poll.peer, now - start);
 
-  // One thread, before a call's first wait is told, or the host would take that for the last
-  // call's. And again about once a millisecond, since the entry may have been half written.
-  const u64 started = load_flag<Order::kRelaxed>(&ledger.started);
-  const bool is_new_call = started > load_flag<Order::kRelaxed>(&ledger.mirrored) &&
-                           started > atomicMax(&ledger.mirrored, started);
-  if (is_new_call || now >> 20 > accounted >> 20) mirror_latest_calls(watch, started);
-
   Waiter& waiter = own_waiter(watch);
   store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
   store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
   store_flag<Order::kRelaxed>(
       &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
+  // One thread, at a call's first visit and then about once a millisecond.
+  if (now >> 20 > accounted >> 20) mirror_latest_calls(watch);
 
   if (load_flag<Order::kRelaxed>(&ledger.poison) != 0) return true;
   if (load_flag<Order::kRelaxed>(&status.abort) == 0 &&

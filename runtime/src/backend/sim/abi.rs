@@ -1,6 +1,12 @@
 //! The scheduler's side of kernels/cuda/arch/sim_host.cuh.
 
-use std::{cell::Cell, ffi::c_char, ptr, sync::LazyLock, time::Instant};
+use std::{
+    cell::Cell,
+    ffi::c_char,
+    ptr,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use corosensei::Yielder;
 
@@ -136,8 +142,8 @@ unsafe extern "C" fn spin(lane: &Lane, spins: u32) {
 
 extern "C" fn now_ns() -> u64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    // Waits take 0 to mean "not started".
-    ORIGIN.elapsed().as_nanos() as u64 + 1
+    // Waits take the times near 0 to mean "never", as a GPU's clock is far past them.
+    (ORIGIN.elapsed() + Duration::from_secs(1)).as_nanos() as u64
 }
 
 extern "C" fn multicast_member(lane: &Lane, address: u64, member: u32) -> *mut u8 {
