@@ -10,9 +10,8 @@ pub const VECTOR_BYTES: usize = 16;
 pub const WARP_LANES: u32 = 32;
 /// The largest grid of a collective.
 pub const MAX_BLOCKS: u32 = 256;
-/// The largest block of a collective. Two fit on an SM at 80 registers a thread; at 512 threads the
-/// 64 that are left make some kernels spill.
-pub const MAX_THREADS: u32 = 384;
+/// The largest block of any collective. Two fit on an SM at 64 registers a thread.
+pub const MAX_THREADS: u32 = 512;
 /// The most ranks that can map each other's memory: an NVL72 rack.
 pub const MAX_DOMAIN_RANKS: usize = 72;
 /// Calls that the flight recorder holds.
@@ -28,7 +27,9 @@ pub const MAX_SEGMENTS: usize = 8;
 pub const MAX_RUN_PIECES: u32 = 512;
 /// A piece's slots in the statistics area: epilogue/fused.cuh.
 pub const PIECE_STATISTICS_BYTES: u64 = 32;
-/// Enough for either kind of epilogue.
+/// The pieces that a warp keeps in registers: epilogue/held_rows.cuh.
+pub const HELD_PIECES: u32 = 2;
+/// What any epilogue needs. One that holds rows takes two vectors more for each that it holds.
 pub const EPILOGUE_SHARED_BYTES: u32 = 16 * MAX_RUN_PIECES;
 /// The phase of a wait for another block of the same grid: prims/wait.cuh.
 pub const OWN_BLOCKS_PHASE: usize = 13;
@@ -225,7 +226,7 @@ pub struct EpilogueArgs {
     pub tokens: u32,
     pub batch_rows: u32,
     pub block_pieces: u32,
-    pub spare: u32,
+    pub step_rows: u32,
 }
 
 /// What follows the call in epilogue/fused.cuh's `FusedArgs`.

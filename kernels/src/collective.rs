@@ -1,6 +1,6 @@
 //! Descriptions of the kernels other than all-reduce.
 
-use crate::{Dtype, Fabric, Program, abi::MAX_THREADS};
+use crate::{Dtype, Fabric, Program};
 
 /// One file of cuda/all_gather, cuda/reduce_scatter or cuda/barrier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +20,9 @@ pub enum Collective {
 }
 
 impl Collective {
+    /// The largest block, which leaves each thread 80 registers.
+    pub const MAX_THREADS: u32 = 384;
+
     /// Those that a group of one domain, or of several, can use.
     pub fn all(dtypes: &[Dtype], across_domains: bool) -> Vec<Self> {
         let mut all = vec![Self::Barrier, Self::GatherByPull];
@@ -56,8 +59,9 @@ impl Collective {
         let source = format!(
             "#include \"{header}.cuh\"
 using namespace symheap;
-SYMHEAP_KERNEL({name}, {arguments}, {MAX_THREADS}) {{ {function}(args); }}
-"
+SYMHEAP_KERNEL({name}, {arguments}, {}) {{ {function}(args); }}
+",
+            Self::MAX_THREADS
         );
         Program {
             uses_network: across_domains,

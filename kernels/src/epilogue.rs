@@ -1,6 +1,6 @@
 //! Descriptions of the epilogues: residual and RMSNorm, then a quantiser.
 
-use crate::{Dtype, Fabric, Program};
+use crate::{Dtype, Fabric, Program, abi::MAX_THREADS};
 
 /// The classes of cuda/epilogue/quantize.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,9 +33,6 @@ pub struct EpilogueSpec {
 }
 
 impl EpilogueSpec {
-    /// The largest block of a kernel with an epilogue.
-    pub const MAX_THREADS: u32 = 320;
-
     pub(crate) fn suffix(self) -> String {
         format!("_norm_{:?}{}", self.quantizer, if self.ragged { "_ragged" } else { "" })
             .to_lowercase()
@@ -51,9 +48,8 @@ impl EpilogueSpec {
         let source = format!(
             "#include \"epilogue/alone.cuh\"
 using namespace symheap;
-SYMHEAP_KERNEL({name}, AloneArgs, {}) {{ run_alone<{}>(args); }}
+SYMHEAP_KERNEL({name}, AloneArgs, {MAX_THREADS}) {{ run_alone<{}>(args); }}
 ",
-            Self::MAX_THREADS,
             self.policies(dtype)
         );
         Program::new(&name, &source, 1, Fabric::Unicast)

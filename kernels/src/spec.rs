@@ -56,13 +56,10 @@ impl Protocol {
         !matches!(self, Self::OneShotTma | Self::DoubleTree)
     }
 
-    /// Its largest block. Polling for data, and a tree's many addresses, take more registers.
-    const fn max_threads(self) -> u32 {
-        if self.polls_data() || matches!(self, Self::DoubleTree) {
-            MAX_THREADS - 64
-        } else {
-            MAX_THREADS
-        }
+    /// Whether its epilogue can keep whole rows in registers. Those that poll serve messages so
+    /// small that rows are better spread over many blocks.
+    pub const fn holds_rows(self) -> bool {
+        self.takes_epilogue() && !self.polls_data()
     }
 
     /// Whether its messages show their own arrival.
@@ -148,9 +145,15 @@ impl KernelSpec {
         name.to_lowercase()
     }
 
-    /// Its largest block.
+    /// Its largest block: the most threads that leave each enough registers.
     pub fn max_threads(&self) -> u32 {
-        self.epilogue.map_or(self.protocol.max_threads(), |_| EpilogueSpec::MAX_THREADS)
+        match (self.protocol, self.epilogue) {
+            (Protocol::OneShotLl | Protocol::DoubleTree, _) => 320,
+            (Protocol::TwoShotLl, _) if self.ranks > 8 => 320,
+            (_, Some(_)) | (Protocol::TwoShotLl, _) => MAX_THREADS,
+            (Protocol::TwoShot, None) if !self.staged => MAX_THREADS,
+            _ => 384,
+        }
     }
 
     /// The translation unit that defines it.
@@ -165,12 +168,17 @@ impl KernelSpec {
         if self.protocol.has_direct_form() {
             policies += &format!(", {}<{element}>", self.operands());
         }
+        let head_start = match self.protocol {
+            Protocol::OneShotLl => format!("Outbox<{element}, ToAll<{fabric:?}>>"),
+            Protocol::TwoShotLl => format!("Outbox<{element}, ToOwner>"),
+            _ => "NoHeadStart".into(),
+        };
         let (header, arguments, body) = match self.epilogue {
             None => (
                 "prims/call",
                 "CallArgs",
                 format!(
-                    "run_rounds(args, [](const Round& round) {{
+                    "run_rounds<{head_start}>(args, [](const Round& round) {{
     return {protocol}<{policies}>(round, round.output<{element}>());"
                 ),
             ),
@@ -178,9 +186,9 @@ impl KernelSpec {
                 "epilogue/fused",
                 "FusedArgs",
                 format!(
-                    "run_fused<{}>(args, [](const Round& round, const auto& output) {{
+                    "run_fused<{}, {}, {head_start}>(args, [](const Round& round, const auto& output) {{
     return {protocol}<{policies}>(round, output);",
-                    epilogue.policies(self.dtype)
+                    epilogue.policies(self.dtype), self.protocol.holds_rows()
                 ),
             ),
         };

@@ -13,13 +13,19 @@
 
 namespace symheap {
 
+// Step 1's route.
+template <class Fabric>
+struct ToAll {
+  u32 rank, i;
+  SYMHEAP_DEVICE u32 index() const { return dealt_index(rank, i); }
+  SYMHEAP_DEVICE void post(View slot, const Vec& v) const { Fabric::post(slot)(0, v); }
+};
+
 template <class T, class Fabric, class Scope, class Output>
 SYMHEAP_DEVICE bool one_shot_ll(const Round& round, const Output& output) {
   Inbox<Fabric, Scope::kCrossesNetwork> inbox(round);
-  const auto post = never_empty(Fabric::post(inbox.view()));
   // Each load feeds W stores, so few loads in flight are enough.
-  round.input<T>().template send<2>(
-      round.span(), [&](u32 i, const Vec& v) { post(slot_index(round.args.rank, i), v); });
+  Outbox<T, ToAll<Fabric>>::template send_rest<2>(round, inbox.view());
 
   round.delay_before(kExit);
   const auto sums = inbox.template sums<T>(round.span());

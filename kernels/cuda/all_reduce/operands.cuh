@@ -9,7 +9,8 @@ namespace symheap {
 // Peers reach the caller's buffers, which are 16-byte aligned. Nothing is copied.
 template <class T>
 struct Direct {
-  static constexpr bool kStaged = false;
+  // Whether the input, and whether the sums, pass through the workspace.
+  static constexpr bool kStaged = false, kStagesSums = false;
 
   const Round& round;
 
@@ -58,7 +59,7 @@ struct Direct {
 // block's scratch space, which is in place if that holds just one span.
 template <class T>
 struct Staged {
-  static constexpr bool kStaged = true;
+  static constexpr bool kStaged = true, kStagesSums = true;
   // Each load of a copy needs two addresses, so fewer fit in the registers.
   static constexpr u32 kLoads = 6;
 

@@ -5,6 +5,9 @@
 //      then writes each vector, and no other rank touches it, so this is safe in place.
 //   3. Pass the exit barrier. Its release covers step 2, so the output is whole and the input free.
 //   4. If staged, copy the result out. The copy is reused two epochs later.
+//
+// Where peers cannot write the output and no switch spreads the sums, they stay with their owner
+// in step 2, and step 4 reads them from there. That saves writing the whole message once.
 #pragma once
 
 #include "all_reduce/operands.cuh"
@@ -15,10 +18,8 @@
 namespace symheap {
 
 template <class T, class Fabric, class Scope, class Operands, class Output>
-SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
-  const Operands operands{round};
-  if (!operands.template enter<Fabric>()) return false;
-
+SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
+                                const Output& output) {
   const Range shard = round.shard(round.args.rank), whole = operands.whole(shard);
   const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
   if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
@@ -28,6 +29,37 @@ SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
   if (!barrier<Fabric>(round, kExit)) return false;
   operands.collect(output);
   return true;
+}
+
+// Lines are dealt to the ranks in turn, so that step 4 uses all links at once.
+template <class T, class Scope, class Operands, class Output>
+SYMHEAP_DEVICE bool collect_sums(const Round& round, const Operands& operands,
+                                 const Output& output) {
+  const u32 rank = round.args.rank;
+  const Range own = dealt_range(rank, round.span().end);
+  const View inputs = operands.inputs(), sums = operands.outputs();
+  const auto terms = summed<T, kRanks>(
+      [=](u32 peer, u32 i) { return load_vec(inputs.on(peer, dealt_index(rank, i))); });
+  const auto keep = [=](u32 i, const Vec& sum) {
+    store_vec(sums.on(rank, dealt_index(rank, i)), sum);
+  };
+  if (!Scope::template sum<T>(round, own, into(keep), from(own, terms))) return false;
+
+  if (!barrier<Unicast>(round, kExit)) return false;
+  const auto load = [=](u32 i) { return load_vec(sums.on(dealt_to(i), i)); };
+  output.receive(round.span(), loaded<Operands::kLoads>(load));
+  return true;
+}
+
+template <class T, class Fabric, class Scope, class Operands, class Output>
+SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
+  const Operands operands{round};
+  if (!operands.template enter<Fabric>()) return false;
+  if constexpr (Operands::kStagesSums && !Fabric::kIsMulticast) {
+    return collect_sums<T, Scope>(round, operands, output);
+  } else {
+    return spread_sums<T, Fabric, Scope>(round, operands, output);
+  }
 }
 
 }  // namespace symheap

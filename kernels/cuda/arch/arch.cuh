@@ -22,7 +22,7 @@ struct Byte {};
 // Memory order of a flag access, always at system scope.
 enum class Order { kRelaxed, kAcquire, kRelease };
 
-// A value with the tag of the round that wrote it. One access moves both.
+// A 32-bit value with the tag of the round that wrote it. One access moves both.
 struct alignas(16) Tagged {
   u64 tag, value;
 };

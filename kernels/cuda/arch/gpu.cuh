@@ -28,6 +28,25 @@ SYMHEAP_DEVICE T& shared_memory() {
   return *reinterpret_cast<T*>(block_memory);
 }
 
+// Makes the compiler keep `value` in registers from here on, rather than work it out where it is
+// used: on a latency-bound path, or in every turn of a loop.
+SYMHEAP_DEVICE u64 pinned(u64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// Brings a kernel's arguments into the constant cache, while it has nothing else to do. Otherwise
+// each 64 bytes cost a miss where they are first used.
+template <class Args>
+SYMHEAP_DEVICE void preload_arguments(const Args& args) {
+  u32 mixed = 0;
+#pragma unroll
+  for (u32 at = 0; at < sizeof(Args) / sizeof(u32); at += 16)
+    mixed ^= reinterpret_cast<const u32*>(&args)[at];
+  // A use that the assembler cannot remove, and that does no harm.
+  if (mixed == 0x9e3779b9) __nanosleep(0);
+}
+
 // ---- Time and scheduling
 
 SYMHEAP_DEVICE u64 now_ns() {
@@ -97,22 +116,24 @@ SYMHEAP_DEVICE void store_vec_relaxed(void* to, const Vec& v) {
                : "memory");
 }
 
-// ---- Between the blocks of one grid
+// ---- Between the blocks of one grid. PTX promises no atomic access above 64 bits, so each of two
+// words holds half of the tag and the whole 32-bit value; if they differ in that, one is stale.
 
 SYMHEAP_DEVICE Tagged load_tagged(const Tagged* from) {
-  Tagged t;
-  asm volatile("{ .reg .b128 t; ld.relaxed.gpu.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
-               : "=l"(t.tag), "=l"(t.value)
+  u64 low, high;
+  asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+               : "=l"(low), "=l"(high)
                : "l"(from)
                : "memory");
-  return t;
+  const u64 tag = high << 32 | u32(low);
+  return {low >> 32 == high >> 32 ? tag : tag ^ 0x5a5a5a5a5a5a5a5a, u32(low >> 32)};
 }
 
 SYMHEAP_DEVICE void store_tagged(Tagged* to, const Tagged& t) {
-  asm volatile(
-      "{ .reg .b128 t; mov.b128 t, {%1, %2}; st.relaxed.gpu.global.b128 [%0], t; }" ::"l"(to),
-      "l"(t.tag), "l"(t.value)
-      : "memory");
+  const u64 value = t.value << 32;
+  asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(value | u32(t.tag)),
+               "l"(value | t.tag >> 32)
+               : "memory");
 }
 
 // ---- Flags
@@ -265,27 +286,71 @@ SYMHEAP_DEVICE u32 narrow_pair(Bf16, float low, float high) {
   return pair;
 }
 
-// These two round to nearest even and saturate. The first value takes the low bits.
+// The sums of two pairs. Rounding them to f32 first would give the same bits, because it has more
+// than twice the precision.
+SYMHEAP_DEVICE u32 add_pairs(F16, u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// a x 1 + b, since sm_80 has no addition for this type.
+SYMHEAP_DEVICE u32 add_pairs(Bf16, u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(0x3f803f80));
+  return a;
+}
+
+// This rounds to nearest even and saturates. The first value takes the low bits.
 SYMHEAP_DEVICE u32 narrow_pair(E4m3, float low, float high) {
 #if __CUDA_ARCH__ >= 890
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 #else
-  return narrow_pair_in_software<E4m3>(low, high);
+  return narrow_e4m3_in_software(low) | narrow_e4m3_in_software(high) << 8;
 #endif
 }
 
-SYMHEAP_DEVICE u32 narrow_pair(E2m1, float low, float high) {
+// The same for up to eight values, of which each NaN must be the result of a product.
+template <u32 kCount>
+SYMHEAP_DEVICE u32 narrow_all(E2m1, const float (&values)[kCount]) {
 #if __CUDA_ARCH__ >= 1000
-  u32 pair;
-  asm("{ .reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %1, %2; cvt.u32.u8 %0, t; }"
-      : "=r"(pair)
-      : "f"(high), "f"(low));
-  return pair;
+  u32 codes = 0;
+#pragma unroll
+  for (u32 i = 0; i < kCount; i += 2) {
+    u32 pair;
+    asm("{ .reg .b8 t; cvt.rn.satfinite.e2m1x2.f32 t, %1, %2; cvt.u32.u8 %0, t; }"
+        : "=r"(pair)
+        : "f"(values[i + 1]), "f"(values[i]));
+    codes |= pair << 4 * i;
+  }
+  return codes;
 #else
-  return narrow_pair_in_software<E2m1>(low, high);
+  return narrow_e2m1_in_software(values);
 #endif
 }
+
+// A NaN wins, so that it reaches a scale.
+SYMHEAP_DEVICE float larger_magnitude(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return larger;
+}
+
+// The same for two pairs, but of any sign.
+#if __CUDA_ARCH__ >= 860
+#define SYMHEAP_LARGER_PTX(form) "max.NaN.xorsign.abs." form " %0, %0, %1;"
+#else
+#define SYMHEAP_LARGER_PTX(form) \
+  "{ .reg .b32 t; abs." form " %0, %0; abs." form " t, %1; max.NaN." form " %0, %0, t; }"
+#endif
+#define SYMHEAP_LARGER(Type, form)                           \
+  SYMHEAP_DEVICE u32 larger_magnitudes(Type, u32 a, u32 b) { \
+    asm(SYMHEAP_LARGER_PTX(form) : "+r"(a) : "r"(b));        \
+    return a;                                                \
+  }
+SYMHEAP_LARGER(Bf16, "bf16x2")
+SYMHEAP_LARGER(F16, "f16x2")
+#undef SYMHEAP_LARGER
+#undef SYMHEAP_LARGER_PTX
 
 }  // namespace symheap

@@ -4,39 +4,50 @@
 namespace symheap {
 
 struct E4m3 {
-  static constexpr u32 kBits = 8, kFractionBits = 3, kBias = 7;
+  static constexpr u32 kBits = 8;
   static constexpr float kLargest = 448;
 };
 
 struct E2m1 {
-  static constexpr u32 kBits = 4, kFractionBits = 1, kBias = 1;
-  static constexpr float kLargest = 6;
+  static constexpr u32 kBits = 4;
 };
 
-// As the instructions do, it gives a NaN every bit but the sign: in E2m1 that is 6.
-template <class F>
-SYMHEAP_DEVICE u32 narrow_in_software(float value) {
-  constexpr u32 kSign = 1 << (F::kBits - 1), kLeastExponent = 128 - F::kBias;
+// As the instruction does, it gives a NaN every bit but the sign.
+SYMHEAP_DEVICE u32 narrow_e4m3_in_software(float value) {
+  constexpr u32 kFractionBits = 3, kLeastExponent = 121;
   const float magnitude = __uint_as_float(__float_as_uint(value) & 0x7fffffff);
-  const float held = magnitude < F::kLargest ? magnitude : F::kLargest;
+  const float held = magnitude < E4m3::kLargest ? magnitude : E4m3::kLargest;
   const u32 own = __float_as_uint(held) >> 23,
             exponent = own > kLeastExponent ? own : kLeastExponent;
   // Floats next to `rounder` are as far apart as codes at this exponent, so the addition rounds.
-  const u32 rounder = (exponent + 23 - F::kFractionBits) << 23;
+  const u32 rounder = (exponent + 23 - kFractionBits) << 23;
   const u32 steps = __float_as_uint(held + __uint_as_float(rounder)) - rounder;
-  const u32 code = steps + ((exponent - kLeastExponent) << F::kFractionBits);
-  return value != value ? kSign - 1 : code | (__float_as_uint(value) >> 31) * kSign;
+  const u32 code = steps + ((exponent - kLeastExponent) << kFractionBits);
+  return value != value ? 0x7f : code | __float_as_uint(value) >> 31 << 7;
 }
 
-template <class F>
-SYMHEAP_DEVICE u32 narrow_pair_in_software(float low, float high) {
-  return narrow_in_software<F>(low) | narrow_in_software<F>(high) << F::kBits;
+// The magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the code of x is the least of 2x, x + 2,
+// x / 2 + 4 and 7, rounded. That takes eight instructions a value, and gives a NaN 7.
+template <u32 kCount>
+SYMHEAP_DEVICE u32 narrow_e2m1_in_software(const float (&values)[kCount]) {
+  // Floats next to this are 1 apart, so adding it rounds.
+  constexpr float kRounder = 0x1p23f;
+  u32 magnitudes = 0, top_bits = 0;
+#pragma unroll
+  for (u32 i = kCount; i-- > 0;) {
+    const float x = fabsf(values[i]);
+    const float low = fminf(__fmaf_rn(x, 2, kRounder), x + (kRounder + 2));
+    const float high = fminf(__fmaf_rn(x, 0.5f, kRounder + 4), kRounder + 7);
+    magnitudes = 16 * magnitudes + (__float_as_uint(fminf(low, high)) - __float_as_uint(kRounder));
+    top_bits = __funnelshift_l(__float_as_uint(values[i]), top_bits, 4);
+  }
+  return magnitudes | (top_bits & 0x88888888);
 }
 
-// Of a code without a sign.
 SYMHEAP_DEVICE float widen_e4m3(u32 code) {
-  // The product re-biases the exponent, and normalises a subnormal.
-  return code == 0x7f ? __uint_as_float(0x7fffffff) : __uint_as_float(code << 20) * 0x1p120f;
+  // The product re-biases the exponent, and normalises a subnormal. A NaN has no sign.
+  const u32 bits = u32(int(code << 24) >> 4) & 0x87f00000;
+  return code == 0x7f ? __uint_as_float(0x7fffffff) : __uint_as_float(bits) * 0x1p120f;
 }
 
 }  // namespace symheap

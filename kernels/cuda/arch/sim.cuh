@@ -43,6 +43,13 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
 inline double __dsqrt_rn(double value) { return __builtin_sqrt(value); }
+inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fabsf(float value) { return __builtin_fabsf(value); }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return symheap::u64(a) * b >> 32; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
+  return unsigned((symheap::u64(high) << 32 | low) << shift % 32 >> 32);
+}
 
 template <class T>
 inline T atomicAdd(T* target, T value) {
@@ -81,6 +88,11 @@ template <class T>
 inline T& shared_memory() {
   return *reinterpret_cast<T*>(sim::lane->shared_memory);
 }
+
+inline u64 pinned(u64 value) { return value; }
+
+template <class Args>
+inline void preload_arguments(const Args&) {}
 
 // ---- Time and scheduling
 
@@ -268,11 +280,37 @@ inline u32 narrow_pair(T type, float low, float high) {
   return narrow(type, low) | narrow(type, high) << 16;
 }
 
-inline u32 narrow_pair(E4m3, float low, float high) {
-  return narrow_pair_in_software<E4m3>(low, high);
+inline float widen(F16, u32 bits) { return widen_f16(u16(bits)); }
+inline float widen(Bf16, u32 bits) { return __uint_as_float(bits << 16); }
+
+template <class T>
+inline u32 add_pairs(T type, u32 a, u32 b) {
+  return narrow_pair(type, widen(type, a) + widen(type, b),
+                     widen(type, a >> 16) + widen(type, b >> 16));
 }
-inline u32 narrow_pair(E2m1, float low, float high) {
-  return narrow_pair_in_software<E2m1>(low, high);
+
+inline u32 narrow_pair(E4m3, float low, float high) {
+  return narrow_e4m3_in_software(low) | narrow_e4m3_in_software(high) << 8;
+}
+
+// A GPU's products give NaNs without a sign; the host's do not.
+template <u32 kCount>
+inline u32 narrow_all(E2m1, const float (&values)[kCount]) {
+  float as_on_gpu[kCount];
+  for (u32 i = 0; i < kCount; ++i)
+    as_on_gpu[i] = values[i] != values[i] ? fabsf(values[i]) : values[i];
+  return narrow_e2m1_in_software(as_on_gpu);
+}
+
+inline float larger_magnitude(float a, float b) {
+  if (a != a || b != b) return __uint_as_float(0x7fffffff);
+  return fabsf(a) > fabsf(b) ? fabsf(a) : fabsf(b);
+}
+
+template <class T>
+inline u32 larger_magnitudes(T type, u32 a, u32 b) {
+  return narrow_pair(type, larger_magnitude(widen(type, a), widen(type, b)),
+                     larger_magnitude(widen(type, a >> 16), widen(type, b >> 16)));
 }
 
 // ---- Multicast, through a simulated switch

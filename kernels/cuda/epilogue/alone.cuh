@@ -2,7 +2,7 @@
 // rows, so it waits for no other.
 #pragma once
 
-#include "epilogue/residual_norm.cuh"
+#include "epilogue/two_passes.cuh"
 
 namespace symheap {
 
@@ -13,19 +13,9 @@ struct AloneArgs {
   u64 completes_late;
 };
 
-struct AloneMemory {
-  RowFactors factors;
-  float of_piece[kStatistics][kMaxRunPieces];
-};
-
-struct WithinBlock {
-  SYMHEAP_DEVICE void post(Statistic which, u32 piece, float value) const {
-    shared_memory<AloneMemory>().of_piece[which][piece] = value;
-  }
-  SYMHEAP_DEVICE bool take(Statistic which, u32 piece, float& value) const {
-    value = shared_memory<AloneMemory>().of_piece[which][piece];
-    return true;
-  }
+struct NoSharedRows {
+  SYMHEAP_DEVICE void post(Statistic, u32, float) const {}
+  SYMHEAP_DEVICE bool take(Statistic, u32, float&) const { return false; }
 };
 
 template <class Access>
@@ -35,6 +25,7 @@ struct StoredSums {
 
   SYMHEAP_DEVICE Vec fetch(Place at) const {
     at.token -= args.epilogue.first_token;
+    at.vector -= u64(args.epilogue.first_token) * args.epilogue.row_vectors;
     return Access{args.epilogue}.load(args.sums, at);
   }
   SYMHEAP_DEVICE Vec finish(Place, const Vec& v) const { return v; }
@@ -45,8 +36,10 @@ SYMHEAP_DEVICE void run_alone(const AloneArgs& args) {
   wait_for_previous_kernel();
   if (!args.completes_late) release_next_kernel();
   const Run run(args.epilogue, blockIdx.x, 0);
-  const ResidualNorm<Access, Quant, WithinBlock> norm(args.epilogue, run, {});
-  (void)norm.apply(StoredSums<Access>{args}, args.epilogue.first_token == 0);
+  const Quant<Access> quant(args.epilogue);
+  (void)TwoPasses<Access, NoSharedRows, 4>(args.epilogue, run, {})
+      .apply(quant, StoredSums<Access>{args});
+  if (args.epilogue.first_token == 0) quant.pad();
 }
 
 }  // namespace symheap

@@ -6,7 +6,8 @@
 // later, by when its writer has had its readers' statistics of the epoch between.
 #pragma once
 
-#include "epilogue/residual_norm.cuh"
+#include "epilogue/held_rows.cuh"
+#include "epilogue/two_passes.cuh"
 #include "prims/call.cuh"
 
 namespace symheap {
@@ -53,8 +54,8 @@ struct ByPlace {
   }
 };
 
-// A destination for the whole span at once.
-template <class Access, template <class> class Quant>
+// A destination for the whole span at once. Only with `kHoldsRows` may the plan ask for that.
+template <class Access, template <class> class Quant, bool kHoldsRows>
 struct Fused {
   const FusedArgs& args;
   const Round& round;
@@ -63,23 +64,29 @@ struct Fused {
   template <class Source>
   SYMHEAP_DEVICE void receive(Range, const Source& source) const {
     const Run run(args.epilogue, round.index, blockIdx.x);
-    const ResidualNorm<Access, Quant, BetweenBlocks> norm(args.epilogue, run,
-                                                          {round, args.statistics});
-    ok = norm.apply(ByPlace<Source>{source, args.epilogue.row_vectors, run.vectors().begin},
-                    round.index == 0);
+    const ByPlace<Source> sums = {source, args.epilogue.row_vectors, run.vectors().begin};
+    const Quant<Access> quant(args.epilogue);
+    if (kHoldsRows && args.epilogue.step_rows > 0) {
+      if constexpr (kHoldsRows) normalize_held_rows(Access{args.epilogue}, quant, run, sums);
+    } else {
+      ok = TwoPasses<Access, BetweenBlocks, 2>(args.epilogue, run, {round, args.statistics})
+               .apply(quant, sums);
+    }
+    if (round.index == 0) quant.pad();
   }
 };
 
 // Runs `protocol(round, output)` for each batch of rows.
-template <class Access, template <class> class Quant, class Protocol>
+template <class Access, template <class> class Quant, bool kHoldsRows, class HeadStart,
+          class Protocol>
 SYMHEAP_DEVICE void run_fused(const FusedArgs& args, Protocol protocol) {
   const auto cut = [&](u32 index) {
     const Run run(args.epilogue, index, blockIdx.x);
     const u64 first = u64(run.first_token()) * args.epilogue.row_vectors + run.vectors().begin;
     return Extent{first * sizeof(Vec), u32(run.vectors().size() * sizeof(Vec))};
   };
-  run_rounds(args.call, cut, [&](const Round& round) {
-    const Fused<Access, Quant> output{args, round};
+  run_rounds<HeadStart>(args, args.call, cut, [&](const Round& round) {
+    const Fused<Access, Quant, kHoldsRows> output{args, round};
     return protocol(round, output) && output.ok;
   });
 }

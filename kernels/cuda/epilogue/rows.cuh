@@ -5,6 +5,7 @@
 // many SMs busy.
 #pragma once
 
+#include "epilogue/lanes.cuh"
 #include "prims/tensor.cuh"
 
 namespace symheap {
@@ -25,13 +26,14 @@ struct EpilogueArgs {
   u32 first_token, end_token, tokens;
   u32 batch_rows;    // rows whose pieces are counted together
   u32 block_pieces;  // the longest run
-  u32 spare;
+  u32 step_rows;     // 0 unless runs are whole rows, which epilogue/held_rows.cuh takes
 };
 
 // One lane's vector.
 struct Place {
   u32 piece, row;  // in the batch
   u32 token, column;
+  u64 vector;  // in a whole array, if its rows are whole vectors
   bool exists;
 };
 
@@ -55,34 +57,64 @@ class Run {
   // Its vectors, counted from the start of the batch.
   SYMHEAP_DEVICE Range vectors() const { return {start_of(pieces_.begin), start_of(pieces_.end)}; }
 
-  // Calls `fetch(place)` where a vector exists, and `use(place, fetched)` in whole warps.
-  template <u32 kBatch, class Fetch, class Use>
-  SYMHEAP_DEVICE void for_each(Fetch fetch, Use use) const {
-    const u32 warps = blockDim.x / kWarpLanes;
-#pragma unroll 1
-    for (u32 first = pieces_.begin + threadIdx.x / kWarpLanes; first < pieces_.end;
-         first += kBatch * warps) {
-      decltype(fetch(Place{})) fetched[kBatch] = {};
-#pragma unroll
-      for (u32 k = 0; k < kBatch; ++k) {
-        const Place at = place(first + k * warps);
-        if (at.piece < pieces_.end && at.exists) fetched[k] = fetch(at);
-      }
-#pragma unroll
-      for (u32 k = 0; k < kBatch; ++k) {
-        if (first + k * warps < pieces_.end) use(place(first + k * warps), fetched[k]);
-      }
-    }
+  SYMHEAP_DEVICE Range pieces() const { return pieces_; }
+
+  // Whether no other block has a part of `row`.
+  SYMHEAP_DEVICE bool owns(u32 row) const {
+    return pieces_.begin <= row * args_.row_pieces && (row + 1) * args_.row_pieces <= pieces_.end;
   }
 
- private:
-  SYMHEAP_DEVICE u32 row_of(u32 piece) const {
-    return u32(u64(piece) * args_.piece_reciprocal >> 31);
-  }
+  SYMHEAP_DEVICE u32 row_of(u32 piece) const { return __umulhi(2 * piece, args_.piece_reciprocal); }
 
   SYMHEAP_DEVICE u32 first_column(u32 piece) const {
     return (piece - row_of(piece) * args_.row_pieces) * kWarpLanes;
   }
+
+  // Gives each warp's pieces to `use(place, fetch(place))`, fetching `kBatch` at once. `ready()`
+  // comes between the first fetches and the first use; if it fails, so does the walk.
+  // `done(first, results)` gets what each batch's uses gave.
+  template <u32 kBatch, class Fetch, class Ready, class Use, class Done>
+  SYMHEAP_DEVICE bool walk(Fetch fetch, Ready ready, Use use, Done done) const {
+    u32 first = pieces_.begin + threadIdx.x / kWarpLanes;
+    decltype(fetch(Place{})) fetched[kBatch] = {};
+    const auto fetch_batch = [&] {
+#pragma unroll
+      for (u32 k = 0; k < kBatch; ++k) {
+        const Place at = place(first + k * warps());
+        fetched[k] = {};
+        if (at.piece < pieces_.end && at.exists) fetched[k] = fetch(at);
+      }
+    };
+    fetch_batch();
+    if (!ready()) return false;
+#pragma unroll 1
+    while (first < pieces_.end) {
+      float results[kBatch] = {};
+#pragma unroll
+      for (u32 k = 0; k < kBatch; ++k) {
+        if (first + k * warps() < pieces_.end)
+          results[k] = use(place(first + k * warps()), fetched[k]);
+      }
+      done(first, results);
+      first += kBatch * warps();
+      if (first < pieces_.end) fetch_batch();
+    }
+    return true;
+  }
+
+  // A `done` that combines the results over each piece. One lane calls `post(piece, total)`.
+  template <class Combine, class Post>
+  SYMHEAP_DEVICE auto by_piece(Combine combine, Post post) const {
+    return [this, combine, post](u32 first, const auto& results) {
+      constexpr u32 kCount = sizeof(results) / sizeof(float);
+      const float total = each_across_lanes<kCount>(results, combine);
+      const u32 lane = threadIdx.x % kWarpLanes, piece = first + lane * warps();
+      if (lane < kCount && piece < pieces_.end) post(piece, total);
+    };
+  }
+
+ private:
+  static SYMHEAP_DEVICE u32 warps() { return blockDim.x / kWarpLanes; }
 
   SYMHEAP_DEVICE u32 start_of(u32 piece) const {
     return row_of(piece) * args_.row_vectors + first_column(piece);
@@ -90,7 +122,13 @@ class Run {
 
   SYMHEAP_DEVICE Place place(u32 piece) const {
     const u32 row = row_of(piece), column = first_column(piece) + threadIdx.x % kWarpLanes;
-    return {piece, row, first_token_ + row, column, column < args_.row_vectors};
+    const u32 token = first_token_ + row;
+    return {piece,
+            row,
+            token,
+            column,
+            u64(token) * args_.row_vectors + column,
+            column < args_.row_vectors};
   }
 
   const EpilogueArgs& args_;
@@ -106,15 +144,19 @@ struct RowAccess {
 
   const EpilogueArgs& args;
 
-  SYMHEAP_DEVICE u64 first_element(Place at) const {
-    return u64(at.token) * args.hidden + at.column * kLanes;
+  // In an array whose elements have `kBits`.
+  template <u32 kBits = 8 * kElementBytes>
+  SYMHEAP_DEVICE u64 first_byte(Place at) const {
+    if constexpr (kRagged) return (u64(at.token) * args.hidden + at.column * kLanes) * kBits / 8;
+    return at.vector * (kLanes * kBits / 8);
   }
+
   SYMHEAP_DEVICE u32 elements(Place at) const {
     return least(args.hidden - at.column * kLanes, kLanes);
   }
 
   SYMHEAP_DEVICE Vec load(const char* array, Place at) const {
-    const char* from = array + first_element(at) * kElementBytes;
+    const char* from = array + first_byte(at);
     return kRagged ? load_partial<T>(from, elements(at) * kElementBytes) : load_vec(from);
   }
 
@@ -125,13 +167,13 @@ struct RowAccess {
   }
 
   SYMHEAP_DEVICE void store(char* array, Place at, const Vec& v) const {
-    char* to = array + first_element(at) * kElementBytes;
+    char* to = array + first_byte(at);
     kRagged ? store_partial<T>(to, v, elements(at) * kElementBytes) : store_vec(to, v);
   }
 
-  // Zero past the end of the row, where 0 x infinity would spoil its largest value.
+  // Zero past the end of a ragged row, where 0 x infinity would spoil its largest value.
   SYMHEAP_DEVICE Vec only_existing(Place at, Vec v) const {
-    const u32 bytes = !at.exists ? 0 : kRagged ? elements(at) * kElementBytes : sizeof(Vec);
+    const u32 bytes = kRagged ? elements(at) * kElementBytes : sizeof(Vec);
 #pragma unroll
     for (u32 w = 0; w < 4; ++w) v.word[w] &= bytes >= 4 * w + 4 ? ~0u : bytes > 4 * w ? 0xffff : 0;
     return v;
@@ -145,29 +187,6 @@ struct RowAccess {
     } else {
       store_scalar(to, bits);
     }
-  }
-};
-
-// Combines the values of each run of `lanes` lanes, a power of two, and gives all of them the
-// result.
-template <class Combine>
-SYMHEAP_DEVICE float across_lanes(float value, u32 lanes, Combine combine) {
-#pragma unroll
-  for (u32 distance = 1; distance < kWarpLanes; distance *= 2) {
-    if (distance < lanes) value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  }
-  return value;
-}
-
-struct Add {
-  SYMHEAP_DEVICE float operator()(float a, float b) const { return a + b; }
-};
-
-// Compares bits, so that a NaN wins and reaches the scale.
-struct LargerMagnitude {
-  SYMHEAP_DEVICE float operator()(float a, float b) const {
-    const u32 x = __float_as_uint(a) & 0x7fffffff, y = __float_as_uint(b) & 0x7fffffff;
-    return __uint_as_float(x > y ? x : y);
   }
 };
 

@@ -37,6 +37,11 @@ struct Slices {
 
   SYMHEAP_DEVICE u32 vectors() const { return (extent.bytes + sizeof(Vec) - 1) / sizeof(Vec); }
 
+  // Whether all slices in `memory` are whole, aligned vectors.
+  SYMHEAP_DEVICE bool is_aligned(const char* memory) const {
+    return (reinterpret_cast<u64>(memory) | segment.bytes) % sizeof(Vec) == 0;
+  }
+
   // The span, within `memory` that holds one slice.
   template <class T>
   SYMHEAP_DEVICE Tensor<T> own(char* memory) const {
@@ -78,11 +83,11 @@ SYMHEAP_DEVICE void for_each_span(const BatchArgs& args, Visit visit) {
 #pragma unroll 1
   for (u32 at = 0; at < args.segment_count; ++at) {
     const Segment& segment = args.segments[at];
-    // Whole lines, and few enough to count in 32 bits.
-    const u32 lines = u32(least<u64>(segment.bytes / 128, 1u << 31)) / gridDim.x + 1;
+    // Whole lines, and few: memory is faster when all blocks work near each other.
+    const u32 lines = u32(least<u64>(segment.bytes / 128, 1u << 28)) / gridDim.x + 1;
 #pragma unroll 1
     for (u64 number = blockIdx.x;; number += gridDim.x) {
-      const Extent extent = span_of(segment, number, 8 * least(lines, 1u << 20));
+      const Extent extent = span_of(segment, number, least(8 * lines, 4 * blockDim.x));
       if (extent.bytes == 0) break;
       visit(Slices{args, segment, extent});
     }

@@ -121,7 +121,7 @@ class Round {
 
   // This block's part of it.
   SYMHEAP_DEVICE View scratch(const Area& area) const {
-    return current(area).skip(blockIdx.x * args.scratch);
+    return {args.workspace, pinned(current(area).skip(blockIdx.x * args.scratch).offset)};
   }
 
   // The value of this round's flags. Ranks that disagree about a call never see each other's.
@@ -148,27 +148,39 @@ class Round {
 // ends in the same byte of the call's number, so that the host can tell an entry that is half
 // written.
 SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
-  const u32 word = threadIdx.x;
-  if (blockIdx.x + 1 != gridDim.x || word >= 4) return;
-  const u64 value = word == 0   ? call + 1
-                    : word == 1 ? args.label
-                    : word == 2 ? args.bytes
-                                : args.fingerprint;
+  if (blockIdx.x + 1 != gridDim.x || threadIdx.x != blockDim.x - 1) return;
+  const u64 words[] = {call + 1, args.label, args.bytes, args.fingerprint};
   Ledger& ledger = *args.watch.ledger;
-  ledger.calls[call % kRecordedCalls][word] = value << 8 | u8(call / kRecordedCalls + 1);
+#pragma unroll
+  for (u32 w = 0; w < 4; ++w) {
+    ledger.calls[call % kRecordedCalls][w] = words[w] << 8 | u8(call / kRecordedCalls + 1);
+  }
   ledger.started = call + 1;
   // So the call's first slow wait mirrors this entry, and is not taken for one of the last call's.
   ledger.accounted = 0;
 }
 
+// A protocol's first sends, ahead of the call's bookkeeping. It is made while the previous kernel
+// still runs; `load()` goes out together with the loads of the counters, and `send(args, epoch,
+// loaded)` follows them at once.
+struct NoHeadStart {
+  SYMHEAP_DEVICE NoHeadStart(const CallArgs&, Extent) {}
+  SYMHEAP_DEVICE Vec load() const { return {}; }
+  SYMHEAP_DEVICE void send(const CallArgs&, u64, const Vec&) const {}
+};
+
 // Runs `body(round)` for each round, until one returns false in all threads of the block.
-// `cut(index)` gives the block's span.
-template <class Cut, class Body>
-SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Cut cut, Body body) {
+// `cut(index)` gives the block's span. `all` is the kernel's whole argument, which holds `args`.
+template <class HeadStart = NoHeadStart, class Args, class Cut, class Body>
+SYMHEAP_DEVICE void run_rounds(const Args& all, const CallArgs& args, Cut cut, Body body) {
+  const HeadStart head_start(args, cut(0));
+  preload_arguments(all);
   wait_for_previous_kernel();
   if (!args.completes_late) release_next_kernel();
+  const Vec loaded = head_start.load();
   const Counters counters = args.counters[blockIdx.x];
   const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
+  if (poison == 0) head_start.send(args, counters.epoch, loaded);
   // A vote, because the poison could reach only some threads. After it, all have read the counters.
   if (!__syncthreads_and(poison == 0)) return;
   if constexpr (kWatched) record_start(args, counters.call);
@@ -186,9 +198,9 @@ SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Cut cut, Body body) {
     args.watch.ledger->finished[blockIdx.x] = u32(counters.call + 1);
 }
 
-template <class Body>
+template <class HeadStart = NoHeadStart, class Body>
 SYMHEAP_DEVICE void run_rounds(const CallArgs& args, Body body) {
-  run_rounds(args, [&](u32 index) { return even_span(args, index); }, body);
+  run_rounds<HeadStart>(args, args, [&](u32 index) { return even_span(args, index); }, body);
 }
 
 }  // namespace symheap

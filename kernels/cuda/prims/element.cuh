@@ -18,6 +18,8 @@ struct Element<Bf16> {
   static SYMHEAP_DEVICE u32 narrow(const float* from) {
     return narrow_pair(Bf16{}, from[0], from[1]);
   }
+  static SYMHEAP_DEVICE u32 add(u32 a, u32 b) { return add_pairs(Bf16{}, a, b); }
+  static SYMHEAP_DEVICE u32 larger(u32 a, u32 b) { return larger_magnitudes(Bf16{}, a, b); }
 };
 
 template <>
@@ -30,6 +32,8 @@ struct Element<F16> {
   static SYMHEAP_DEVICE u32 narrow(const float* from) {
     return narrow_pair(F16{}, from[0], from[1]);
   }
+  static SYMHEAP_DEVICE u32 add(u32 a, u32 b) { return add_pairs(F16{}, a, b); }
+  static SYMHEAP_DEVICE u32 larger(u32 a, u32 b) { return larger_magnitudes(F16{}, a, b); }
 };
 
 template <>
@@ -39,6 +43,13 @@ struct Element<F32> {
   // A NaN that no addition touched (one rank) must come out canonical too.
   static SYMHEAP_DEVICE u32 narrow(const float* from) {
     return from[0] != from[0] ? 0x7fffffffu : __float_as_uint(from[0]);
+  }
+  static SYMHEAP_DEVICE u32 add(u32 a, u32 b) {
+    const float sum = __uint_as_float(a) + __uint_as_float(b);
+    return narrow(&sum);
+  }
+  static SYMHEAP_DEVICE u32 larger(u32 a, u32 b) {
+    return __float_as_uint(larger_magnitude(__uint_as_float(a), __uint_as_float(b)));
   }
 };
 
@@ -59,6 +70,14 @@ template <class T>
 constexpr bool kIsStepwise = false;
 template <class T>
 constexpr bool kIsStepwise<Stepwise<T>> = true;
+
+// The rounded sum of two vectors, without widening them.
+template <class T>
+SYMHEAP_DEVICE Vec add_rounded(Vec a, const Vec& b) {
+#pragma unroll
+  for (u32 w = 0; w < 4; ++w) a.word[w] = Element<T>::add(a.word[w], b.word[w]);
+  return a;
+}
 
 // The f32 accumulators of one vector.
 template <class T>

@@ -16,15 +16,55 @@ namespace symheap {
 
 constexpr u32 kEmpty = 0xffffffff;
 
-// Wraps a sink so that what it is given cannot look empty. A sum never does: its NaN is canonical.
-template <class Sink>
-SYMHEAP_DEVICE auto never_empty(Sink sink) {
-  return [=](u32 i, Vec v) {
+// For inputs. A sum never looks empty, since its NaN is canonical.
+SYMHEAP_DEVICE Vec never_empty(Vec v) {
 #pragma unroll
-    for (u32 w = 0; w < 4; ++w) v.word[w] = least(v.word[w], kEmpty - 1);
-    sink(i, v);
-  };
+  for (u32 w = 0; w < 4; ++w) v.word[w] = least(v.word[w], kEmpty - 1);
+  return v;
 }
+
+// Sends the input to inboxes. `Route{rank, i}` says where vector `i` goes: `index` in the inbox,
+// and `post(slot, vector)` to whom. Each thread's first vector is prims/call.cuh's head start.
+template <class T, class Route>
+class Outbox {
+ public:
+  SYMHEAP_DEVICE Outbox(const CallArgs& args, Extent extent)
+      : from_(pinned(threadIdx.x < ahead(args, extent)
+                         ? reinterpret_cast<u64>(args.input + extent.first_byte) +
+                               threadIdx.x * sizeof(Vec)
+                         : 0)),
+        offset_(pinned(args.inbox.offset +
+                       (blockIdx.x * args.scratch + Route{args.rank, threadIdx.x}.index()) *
+                           sizeof(Vec))) {}
+
+  SYMHEAP_DEVICE Vec load() const {
+    return from_ ? load_vec(reinterpret_cast<const Vec*>(from_)) : Vec{};
+  }
+
+  SYMHEAP_DEVICE void send(const CallArgs& args, u64 epoch, const Vec& loaded) const {
+    const View slot = {args.workspace, offset_ + (epoch & 1 ? args.inbox.stride : 0)};
+    if (from_) Route{args.rank, threadIdx.x}.post(slot, never_empty(loaded));
+  }
+
+  template <u32 kLoads>
+  static SYMHEAP_DEVICE void send_rest(const Round& round, View inbox) {
+    const Range rest = {round.index == 0 ? ahead(round.args, round.extent) : 0, round.span().end};
+    round.input<T>().template send<kLoads>(rest, [&](u32 i, const Vec& v) {
+      const Route route = {round.args.rank, i};
+      route.post(inbox.skip(route.index()), never_empty(v));
+    });
+  }
+
+ private:
+  // The vectors that go ahead. A call that is skipped or delayed on purpose sends none.
+  static SYMHEAP_DEVICE u32 ahead(const CallArgs& args, Extent extent) {
+    const bool may = reinterpret_cast<u64>(args.input) % sizeof(Vec) == 0 && args.rounds > 0 &&
+                     args.delay_us == 0;
+    return may ? least<u32>(extent.bytes / sizeof(Vec), blockDim.x) : 0;
+  }
+
+  const u64 from_, offset_;
+};
 
 // One thread's view of its block's inbox. After a wait has expired, its sources yield garbage.
 template <class Fabric, bool kCrossesNetwork>
@@ -58,7 +98,7 @@ class Inbox {
     };
   }
 
-  // A source: vectors from `start` on, each sent by the rank that owns its shard.
+  // A source: vectors from `start` on, each sent by the rank to which it is dealt.
   SYMHEAP_DEVICE auto gathered(u32 start) {
     return Gathered{*this, view().on(round_.args.rank, start)};
   }
@@ -79,7 +119,7 @@ class Inbox {
     SYMHEAP_DEVICE Vec fetch(u32 i) const { return load_vec_relaxed(vectors + i); }
     SYMHEAP_DEVICE Vec finish(u32 i, const Vec& fetched) const {
       Vec one[] = {fetched};
-      inbox.take(one, 1, kBroadcast, i / inbox.round_.args.shard, [&](u32) { return vectors + i; });
+      inbox.take(one, 1, kBroadcast, dealt_to(i), [&](u32) { return vectors + i; });
       return one[0];
     }
   };

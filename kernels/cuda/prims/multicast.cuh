@@ -14,6 +14,8 @@ namespace symheap {
 
 // Loads and stores through peer pointers. Sums are in rank order.
 struct Unicast {
+  static constexpr bool kIsMulticast = false;
+
   template <class T>
   static SYMHEAP_DEVICE auto load_reduce(View from) {
     return summed<T, kRanks>([=](u32 peer, u32 i) { return load_vec(from.on(peer, i)); });
@@ -46,6 +48,8 @@ struct Unicast {
 // Multicast without a switch. A switch promises no order of summation, so this one adds in reverse:
 // nothing tested here can come to rely on rank order.
 struct Emulated : Unicast {
+  static constexpr bool kIsMulticast = true;
+
   template <class T>
   static SYMHEAP_DEVICE auto load_reduce(View from) {
     return summed<T, kRanks>([=](u32 k, u32 i) { return load_vec(from.on(kRanks - 1 - k, i)); });
@@ -54,6 +58,8 @@ struct Emulated : Unicast {
 
 // NVSwitch multicast: one instruction reaches every rank.
 struct Hardware {
+  static constexpr bool kIsMulticast = true;
+
   template <class T>
   static SYMHEAP_DEVICE auto load_reduce(View from) {
     // Each stands for W loads, so fewer need be in flight.

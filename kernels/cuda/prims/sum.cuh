@@ -29,6 +29,7 @@ struct Summed {
 
   SYMHEAP_DEVICE Vec finish(u32 i, Terms terms) const {
     settle(terms.term, 0, kTerms, i);
+    if constexpr (kTerms == 2) return add_rounded<T>(terms.term[0], terms.term[1]);
     Sum<T> sum = Sum<T>::of(terms.term[0]);
 #pragma unroll
     for (u32 k = 1; k < kTerms; ++k) sum.add(terms.term[k]);
@@ -79,10 +80,21 @@ SYMHEAP_DEVICE auto summed(Load load, Settle settle = {}) {
   }
 }
 
-// Where vector `i` of the message from `sender` lies among those of all ranks. They are interleaved
-// by 128-byte lines, so that a thread reaches all of its terms from one address.
-SYMHEAP_DEVICE u64 slot_index(u32 sender, u32 i) {
-  return u64(i / 8 * 8 * kRanks + i % 8) + sender * 8;
+// Vectors are dealt to the ranks a 128-byte line at a time. This is where the `i`th of `rank`'s
+// lies. Messages from all ranks are laid out so too, and a thread reaches all its terms from one
+// address.
+SYMHEAP_DEVICE u64 slot_index(u32 rank, u32 i) {
+  return u64(i / 8 * 8 * kRanks + i % 8) + rank * 8;
+}
+
+// The same in 32 bits, which is cheaper unless `rank` is known when compiling.
+SYMHEAP_DEVICE u32 dealt_index(u32 rank, u32 i) { return (i / 8 * kRanks + rank) * 8 + i % 8; }
+
+SYMHEAP_DEVICE u32 dealt_to(u32 index) { return index / 8 % kRanks; }
+
+// The numbers `i` of those that `rank` has among the first `vectors`.
+SYMHEAP_DEVICE Range dealt_range(u32 rank, u32 vectors) {
+  return {0, vectors / (8 * kRanks) * 8 + Range{0, vectors % (8 * kRanks)}.part(rank, 8).size()};
 }
 
 }  // namespace symheap

@@ -14,19 +14,56 @@
 
 namespace symheap {
 
+// Step 1 within one domain, for whole, aligned vectors: a thread takes one from each slice.
+SYMHEAP_DEVICE void push_aligned(const Slices& slices, View slots) {
+  constexpr u32 kPeers = least(kRanks, kLoadsInFlight), kDepth = kLoadsInFlight / kPeers;
+  const char* const input = slices.segment.input + slices.extent.first_byte;
+  const u32 length = slices.vectors(), rank = slices.args.call.rank;
+#pragma unroll 1
+  for (u32 first = threadIdx.x; first < length; first += kDepth * blockDim.x) {
+#pragma unroll 1
+    for (u32 peers = 0; peers < kRanks; peers += kPeers) {
+      const auto for_each = [&](auto visit) {
+#pragma unroll
+        for (u32 k = 0; k < kDepth * kPeers; ++k) {
+          const u32 peer = peers + k % kPeers, i = first + k / kPeers * blockDim.x;
+          if (peer < kRanks && i < length) visit(k, peer, i);
+        }
+      };
+      Vec fetched[kDepth * kPeers] = {};
+      for_each([&](u32 k, u32 peer, u32 i) {
+        fetched[k] = load_vec(input + peer * slices.segment.bytes + i * sizeof(Vec));
+      });
+      for_each([&](u32 k, u32 peer, u32 i) {
+        store_vec(slots.on(peer, dealt_index(rank, i)), fetched[k]);
+      });
+    }
+  }
+}
+
+template <class T>
+SYMHEAP_DEVICE void push_any(const Slices& slices, View slots) {
+  const u32 length = slices.vectors(), rank = slices.args.call.rank;
+  const auto load = [&](u32 n) {
+    return slices.of_member<T>(slices.segment.input, n / length).load(n % length);
+  };
+  transform({0, slices.args.domains * kRanks * length}, loaded<4>(load), [&](u32 n, const Vec& v) {
+    const u32 member = n / length;
+    store_vec(slots.on(member % kRanks, dealt_index(rank, member / kRanks * length + n % length)),
+              v);
+  });
+}
+
 template <class T, class Scope>
 SYMHEAP_DEVICE void scatter_by_push(const BatchArgs& args) {
   run_staged_batch(args, [&](const Round& round, const Slices& slices) {
     const u32 length = slices.vectors(), rank = round.args.rank;
     const View slots = round.scratch(round.args.staging);
-    const auto load = [&](u32 n) {
-      return slices.of_member<T>(slices.segment.input, n / length).load(n % length);
-    };
-    transform({0, args.domains * kRanks * length}, loaded<4>(load), [&](u32 n, const Vec& v) {
-      const u32 member = n / length;
-      store_vec(slots.on(member % kRanks, slot_index(rank, member / kRanks * length + n % length)),
-                v);
-    });
+    if (!Scope::kCrossesNetwork && slices.is_aligned(slices.segment.input)) {
+      push_aligned(slices, slots);
+    } else {
+      push_any<T>(slices, slots);
+    }
     if (!barrier<Unicast>(round, kEntry)) return false;
 
     round.delay_before(kExit);

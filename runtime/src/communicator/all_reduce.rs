@@ -14,11 +14,13 @@ use crate::{
     AllReduce, DeviceSlice, Dtype, Epilogue, Error, LaunchShape, Method, Pattern, Plan, Result,
     Stream,
     backend::Function,
-    plan::{Fusion, Request},
+    plan::{Fusion, Grid, Request},
 };
 
 /// A block of an epilogue alone takes as many short rows as make this many pieces.
 const ALONE_PIECES: u32 = 32;
+/// Three such blocks fit on an SM, and so overlap each other's steps.
+const ALONE_THREADS: u32 = 320;
 
 impl Communicator {
     /// How `call` would run, or why it would not. Local, and the same on all ranks.
@@ -61,8 +63,8 @@ impl Communicator {
     /// The same for exactly these calls, whatever their options.
     pub fn prepare_calls(&self, calls: &[AllReduce<'_>]) -> Result<()> {
         let specs_of = |call| {
-            let Plan { kernel, fusion, .. } = self.supports(call)?;
-            let second = fusion.filter(|_| kernel.epilogue.is_none());
+            let plan @ Plan { kernel, fusion, .. } = self.supports(call)?;
+            let second = fusion.filter(|_| plan.has_second_kernel());
             let second = second.map(|fusion| Spec::Epilogue(fusion.spec, kernel.dtype));
             Ok([Some(Spec::AllReduce(kernel)), second])
         };
@@ -92,13 +94,7 @@ impl Communicator {
         let sums = call.input.as_bytes();
         spec.ragged |= !sums.address().is_multiple_of(VECTOR_BYTES as u64);
         let function = self.function(Spec::Epilogue(spec, call.input.dtype()))?;
-        self.queue_epilogue(
-            function,
-            epilogue.arguments(call.output, 0, 0),
-            sums,
-            call.conduct,
-            stream,
-        )
+        self.queue_epilogue(function, epilogue.arguments(call.output), sums, call.conduct, stream)
     }
 
     pub(super) fn launch(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
@@ -114,8 +110,14 @@ impl Communicator {
                 .launch_in_parts(call, &request, plan.kernel, (epilogue, fusion), stream)
                 .map(|()| plan);
         }
+        let Grid { batch_rows, block_pieces, step_rows, .. } = plan.grid;
         let tail = call.epilogue.as_ref().map(|epilogue| FusedTail {
-            epilogue: epilogue.arguments(call.output, plan.grid.batch_rows, plan.grid.block_pieces),
+            epilogue: EpilogueArgs {
+                batch_rows,
+                block_pieces,
+                step_rows,
+                ..epilogue.arguments(call.output)
+            },
             statistics: self.planner.layout.statistics,
         });
         let function = self.function(Spec::AllReduce(plan.kernel))?;
@@ -156,7 +158,7 @@ impl Communicator {
             let part = EpilogueArgs {
                 first_token: first as u32,
                 end_token: end as u32,
-                ..epilogue.arguments(call.output, 0, 0)
+                ..epilogue.arguments(call.output)
             };
             self.queue_epilogue(norm, part, sums, call.conduct, stream)?;
         }
@@ -174,9 +176,7 @@ impl Communicator {
         let batch_rows = (ALONE_PIECES / rows.row_pieces).max(1);
         let block_pieces = batch_rows * rows.row_pieces;
         let blocks = (rows.end_token - rows.first_token).div_ceil(batch_rows);
-        let threads = (block_pieces * WARP_LANES)
-            .min(self.planner.max_threads)
-            .min(EpilogueSpec::MAX_THREADS);
+        let threads = (block_pieces * WARP_LANES).min(self.planner.max_threads).min(ALONE_THREADS);
         let shape = LaunchShape::new(blocks, threads).shared_bytes(EPILOGUE_SHARED_BYTES);
         let arguments = [AloneArgs {
             epilogue: EpilogueArgs { batch_rows, block_pieces, ..rows },

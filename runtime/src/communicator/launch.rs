@@ -108,8 +108,11 @@ impl Communicator {
     /// The caller must hold the stream's turn, and the grid must keep the kernel within the
     /// workspace and the operands.
     pub(super) unsafe fn queue(&self, launch: &Launch<'_>, stream: &Stream) -> Result<()> {
-        let (mut words, mut conduct, tamper) =
-            ([0; MAX_ARGUMENT_WORDS], launch.conduct, self.tamper.lock().take());
+        let (mut words, mut conduct, tamper) = (
+            [0; MAX_ARGUMENT_WORDS],
+            launch.conduct,
+            if cfg!(feature = "testing") { self.tamper.lock().take() } else { None },
+        );
         if let Some(Tamper::Delay(point, duration)) = tamper {
             conduct.delay = Some((point, duration));
         }

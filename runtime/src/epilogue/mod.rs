@@ -204,13 +204,8 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// For all tokens, in batches of `batch_rows` and runs of `block_pieces`.
-    pub(crate) fn arguments(
-        &self,
-        output: Tensor<'_>,
-        batch_rows: u32,
-        block_pieces: u32,
-    ) -> EpilogueArgs {
+    /// For all tokens. The caller says how they are cut up.
+    pub(crate) fn arguments(&self, output: Tensor<'_>) -> EpilogueArgs {
         let hidden = self.gamma.count();
         let tokens = (output.count() / hidden) as u32;
         let row_vectors = self.gamma.as_bytes().len().div_ceil(VECTOR_BYTES) as u32;
@@ -234,9 +229,9 @@ impl<'a> Epilogue<'a> {
             first_token: 0,
             end_token: tokens,
             tokens,
-            batch_rows,
-            block_pieces,
-            spare: 0,
+            batch_rows: 0,
+            block_pieces: 0,
+            step_rows: 0,
         }
     }
 }

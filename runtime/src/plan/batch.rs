@@ -81,7 +81,9 @@ impl Planner {
         // Where peers reach the operands, a thread deals with all ranks at once.
         let threads =
             if spans + rail_spans > 0 { work } else { longest }.div_ceil(blocks).max(ranks);
-        let threads = threads.next_multiple_of(WARP_LANES.into()).min(self.max_threads.into());
+        let threads = threads
+            .next_multiple_of(WARP_LANES.into())
+            .min(self.max_threads.min(Collective::MAX_THREADS).into());
         let grid = Grid {
             shape: LaunchShape::new(blocks as u32, threads as u32),
             rounds: 1,
@@ -91,6 +93,7 @@ impl Planner {
             rail_scratch: (rail_spans * span) as u32,
             batch_rows: 0,
             block_pieces: 0,
+            step_rows: 0,
         };
         let mut plan = BatchPlan { collective, grid, rail };
         if spans + rail_spans > 0 {

@@ -56,16 +56,15 @@ pub(crate) fn across_domains(mut rules: Rules) -> Rules {
 /// For ranks that share a GPU, where the cost is HBM traffic. docs/performance.md has the
 /// measurements. They say nothing about NVLink.
 pub(crate) fn shared_gpu(ranks: usize) -> Rules {
-    // The limits of one_shot_ll, then of two_shot_ll on symmetric and on ordinary operands.
-    let (push, symmetric_ll, ordinary_ll) = match ranks {
-        ..=2 => (768 * K, 0, 0),
-        3..=5 => (192 * K, 512 * K, 768 * K),
-        6..=11 => (64 * K, 96 * K, 384 * K),
-        _ => (24 * K * 16 / ranks.max(16), 128 * K, 384 * K),
+    // The limits of one_shot_ll, of two_shot_ll on symmetric and on ordinary operands, and of a
+    // staged one_shot, whose one barrier outweighs its traffic for longer among few ranks.
+    let (push, symmetric_ll, ordinary_ll, staged) = match ranks {
+        ..=2 => (768 * K, 0, 0, usize::MAX),
+        3..=5 => (256 * K, 512 * K, 384 * K, 2 * M),
+        6..=11 => (64 * K, 96 * K, 256 * K, 512 * K),
+        _ => (24 * K * 16 / ranks.max(16), 128 * K, 384 * K, 0),
     };
-    let push = (push, Method::OneShotLl);
-    // Among few ranks, reading every staged input costs less than a second copy.
-    let staged_one_shot = (if ranks <= 5 { usize::MAX } else { 0 }, Method::OneShot);
+    let (push, staged_one_shot) = ((push, Method::OneShotLl), (staged, Method::OneShot));
     Rules {
         symmetric: rules(&[push, (symmetric_ll, Method::TwoShotLl)]),
         ordinary: rules(&[push, (ordinary_ll, Method::TwoShotLl), staged_one_shot]),

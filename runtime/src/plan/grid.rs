@@ -16,9 +16,6 @@ pub(super) const MAX_SCRATCH_VECTORS: u64 = 1 << 26;
 const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
-/// An epilogue reads back what it wrote, which longer runs push out of L2; shorter ones pay for
-/// more barriers. These 128 KiB beat 64 KiB on an H100.
-const CACHED_PIECES: u64 = 256;
 
 /// Each block sends its own puts, and a network wants few and large ones.
 pub(super) const RAIL_BLOCKS: u64 = 32;
@@ -42,6 +39,8 @@ pub(crate) struct Grid {
     /// With an epilogue: the rows of a round, and the pieces of them that a block takes.
     pub batch_rows: u32,
     pub block_pieces: u32,
+    /// The rows that a block holds in registers at a time; 0 if it makes two passes instead.
+    pub step_rows: u32,
 }
 
 impl Grid {
@@ -91,37 +90,7 @@ impl Planner {
         self.finish(kernel, &room, rounds, vectors.div_ceil(rounds * room.blocks))
     }
 
-    /// The same in whole rows a round, and whole pieces a block. None if a row would not fit.
-    pub(super) fn row_grid(
-        &self,
-        kernel: &KernelSpec,
-        rail: Option<Algorithm>,
-        (tokens, row_vectors): (u64, u64),
-        blocks: Option<u32>,
-    ) -> Option<Grid> {
-        let (piece, row_pieces) = (u64::from(WARP_LANES), row_vectors.div_ceil(WARP_LANES.into()));
-        let room = self.room(kernel, rail, tokens * row_vectors, blocks);
-        let slots = self.layout.statistics.stride / abi::PIECE_STATISTICS_BYTES;
-        let longest_run =
-            (room.longest_span / piece).min(CACHED_PIECES.max(row_pieces.div_ceil(room.blocks)));
-        let most_rows =
-            Some((room.blocks * longest_run).min(slots) / row_pieces).filter(|&rows| rows > 0)?;
-
-        let rounds = tokens.div_ceil(most_rows).max(1);
-        let batch_rows = tokens.div_ceil(rounds).max(1);
-        let run = (batch_rows * row_pieces).div_ceil(room.blocks);
-        let room = Room {
-            blocks: (batch_rows * row_pieces).div_ceil(run),
-            threads: (run * piece).min(self.max_threads.min(kernel.max_threads()).into()),
-            ..room
-        };
-        let span = (run * piece).min((run.div_ceil(row_pieces) + 1) * row_vectors);
-        let mut grid = self.finish(kernel, &room, rounds, span);
-        grid.shape.shared_bytes = abi::EPILOGUE_SHARED_BYTES;
-        Some(Grid { batch_rows: batch_rows as u32, block_pieces: run as u32, ..grid })
-    }
-
-    fn room(
+    pub(super) fn room(
         &self,
         kernel: &KernelSpec,
         rail: Option<Algorithm>,
@@ -142,6 +111,10 @@ impl Planner {
             (None, Fabric::Hardware) if !moves_span => {
                 work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
             }
+            // An SM's stores are slow, and a one-shot makes one for each rank.
+            (None, _) if kernel.protocol == Protocol::OneShotLl => (work * kernel.ranks as u64)
+                .div_ceil(2 * LEAST_BLOCK_VECTORS)
+                .min(work.div_ceil(WARP_LANES.into())),
             (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
         };
         let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
@@ -155,7 +128,7 @@ impl Planner {
         Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
     }
 
-    fn finish(&self, kernel: &KernelSpec, room: &Room, rounds: u64, span: u64) -> Grid {
+    pub(super) fn finish(&self, kernel: &KernelSpec, room: &Room, rounds: u64, span: u64) -> Grid {
         let Needs { shards, spans, .. } = Needs::of(kernel);
         let shard = span.div_ceil(shards).next_multiple_of(LINE_VECTORS);
         // A block past the end of the message greets the peers while the others move data.
@@ -180,6 +153,7 @@ impl Planner {
             rail_scratch,
             batch_rows: 0,
             block_pieces: 0,
+            step_rows: 0,
         }
     }
 
@@ -206,10 +180,11 @@ impl Planner {
 }
 
 /// A grid, and how much each of its blocks can take in a round.
-struct Room {
-    blocks: u64,
-    threads: u64,
-    longest_span: u64,
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub blocks: u64,
+    pub threads: u64,
+    pub longest_span: u64,
     rail: Option<RailRoom>,
 }
 

@@ -95,11 +95,12 @@ impl FromStr for Method {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut methods = Self::all().chain([Self::Auto]);
-        let names: Vec<_> = methods.clone().map(Self::name).collect();
+        let methods = Self::all().chain([Self::Auto]);
+        let names = || methods.clone().map(Self::name).collect::<Vec<_>>();
         let wanted = text.trim().replace('-', "_");
-        (methods.find(|method| method.name().eq_ignore_ascii_case(&wanted)))
-            .ok_or_else(|| format!("unknown method '{text}'; the methods are {}", names.join(", ")))
+        (methods.clone().find(|method| method.name().eq_ignore_ascii_case(&wanted))).ok_or_else(
+            || format!("unknown method '{text}'; the methods are {}", names().join(", ")),
+        )
     }
 }
 

@@ -9,6 +9,7 @@ mod layout;
 mod method;
 mod outcome;
 pub(crate) mod rail;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod tuning;

@@ -98,7 +98,10 @@ impl fmt::Display for Plan {
             Some(_) if self.has_second_kernel() => {
                 write!(f, ", {} in a second kernel", self.pattern())
             }
-            Some(_) => write!(f, ", {} fused", self.pattern()),
+            Some(_) if self.grid.step_rows > 0 => {
+                write!(f, ", {} fused in one pass", self.pattern())
+            }
+            Some(_) => write!(f, ", {} fused in two passes", self.pattern()),
         }
     }
 }

@@ -16,7 +16,7 @@ fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
         multicast: Multicast::Emulated,
         multicast_failure: None,
         max_blocks,
-        max_threads: 384,
+        max_threads: 512,
         layout,
         rules: defaults::nvlink(ranks, 90, true),
         deterministic: false,
@@ -59,7 +59,7 @@ proptest! {
         let (blocks, span) = (u64::from(shape.blocks), u64::from(span) * 16);
         prop_assert!(rounds >= 1 && u64::from(rounds) * blocks * span >= 2 * count as u64);
         prop_assert!((1..=max_blocks).contains(&shape.blocks));
-        prop_assert!(shape.threads.is_multiple_of(32) && (32..=384).contains(&shape.threads));
+        prop_assert!(shape.threads.is_multiple_of(32) && (32..=plan.kernel.max_threads()).contains(&shape.threads));
         prop_assert!(span < 1 << 31 && shape.shared_bytes <= 48 << 10);
         let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= planner.layout.staging.stride);
@@ -84,12 +84,17 @@ proptest! {
         let plan = planner.plan(&Request { fusion, ..request(method, tokens * hidden, sharing) }).unwrap();
         prop_assert!(planner.rows_per_part(Dtype::Fp32, hidden) >= 1);
         if !plan.has_second_kernel() {
-            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, .. } = plan.grid;
+            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, step_rows, .. } = plan.grid;
             let (pieces, run) = (u64::from(batch_rows) * row_vectors.div_ceil(32), u64::from(block_pieces));
             let (batch_rows, blocks) = (batch_rows as usize, pieces.div_ceil(run));
             prop_assert_eq!(rounds as usize, tokens.div_ceil(batch_rows).max(1));
             prop_assert!(blocks <= shape.blocks.into() && shape.blocks <= max_blocks);
-            prop_assert!(block_pieces <= MAX_RUN_PIECES && pieces * PIECE_STATISTICS_BYTES <= layout.statistics.stride);
+            if step_rows == 0 {
+                prop_assert!(block_pieces <= MAX_RUN_PIECES && pieces * PIECE_STATISTICS_BYTES <= layout.statistics.stride);
+            } else {
+                prop_assert!(plan.kernel.protocol.holds_rows() && run.is_multiple_of(row_vectors.div_ceil(32)));
+                prop_assert!(row_vectors <= 1024 && u64::from(step_rows) * row_vectors.div_ceil(64) * 32 <= shape.threads.into());
+            }
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
             prop_assert!(blocks * u64::from(scratch) * 16 <= layout.staging.stride);

@@ -1,19 +1,22 @@
-use symheap::{AllReduce, Epilogue, Error, Format, Method, ScaleLayout, Tensor, bf16, f16};
+use symheap::{
+    AllReduce, Epilogue, Error, Format, Method, Plan, ScaleLayout, Tensor, bf16, f16,
+    testing::SimulatedDevice,
+};
 
-use crate::harness::{Rank, integers, job, simulator};
+use crate::harness::{Rank, integers, job, job_with_scratch, simulator};
 
 fn values(seed: usize, rank: usize, count: usize) -> Vec<bf16> {
     integers(seed, rank, count).into_iter().map(|n| bf16::from_f32(n / 64.0)).collect()
 }
 
-/// The norm of the first `tokens` of some fixed rows, and whether a second kernel made it.
+/// The norm of the first `tokens` of some fixed rows, and its plan.
 fn norm(
     rank: &Rank,
     method: Method,
     tokens: usize,
     hidden: usize,
     blocks: u32,
-) -> (Vec<bf16>, bool) {
+) -> (Vec<bf16>, Plan) {
     let buffer = |values: &[bf16]| {
         let buffer = rank.runtime.alloc(values.len()).unwrap();
         rank.stream.upload(&buffer, values).unwrap();
@@ -25,7 +28,7 @@ fn norm(
     let call = AllReduce::new(&data, &residual).epilogue(epilogue).method(method).blocks(blocks);
     let plan = rank.communicator.all_reduce(&call, &rank.stream).unwrap();
     rank.communicator.synchronize(&rank.stream).unwrap();
-    (rank.stream.download(&data).unwrap(), plan.has_second_kernel())
+    (rank.stream.download(&data).unwrap(), plan)
 }
 
 #[test]
@@ -40,15 +43,32 @@ fn a_rows_bits_depend_on_neither_its_batch_nor_the_method_nor_the_grid() {
                 (Method::TwoShotLl, 5, 1),
                 (Method::OneShotTma, 7, 3),
             ] {
-                let (some, is_second) = norm(rank, method, tokens, hidden, blocks);
+                let (some, plan) = norm(rank, method, tokens, hidden, blocks);
                 assert!(some == all[..tokens * hidden], "{method}, {tokens} x {hidden}");
                 // The longer row outgrows the simulator's inbox.
                 let outgrows = method.name().ends_with("_ll") && hidden == 32_768;
                 assert_eq!(
-                    is_second,
+                    plan.has_second_kernel(),
                     method == Method::OneShotTma || outgrows,
                     "{method}, {hidden}"
                 );
+            }
+        }
+    });
+}
+
+#[test]
+fn one_pass_gives_the_bits_of_two() {
+    let device = SimulatedDevice { block_threads: 512, ..Default::default() };
+    job_with_scratch(2, simulator().simulated_device(device), 1 << 20, |rank| {
+        // Many rows a step; an odd number of pieces; a short last piece; a full block.
+        for (tokens, hidden) in [(70, 24), (22, 768), (10, 2880), (4, 8192)] {
+            let (by_two, two) = norm(rank, Method::TwoShotLl, tokens, hidden, 3);
+            assert!(two.to_string().ends_with("in two passes"), "{two}");
+            for method in [Method::OneShot, Method::TwoShot] {
+                let (by_one, one) = norm(rank, method, tokens, hidden, 2);
+                assert!(one.to_string().ends_with("in one pass"), "{one}");
+                assert!(by_one == by_two, "{method}, {tokens} x {hidden}");
             }
         }
     });

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use symheap::{AllReduce, DeviceBuffer, DeviceSlice, Dtype, Event, Method, Result};
+use symheap::{AllReduce, Backend, DeviceBuffer, DeviceSlice, Dtype, Event, Method, Result};
 
 use super::trace::Slice;
 use crate::{
@@ -154,7 +154,7 @@ impl<'a> Timer<'a> {
         let (stopwatch, mut times) = (Stopwatch { timer: self, flush }, Vec::new());
         // Not held, since a library may set itself up on first use.
         run(&stopwatch)?;
-        for _ in 0..REPLAYS {
+        for _ in 0..self.single_calls() {
             communicator.synchronize(stream)?;
             let hold = stream.hold(Duration::from_secs(1))?;
             run(&stopwatch)?;
@@ -163,6 +163,11 @@ impl<'a> Timer<'a> {
         }
         communicator.synchronize(stream)?;
         Ok(Timing::of(&communicator.group().host_all_gather(times)?, 1))
+    }
+
+    /// On a GPU single calls vary by microseconds, so it takes many to tell two libraries apart.
+    fn single_calls(&self) -> usize {
+        if self.rank.runtime.backend() == Backend::Cuda { 41 } else { REPLAYS }
     }
 
     /// How many calls of `issue` take about `budget`, judging by one. Collective.

@@ -22,8 +22,24 @@ const BATCH: usize = 4;
 /// More than any GPU's L2.
 const FLUSH_BYTES: usize = 256 << 20;
 const ALIGNMENT: usize = 512;
-const COLUMNS: [&str; 7] =
-    ["single", "batched", "in_place", "in_place_batched", "nccl", "nccl_window", "copy"];
+
+#[derive(Clone, Copy)]
+enum Contender {
+    Session { is_in_place: bool, is_batched: bool },
+    Nccl,
+    NcclWindow,
+    Copies,
+}
+
+const COLUMNS: [(&str, Contender); 7] = [
+    ("single", Contender::Session { is_in_place: false, is_batched: false }),
+    ("batched", Contender::Session { is_in_place: false, is_batched: true }),
+    ("in_place", Contender::Session { is_in_place: true, is_batched: false }),
+    ("in_place_batched", Contender::Session { is_in_place: true, is_batched: true }),
+    ("nccl", Contender::Nccl),
+    ("nccl_window", Contender::NcclWindow),
+    ("copy", Contender::Copies),
+];
 
 pub fn session_bytes(ranks: usize, sizes: &[usize]) -> usize {
     sizes
@@ -80,10 +96,10 @@ pub fn run(
             let contents =
                 Contents { dtype: of, data: Data::Random, key, bytes, is_foreign: false };
             let mut line = vec![op.into(), show_size(size)];
-            for (at, column) in COLUMNS.into_iter().enumerate() {
+            for (at, (column, contender)) in COLUMNS.into_iter().enumerate() {
                 let contents = Contents { key: key ^ (at as u64) << 56, ..contents };
                 let timing =
-                    world.watched(column, || contest.time(&timer, flush, column, contents))?;
+                    world.watched(column, || contest.time(&timer, flush, contender, contents))?;
                 oracle.judge(session, &format!("{op}, {column}, {size} bytes"), 0)?;
                 let row = timing.map(|timing| {
                     timing.row(column, dtype, bytes * ranks, (ranks - 1) as f64 / ranks as f64)
@@ -100,7 +116,11 @@ pub fn run(
         session.caveat()
     ));
     session.console.table(
-        ["op", "size"].into_iter().chain(COLUMNS).map(String::from).collect(),
+        ["op", "size"]
+            .into_iter()
+            .chain(COLUMNS.map(|column| column.0))
+            .map(String::from)
+            .collect(),
         lines,
         1,
     );
@@ -109,12 +129,12 @@ pub fn run(
 }
 
 impl Contest<'_> {
-    /// None if the column cannot run.
+    /// None if it cannot run.
     fn time(
         &self,
         timer: &Timer,
         flush: DeviceSlice<u8>,
-        column: &str,
+        contender: Contender,
         contents: Contents,
     ) -> Outcome<Option<Timing>> {
         let time = |run: &dyn Fn(&Stopwatch) -> Result<()>| timer.time_cold(flush, run);
@@ -123,21 +143,16 @@ impl Contest<'_> {
                 .zip(memory)
                 .map(|(nccl, memory)| time(&|watch| self.run_nccl(watch, nccl, memory, contents)))
         };
-        match column {
-            "nccl" => by_nccl(Some(self.ordinary)),
-            "nccl_window" => by_nccl(self.window),
-            "copy" => contents
+        match contender {
+            Contender::Nccl => by_nccl(Some(self.ordinary)),
+            Contender::NcclWindow => by_nccl(self.window),
+            Contender::Copies => contents
                 .dtype
                 .is_none()
                 .then(|| time(&|watch| self.run_copies(watch, contents.bytes))),
-            _ => Some(time(&|watch| {
-                self.run_session(
-                    watch,
-                    contents,
-                    column.starts_with("in_place"),
-                    column.ends_with("batched"),
-                )
-            })),
+            Contender::Session { is_in_place, is_batched } => {
+                Some(time(&|watch| self.run_session(watch, contents, is_in_place, is_batched)))
+            }
         }
         .transpose()
     }

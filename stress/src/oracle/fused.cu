@@ -269,12 +269,14 @@ struct Verify : Operands<F> {
 // of a pair.
 template <class F>
 SYMHEAP_DEVICE void check_conversions_of(Finding& finding) {
+  const auto as_product = [](float value) { return value != value ? fabsf(value) : value; };
   Finding own = {0, ~u64(0), 0, 0};
   for (u64 bits = first_index(); bits < 1 << 16; bits += index_stride()) {
     const float low = F::decode(bits), high = F::decode(bits ^ 0x5555);
     const bool agree =
         narrow_pair(E4m3{}, low, high) == (Fp8::encode(low) | Fp8::encode(high) << 8) &&
-        narrow_pair(E2m1{}, low, high) == (Fp4::encode(low) | Fp4::encode(high) << 4);
+        narrow_all(E2m1{}, {as_product(low), as_product(high)}) ==
+            (Fp4::encode(low) | Fp4::encode(high) << 4);
     if (!agree && own.wrong++ == 0) own.first_wrong = bits;
     ++own.digest;
   }

@@ -70,7 +70,11 @@ fn epilogues_pass() {
         Method::TwoShotLl,
         Method::DoubleTree,
     ];
-    all_pass(methods.into_iter().map(|method| Scenario::of(Kind::Fused(method), true)));
+    // Five rows, so that blocks share some.
+    let scenarios =
+        methods.map(|method| Scenario { scale: 5, ..Scenario::of(Kind::Fused(method), true) });
+    let in_one_pass = Scenario { block_threads: 64, scale: 6, ..scenarios[2] };
+    all_pass(scenarios.into_iter().chain([in_one_pass]));
 }
 
 #[test]

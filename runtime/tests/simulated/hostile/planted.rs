@@ -59,6 +59,8 @@ fn bugs_in_flags_and_fences_are_caught() {
             ["all_reduce/one_shot_tma.cuh", "fence_bulk();", ""], "no Bulk proxy fence"),
         ("a dropped dependency wait", direct(Method::TwoShot),
             ["prims/call.cuh", "wait_for_previous_kernel();", ""], "before the wait for the previous kernel"),
+        ("a head start before the dependency wait", staged(Method::OneShotLl),
+            ["prims/call.cuh", "preload_arguments(all);", "head_start.load();"], "before the wait for the previous kernel"),
         ("a tree's release is weakened", staged(Method::DoubleTree),
             ["all_reduce/double_tree.cuh", "store_flag<Order::kRelease>", "store_flag<Order::kRelaxed>"], "race"),
     ]);
@@ -73,10 +75,12 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
             ["all_reduce/operands.cuh", "round.index > 0 ||", "true ||"], "race"),
         ("a dropped exit barrier", direct(Method::OneShot),
             ["all_reduce/one_shot.cuh", "return Operands::kStaged ||", "return true ||"], "race"),
+        ("sums are collected too early", staged(Method::TwoShot),
+            ["all_reduce/two_shot.cuh", "if (!barrier<Unicast>(round, kExit)) return false;", ""], "race"),
         ("one copy of the staging area", staged(Method::OneShot),
             ["prims/call.cuh", "(epoch & 1) * area.stride", "0"], "race|deadlock"),
         ("an epoch that a replay does not advance", Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true),
-            ["prims/call.cuh", "Round(args, counters.epoch,", "Round(args, 0,"], "race"),
+            ["prims/call.cuh", "body(Round(args, counters.epoch,", "body(Round(args, 0,"], "race"),
         ("an inbox that is not emptied", staged(Method::OneShotLl),
             [INBOX, "if (k < count) store_vec(", "if (false) store_vec("], "wrong result"),
         ("the wrong slot is emptied", staged(Method::OneShotLl),
@@ -107,7 +111,7 @@ fn bugs_on_the_network_and_in_epilogues_are_caught() {
             ["barrier/barrier.cuh", "if (threadIdx.x == 0) complete_puts();", ""], "still in flight"),
         ("a barrier that skips its domain", barrier,
             ["barrier/barrier.cuh", "if constexpr (kFlat)", "if constexpr (true)"], "race"),
-        ("a row's statistic is never posted", Scenario::of(Kind::Fused(Method::TwoShot), true),
-            ["epilogue/residual_norm.cuh", "% kWarpLanes == 0) exchange_.post", "% kWarpLanes == 0 && at.piece > 0) exchange_.post"], "deadlock"),
+        ("a row's statistic is never posted", Scenario { scale: 5, ..Scenario::of(Kind::Fused(Method::TwoShot), true) },
+            ["epilogue/two_passes.cuh", "if (!run_.owns(", "if (piece % 2 == 0 && !run_.owns("], "deadlock"),
     ]);
 }

@@ -38,6 +38,8 @@ pub struct Scenario {
     /// Multiplies the first call's size, so that it takes several rounds or chunks.
     pub scale: usize,
     pub resident_blocks: usize,
+    /// With 64, a block can hold a row in its registers.
+    pub block_threads: u32,
     pub edit: Option<[&'static str; 3]>,
 }
 
@@ -51,6 +53,7 @@ impl Scenario {
             switch: false,
             scale: 1,
             resident_blocks: 3,
+            block_threads: 32,
             edit: None,
         }
     }
@@ -62,7 +65,7 @@ impl Scenario {
     /// The first race, deadlock or wrong result under any of `seeds`.
     pub fn first_failure(self, seeds: std::ops::Range<u64>) -> Option<String> {
         let device = SimulatedDevice {
-            block_threads: 32,
+            block_threads: self.block_threads,
             switch: self.switch,
             edit: self.edit,
             ..Default::default()
