@@ -70,9 +70,13 @@ impl Context {
         if *closed { Err(Error::Closed) } else { Ok(closed) }
     }
 
-    /// Refuses all further work, and waits for what is queued.
-    pub fn close(&self) -> Result<()> {
+    pub fn refuse_work(&self) {
         *self.lifetimes.closed.write() = true;
+    }
+
+    /// The same, and waits for what is queued.
+    pub fn close(&self) -> Result<()> {
+        self.refuse_work();
         self.device.synchronize()?;
         // SAFETY: the device is idle, and stays so.
         unsafe { self.device.unload_all() }?;
@@ -84,6 +88,10 @@ impl Context {
         let key = (program.source.clone(), name.to_owned());
         if let Some(&function) = self.functions.lock().get(&key) {
             return Ok(function);
+        }
+        // Registering a module with NVSHMEM waits for the whole device.
+        if program.uses_network && self.backend == Backend::Cuda {
+            self.refuse_during_capture("load an unprepared kernel that crosses domains")?;
         }
         let function = self
             .watchdog

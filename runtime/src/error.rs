@@ -107,6 +107,6 @@ impl fmt::Display for ExpiredWait {
         if let Some(call) = self.call {
             write!(f, "call {call}, ")?;
         }
-        write!(f, "phase {phase} (expected {expected:#x}, saw {seen:#x})")
+        write!(f, "phase {phase} ({})", crate::watch::Awaited(*expected, *seen))
     }
 }

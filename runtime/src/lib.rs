@@ -40,6 +40,7 @@ mod kernel;
 mod memory;
 mod plan;
 mod runtime;
+mod sockets;
 mod stream;
 mod topology;
 mod watch;
@@ -48,7 +49,7 @@ pub use all_reduce::{AllReduce, DelayPoint};
 pub use backend::{Backend, DeviceInfo};
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
-pub use bootstrap::{Bootstrap, ThreadBootstrap};
+pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
 pub use communicator::{
     BarrierMode, Communicator, CommunicatorBuilder, Gathered, Pending, RuleSource, Session,
     SessionBuffer,

@@ -322,4 +322,13 @@ impl Runtime {
         context.watchdog.stop();
         closed
     }
+
+    /// Leaves the job without waiting for anyone, even while other handles live on: queued
+    /// collectives give up, the watchdog ends, and the heap stays mapped. To ranks that still
+    /// make calls, this one has died.
+    pub fn abandon(self) {
+        self.context.watchdog.shared.abort_all();
+        self.context.refuse_work();
+        self.context.watchdog.stop();
+    }
 }

@@ -1,6 +1,6 @@
 //! What every command shares: the runtime, the console and the report.
 
-use std::{path::PathBuf, rc::Rc, sync::Arc};
+use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use symheap::{
     Backend, Communicator, Dtype, Error, Group, Method, Multicast, Plan, RuleSource, Runtime,
@@ -18,6 +18,8 @@ use crate::{
 
 /// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
 pub const WORKSPACE_ROOM: usize = 128 << 20;
+/// Ranks may be compiling, however short `--timeout` is.
+const LEAST_SETUP_TIME: Duration = Duration::from_secs(120);
 
 pub struct Session<'a> {
     pub job: &'a Job,
@@ -69,6 +71,7 @@ impl<'a> Session<'a> {
             .backend(self.backend)
             .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
             .timeout(self.common.timeout)
+            .setup_timeout(self.common.timeout.max(LEAST_SETUP_TIME))
             .queue_pairs(self.queue_pairs)
             .on_verdict(Arc::<Publisher>::clone(&self.publisher))
             .simulated_device(SimulatedDevice {
@@ -221,9 +224,7 @@ impl<'a> Session<'a> {
                 lateness_us: late.lateness.as_secs_f64() * 1e6,
             })
             .collect();
-        let micros = |row: &Vec<std::time::Duration>| {
-            row.iter().map(|time| time.as_micros() as u64).collect()
-        };
+        let micros = |row: &Vec<Duration>| row.iter().map(|time| time.as_micros() as u64).collect();
         self.report.waits_us = waits.waited.iter().map(micros).collect();
         Ok(())
     }

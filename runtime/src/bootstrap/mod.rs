@@ -3,9 +3,11 @@
 mod exchange;
 #[cfg(feature = "mpi")]
 mod mpi;
+mod sockets;
 mod threads;
 
 pub(crate) use exchange::Exchange;
+pub use sockets::SocketBootstrap;
 pub use threads::ThreadBootstrap;
 
 #[cfg(feature = "mpi")]

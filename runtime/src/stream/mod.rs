@@ -5,7 +5,7 @@ mod order;
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -34,17 +34,34 @@ struct State {
     queue: Box<dyn Queue>,
     /// The caller's own stream, which others may capture.
     is_borrowed: bool,
-    /// The last hold that was let go, where the device can see it.
-    released: Mapped,
+    /// The last hold that was let go, where the device can see it. A borrowed stream gets it on
+    /// first use, because it may be wrapped inside a framework's capture, which forbids allocating.
+    released: OnceLock<Mapped>,
     last_ticket: AtomicU64,
     /// During [`Stream::capture`], the communicators that the graph uses.
     capture: Mutex<Option<Vec<order::Share>>>,
 }
 
+impl State {
+    fn released(&self) -> Result<&Mapped> {
+        if let Some(word) = self.released.get() {
+            return Ok(word);
+        }
+        let word = Mapped::new(&self.context, size_of::<u64>())?;
+        Ok(self.released.get_or_init(|| word))
+    }
+
+    fn release(&self, ticket: u64) {
+        if let Some(released) = self.released.get() {
+            released.word(0).fetch_max(ticket, Ordering::Release);
+        }
+    }
+}
+
 impl Watched for State {
     /// Ends every hold and sleep.
     fn abort(&self) {
-        self.released.word(0).store(u64::MAX, Ordering::Release);
+        self.release(u64::MAX);
     }
 }
 
@@ -55,13 +72,16 @@ impl Stream {
         is_borrowed: bool,
     ) -> Result<Self> {
         let state = Arc::new(State {
-            released: Mapped::new(context, size_of::<u64>())?,
+            released: OnceLock::new(),
             context: Arc::clone(context),
             queue,
             is_borrowed,
             last_ticket: 0.into(),
             capture: Mutex::default(),
         });
+        if !is_borrowed {
+            state.released()?;
+        }
         context.watchdog.shared.watch(Arc::<State>::downgrade(&state));
         Ok(Self(state))
     }
@@ -154,7 +174,7 @@ impl Stream {
 
     fn occupy(&self, ticket: u64, limit: Duration) -> Result<()> {
         let limit_ns = limit.as_nanos().try_into().unwrap_or(u64::MAX);
-        let arguments = [HoldArgs { released: self.0.released.address(), ticket, limit_ns }];
+        let arguments = [HoldArgs { released: self.0.released()?.address(), ticket, limit_ns }];
         let (function, shape) = (self.context().hold_kernel, LaunchShape::new(1, 1));
         // SAFETY: the kernel reads only `released`, which outlives queued work.
         unsafe { self.queue().launch(function, shape, bytemuck::cast_slice(&arguments)) }
@@ -205,7 +225,7 @@ pub struct Hold<'a> {
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        self.stream.0.released.word(0).fetch_max(self.ticket, Ordering::Release);
+        self.stream.0.release(self.ticket);
     }
 }
 

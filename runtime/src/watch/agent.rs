@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Shared, Stage,
-    channel::{Channel, Event},
     diagnosis::diagnose,
     records::{Answer, Snapshot},
     verdict::{Evidence, Verdict, VerdictKind},
 };
+use crate::sockets::{Channel, Event};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Alarms and questions are repeated this often.

@@ -1,7 +1,6 @@
 //! Hang detection: a watchdog thread on each rank, and the diagnosis that they reach together.
 
 mod agent;
-mod channel;
 mod diagnosis;
 mod records;
 mod stragglers;
@@ -16,15 +15,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use channel::{Channel, JobToken};
 use parking_lot::{Condvar, Mutex};
 pub(crate) use records::CommunicatorId;
 pub use records::{CallRecord, CommunicatorState, Operation, Wait};
 use records::{HostWait, Snapshot};
 pub use stragglers::{Straggler, WaitMatrix};
+pub(crate) use verdict::Awaited;
 pub use verdict::{Evidence, Verdict, VerdictKind};
 
-use crate::{Error, Result, backend::Device, bootstrap::Exchange};
+use crate::{
+    Error, Result,
+    backend::Device,
+    bootstrap::Exchange,
+    sockets::{Channel, random_token},
+};
 
 /// A verdict comes within the timeout plus this, so other deadlines allow for it.
 pub(crate) const VERDICT_TIME: Duration = Duration::from_secs(2);
@@ -136,6 +140,11 @@ impl Shared {
         self.is_leaving.store(true, Ordering::Release);
     }
 
+    /// Makes this rank's kernels stop waiting.
+    pub fn abort_all(&self) {
+        self.watched().iter().for_each(|object| object.abort());
+    }
+
     fn watched(&self) -> Vec<Arc<dyn Watched>> {
         self.watched.lock().iter().filter_map(Weak::upgrade).collect()
     }
@@ -197,7 +206,7 @@ impl Shared {
     fn accept(&self, verdict: Verdict) {
         self.handler.iter().for_each(|handler| handler.decided(&verdict));
         self.verdict.get_or_init(|| verdict);
-        self.watched().iter().for_each(|object| object.abort());
+        self.abort_all();
         self.reach(Stage::Decided);
     }
 
@@ -246,16 +255,13 @@ pub(crate) struct Settings {
 }
 
 impl Watchdog {
-    /// Collective over the job.
+    /// Collective over the job. It has sockets of its own, since through MPI sends to a stopped rank
+    /// end up blocking sends to healthy ones.
     pub fn start(world: &Exchange, device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
         let (Settings { timeout, handler, spans_hosts, places }, rank) = (settings, world.index());
         let bind = || {
-            let (channel, waker) =
-                Channel::bind(rank, spans_hosts.then(channel::outward_address).transpose()?)?;
-            let mut token = JobToken::default();
-            getrandom::fill(&mut token)
-                .map_err(|cause| std::io::Error::other(cause.to_string()))?;
-            Ok((channel.address()?, token, channel, waker))
+            let (channel, waker) = Channel::bind(rank, spans_hosts)?;
+            Ok((channel.address()?, random_token()?, channel, waker))
         };
         let bound = bind().map_err(Error::system::<std::io::Error>("listen on a socket"));
         let (address, token, mut channel, waker) = world.confirm("start its watchdog", bound)?;

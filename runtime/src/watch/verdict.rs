@@ -128,6 +128,19 @@ fn ranks(list: &[usize]) -> String {
     )
 }
 
+/// What a wait expected and saw.
+pub(crate) struct Awaited(pub u64, pub u64);
+
+impl fmt::Display for Awaited {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            // Data that shows its own arrival has no expected value.
+            Self(0, seen) if seen == u64::from(u32::MAX) => f.write_str("its data has not arrived"),
+            Self(expected, seen) => write!(f, "expected {expected:#x}, saw {seen:#x}"),
+        }
+    }
+}
+
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Evidence {
@@ -161,7 +174,8 @@ impl fmt::Display for Verdict {
         {
             write!(
                 line,
-                "; rank {waiter} expected {expected:#x} from rank {awaited}, and saw {seen:#x}"
+                "; rank {waiter} waits for rank {awaited} ({})",
+                Awaited(*expected, *seen)
             )?;
         }
         if !line.is_empty() {

@@ -52,8 +52,6 @@ pub(crate) struct NvshmemHeap {
     local: u64,
     has_multicast: bool,
     version: String,
-    /// False if another library initialised NVSHMEM, and so will finalise it.
-    initialised_here: bool,
     teams: Mutex<Vec<sys::nvshmem_team_t>>,
 }
 
@@ -63,14 +61,21 @@ impl NvshmemHeap {
             world.confirm("load NVSHMEM", context.call("use the GPU", || Ok(())).and(library()))?;
         let version = version(&nvshmem).map(|number| number.to_string()).join(".");
         world.agree("NVSHMEM's version", version.clone())?;
-        let initialised_here = !is_ready(&nvshmem);
-        world.agree("whether NVSHMEM is already running", !initialised_here)?;
-        if initialised_here {
+        let is_running = is_ready(&nvshmem);
+        world.agree("whether NVSHMEM is already running", is_running)?;
+        if !is_running {
             world.confirm("find a network transport", settings::check_transport(request))?;
             settings::set_defaults(request);
             initialise(&nvshmem, world)?;
         }
         world.confirm("join NVSHMEM", check_numbering(&nvshmem, world))?;
+        if is_running {
+            // NVSHMEM counts its users, so the one that started it cannot take the heap away.
+            let mut attributes = sys::nvshmemx_init_attr_t::initializer();
+            // SAFETY: the pointer is to a live local. A running NVSHMEM does not bootstrap again.
+            let status = unsafe { nvshmem.nvshmemx_hostlib_init_attr(0, &mut attributes) };
+            world.confirm("join NVSHMEM", check("nvshmemx_hostlib_init_attr", status))?;
+        }
 
         // SAFETY: NVSHMEM is ready, and all ranks ask for the same size.
         let local = unsafe { nvshmem.nvshmem_malloc(request.bytes) };
@@ -90,7 +95,7 @@ impl NvshmemHeap {
             )
         };
         let (local, teams) = (local as u64, Mutex::default());
-        Ok(Self { context, bases, local, has_multicast, version, initialised_here, teams })
+        Ok(Self { context, bases, local, has_multicast, version, teams })
     }
 
     fn enter(&self) -> Result<MutexGuard<'static, Nvshmem>> {
@@ -195,9 +200,7 @@ impl Heap for NvshmemHeap {
         unsafe {
             self.teams.lock().drain(..).for_each(|team| nvshmem.nvshmem_team_destroy(team));
             nvshmem.nvshmem_free(self.local as _);
-            if self.initialised_here {
-                nvshmem.nvshmemx_hostlib_finalize();
-            }
+            nvshmem.nvshmemx_hostlib_finalize();
         }
         Ok(())
     }

@@ -154,7 +154,7 @@ fn the_text_names_culprit_place_call_and_bystanders() {
     assert_eq!(
         diagnose(&answers, TIMEOUT).unwrap().signed(0, &places).to_string(),
         "not_issued: rank 3 (host d, GPU 3) never issued the call\n  \
-         call 7, two_shot, phase: entry; rank 0 expected 0xab from rank 3, and saw 0xaa\n  \
+         call 7, two_shot, phase: entry; rank 0 waits for rank 3 (expected 0xab, saw 0xaa)\n  \
          merely waiting, for 30.0 s: ranks 0-2, 4"
     );
 }

@@ -1,7 +1,6 @@
-//! The watchdogs' own sockets. Nothing here blocks, so a stopped rank holds up no other.
+//! Messages between ranks over TCP. Nothing here blocks, so a stopped rank holds up no other.
 //!
-//! MPI would not serve: not every job has it, and sends to a stopped rank end up blocking sends to
-//! healthy ones. A connection is made when first needed, and must open with the job's token.
+//! A connection is made when first needed, and must open with the job's token.
 
 use std::{
     collections::HashMap,
@@ -15,7 +14,7 @@ use mio::{
     net::{TcpListener, TcpStream},
 };
 
-pub(super) type JobToken = [u8; 16];
+pub(crate) type JobToken = [u8; 16];
 
 const LISTENER: Token = Token(0);
 const WAKER: Token = Token(1);
@@ -26,7 +25,7 @@ const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const GREETING_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Event {
+pub(crate) enum Event {
     Message(usize, Vec<u8>),
     /// The other side closed the connection, or its host refused one.
     Closed(usize),
@@ -41,7 +40,7 @@ struct Connection {
     unsent: Vec<u8>,
 }
 
-pub(super) struct Channel {
+pub(crate) struct Channel {
     poll: Poll,
     events: Events,
     listener: TcpListener,
@@ -54,8 +53,14 @@ pub(super) struct Channel {
     pending: Vec<Event>,
 }
 
+pub(crate) fn random_token() -> io::Result<JobToken> {
+    let mut token = JobToken::default();
+    getrandom::fill(&mut token).map_err(|cause| io::Error::other(cause.to_string()))?;
+    Ok(token)
+}
+
 /// The address at which other hosts can reach this one.
-pub(super) fn outward_address() -> io::Result<IpAddr> {
+fn outward_address() -> io::Result<IpAddr> {
     let wanted = std::env::var("SYMHEAP_SOCKET_IFNAME").ok().filter(|name| !name.is_empty());
     let suits = |interface: &if_addrs::Interface| match &wanted {
         Some(name) => interface.name.starts_with(name),
@@ -73,11 +78,11 @@ pub(super) fn outward_address() -> io::Result<IpAddr> {
 }
 
 impl Channel {
-    /// Listens on `address`, or only on loopback without one.
-    pub fn bind(rank: usize, address: Option<IpAddr>) -> io::Result<(Self, Waker)> {
+    /// Listens only on loopback, unless the job spans hosts.
+    pub fn bind(rank: usize, spans_hosts: bool) -> io::Result<(Self, Waker)> {
+        let address = if spans_hosts { outward_address()? } else { Ipv4Addr::LOCALHOST.into() };
         let poll = Poll::new()?;
-        let mut listener =
-            TcpListener::bind((address.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0).into())?;
+        let mut listener = TcpListener::bind((address, 0).into())?;
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         let waker = Waker::new(poll.registry(), WAKER)?;
         let channel = Self {
@@ -106,6 +111,12 @@ impl Channel {
     /// The ranks with which a connection is open.
     pub fn neighbours(&self) -> Vec<usize> {
         self.by_rank.keys().copied().collect()
+    }
+
+    /// Whether all that was sent to `rank` has left this process, or never will.
+    pub fn is_flushed(&self, rank: usize) -> bool {
+        let connection = self.by_rank.get(&rank).and_then(|token| self.connections.get(token));
+        connection.is_none_or(|connection| connection.unsent.is_empty())
     }
 
     /// A message to this rank itself comes back from the next [`poll`](Self::poll).

@@ -3,7 +3,7 @@ use super::*;
 const TOKEN: JobToken = [7; 16];
 
 fn pair() -> [Channel; 2] {
-    let mut channels = [0, 1].map(|rank| Channel::bind(rank, None).unwrap().0);
+    let mut channels = [0, 1].map(|rank| Channel::bind(rank, false).unwrap().0);
     let addresses: Vec<_> = channels.iter().map(|channel| channel.address().unwrap()).collect();
     channels.iter_mut().for_each(|channel| channel.join(TOKEN, addresses.clone()));
     channels

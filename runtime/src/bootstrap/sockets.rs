@@ -1,0 +1,199 @@
+//! A job whose ranks meet through any all-gather, and then talk over sockets of their own.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Bootstrap, Error, Result,
+    sockets::{Channel, Event, random_token},
+};
+
+/// Messages travel in parts of this size, each followed by its channel and whether it is the last.
+const PART_BYTES: usize = 256 << 10;
+
+/// A bootstrap for programs that have no MPI, but some way to all-gather a few bytes.
+///
+/// ```
+/// use symheap::{Backend, Runtime, SocketBootstrap};
+///
+/// // A job of one. A real one would use its framework's group or store here.
+/// let bootstrap = SocketBootstrap::connect(0, |own| Ok(vec![own.to_vec()]))?;
+/// let runtime = Runtime::builder().backend(Backend::Sim).init(bootstrap)?;
+/// assert_eq!(runtime.world().size(), 1);
+/// # runtime.destroy()
+/// ```
+pub struct SocketBootstrap {
+    rank: usize,
+    world_size: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    sockets: Channel,
+    /// Parts, by their receiver. The sockets would drop what piles up.
+    unsent: HashMap<usize, VecDeque<Vec<u8>>>,
+    /// By their sender.
+    unfinished: HashMap<usize, Vec<u8>>,
+    received: HashMap<(usize, u16), VecDeque<Vec<u8>>>,
+}
+
+impl SocketBootstrap {
+    /// Collective. `all_gather` is called twice, and gives every rank's bytes in rank order; its
+    /// waits are the caller's to bound. Across hosts, `SYMHEAP_SOCKET_IFNAME` names the interface.
+    pub fn connect(
+        rank: usize,
+        mut all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Self> {
+        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        let hosts = exchange(rank, &mut all_gather, &host)?;
+
+        let bind = || {
+            let (sockets, _) = Channel::bind(rank, hosts.iter().any(|other| *other != host))?;
+            Ok(((sockets.address()?, random_token()?), sockets))
+        };
+        let bound = bind().map_err(|cause: io::Error| cause.to_string());
+        let own = bound.as_ref().map(|(own, _)| *own).map_err(String::clone);
+        let failed = |rank, cause| Error::Setup { rank, step: "listen on a socket".into(), cause };
+        let all = exchange(rank, &mut all_gather, &own)?.into_iter().enumerate();
+        let all = all
+            .map(|(rank, own)| own.map_err(|cause| failed(rank, cause)))
+            .collect::<Result<Vec<_>>>()?;
+
+        let (_, mut sockets) = bound.map_err(|cause| failed(rank, cause))?;
+        sockets.join(all[0].1, all.iter().map(|&(address, _)| address).collect());
+        let (unsent, unfinished, received) = Default::default();
+        Ok(Self {
+            rank,
+            world_size: all.len(),
+            state: State { sockets, unsent, unfinished, received }.into(),
+        })
+    }
+}
+
+fn exchange<T: Serialize + DeserializeOwned>(
+    rank: usize,
+    all_gather: &mut impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
+    own: &T,
+) -> Result<Vec<T>> {
+    let own = postcard::to_stdvec(own).map_err(Error::system("encode an address"))?;
+    let all = all_gather(&own)?;
+    if all.get(rank) != Some(&own) {
+        return Err(Error::invalid(
+            "all_gather",
+            format!("its value number {rank} is not this rank's"),
+        ));
+    }
+    all.iter()
+        .map(|bytes| postcard::from_bytes(bytes).map_err(Error::system("decode an address")))
+        .collect()
+}
+
+impl State {
+    /// A closed connection is no error here: the runtime's deadlines say who is missing.
+    fn pump(&mut self) {
+        for event in self.sockets.poll(Duration::ZERO) {
+            let Event::Message(from, part) = event else { continue };
+            let Some((bytes, &[low, high, is_last])) = part.split_last_chunk() else { continue };
+            let message = self.unfinished.entry(from).or_default();
+            message.extend(bytes);
+            if is_last != 0 {
+                let mailbox = self.received.entry((from, u16::from_le_bytes([low, high])));
+                mailbox.or_default().push_back(std::mem::take(message));
+            }
+        }
+        self.unsent.retain(|&to, parts| {
+            while self.sockets.is_flushed(to) {
+                let Some(part) = parts.pop_front() else { return false };
+                self.sockets.send(to, &part);
+            }
+            true
+        });
+    }
+}
+
+impl Bootstrap for SocketBootstrap {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn send(&self, to: usize, channel: u16, message: &[u8]) -> Result<()> {
+        let (mut state, count) = (self.state.lock(), message.len().div_ceil(PART_BYTES).max(1));
+        let part = |number: usize| {
+            let bytes = message.chunks(PART_BYTES).nth(number).unwrap_or_default();
+            [bytes, &channel.to_le_bytes(), &[u8::from(number + 1 == count)]].concat()
+        };
+        state.unsent.entry(to).or_default().extend((0..count).map(part));
+        state.pump();
+        Ok(())
+    }
+
+    fn try_receive(&self, from: usize, channel: u16) -> Result<Option<Vec<u8>>> {
+        let mut state = self.state.lock();
+        state.pump();
+        Ok(state.received.get_mut(&(from, channel)).and_then(VecDeque::pop_front))
+    }
+
+    fn try_flush(&self) -> Result<bool> {
+        let mut state = self.state.lock();
+        state.pump();
+        Ok(state.unsent.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::Barrier, thread, time::Instant};
+
+    use super::*;
+
+    #[test]
+    fn messages_of_any_size_keep_their_order_on_each_channel() {
+        let (values, barrier) = (Mutex::new(vec![Vec::new(); 2]), Barrier::new(2));
+        let connect = |rank: usize| {
+            let all_gather = |own: &[u8]| {
+                barrier.wait();
+                values.lock()[rank] = own.into();
+                barrier.wait();
+                Ok(values.lock().clone())
+            };
+            SocketBootstrap::connect(rank, all_gather).unwrap()
+        };
+        let ranks = thread::scope(|scope| {
+            [0, 1].map(|rank| scope.spawn(move || connect(rank))).map(|own| own.join().unwrap())
+        });
+
+        let sizes = [0, 3, PART_BYTES, 40 * PART_BYTES + 1, 1];
+        let message = |at: usize| (0..sizes[at]).map(|n| (n % 251 + at) as u8).collect::<Vec<_>>();
+        for (from, at) in [0, 1].into_iter().flat_map(|from| (0..5).map(move |at| (from, at))) {
+            ranks[from].send(1 - from, 300 * (at as u16 % 2), &message(at)).unwrap();
+        }
+        let start = Instant::now();
+        for (to, at) in [0, 1].into_iter().flat_map(|to| [1, 3, 0, 2, 4].map(|at| (to, at))) {
+            let found = loop {
+                assert!(start.elapsed().as_secs() < 60, "message {at} never came");
+                ranks[1 - to].try_flush().unwrap();
+                if let Some(found) = ranks[to].try_receive(1 - to, 300 * (at as u16 % 2)).unwrap() {
+                    break found;
+                }
+            };
+            assert!(found == message(at), "message {at}");
+        }
+        assert!(ranks.iter().all(|rank| rank.try_flush().unwrap()));
+    }
+
+    #[test]
+    fn an_all_gather_that_misplaces_this_rank_is_refused() {
+        let refused = SocketBootstrap::connect(1, |own| Ok(vec![own.into()])).err();
+        assert!(matches!(refused, Some(Error::InvalidArgument { .. })), "{refused:?}");
+    }
+}
