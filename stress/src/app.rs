@@ -1,6 +1,11 @@
 //! The life of one rank: parse, run the command, report once, leave with the right exit code.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs,
+    io::{self, Write},
+    thread,
+    time::Duration,
+};
 
 use symheap::Error;
 
@@ -20,6 +25,11 @@ const SETTLING_TIME: Duration = Duration::from_secs(10);
 pub fn run() -> u8 {
     exit_when_signalled();
     let cli = Cli::from_words(std::env::args_os());
+    // Shells run this as they start, so it must not wait for MPI.
+    if let Ok(Cli { command: Command::Completions { shell }, .. }) = cli {
+        let _ = io::stdout().write_all(&Cli::completions(shell));
+        return 0;
+    }
     // Should MPI's start-up fail, an earlier run's "pass" must not stand for this one.
     if let Ok(Cli { command, common }) = &cli
         && !matches!(command, Command::Report(_))
@@ -75,7 +85,9 @@ fn dispatch(command: &Command, session: &mut Session) -> Outcome {
         Command::Barrier(args) => barrier::run(args, session),
         Command::Apply(args) => apply::run(args, session),
         Command::Tune(args) => tune::run(args, session),
-        Command::Report(_) => unreachable!("it runs without a session"),
+        Command::Report(_) | Command::Completions { .. } => {
+            unreachable!("it runs without a session")
+        }
         Command::Info => info::run(session),
     }
 }

@@ -14,7 +14,7 @@ class Bench {
   Bench(const Job& job, const Peer& peer, const std::string& name, const std::string& path,
         size_t max_bytes)
       : job_(job), peer_(peer), name_(name), timer_(job) {
-    if (job.rank == 0) rows_.open(path);
+    if (job.rank == 0) rows_.open(path, std::ios::app);
     if (!rows_) fail("cannot write " + path);
     for (int seed = 0; seed < kRotation; ++seed) {
       operands_.push_back(Operands::with_room_for(max_bytes / sizeof(bf16), kScale));
@@ -31,12 +31,14 @@ class Bench {
 
     float best = INFINITY;
     for (const Setting& setting : settings) {
+      if (job_.rank == 0) std::printf("Timing %s\n", setting.name().c_str()), std::fflush(stdout);
       // This warms it up, too. All ranks are refused alike, such as for want of registers.
       if (const cudaError_t refusal = peer_.launch(calls[0], setting)) {
         cudaGetLastError();
         write(shape, R"("skipped": ")" + setting.name() + ": " + cudaGetErrorString(refusal) + '"');
         continue;
       }
+      job_.wait_for_stream();
       for (const Call& call : calls) call.operands.poison(shape.elements());
       const auto issue = [&](int call) { check(peer_.launch(calls[call % kRotation], setting)); };
       const std::optional<Timing> timing = timer_.time(issue, kHopeless * best);

@@ -12,6 +12,7 @@
 #include <vector>
 
 constexpr int kMaxRanks = 8;
+constexpr double kHangSeconds = 2;
 
 [[noreturn]] inline void fail(const std::string& why) {
   std::fprintf(stderr, "error: %s\n", why.c_str());
@@ -60,8 +61,19 @@ struct Job {
     check(cudaStreamCreate(&stream));
   }
 
+  // The peers' own waits are unbounded.
+  void wait_for_stream() const {
+    const double deadline = MPI_Wtime() + kHangSeconds;
+    cudaError_t status;
+    while ((status = cudaStreamQuery(stream)) == cudaErrorNotReady) {
+      if (MPI_Wtime() > deadline) fail("the kernels hung");
+    }
+    check(status);
+  }
+
   // Waits until the device work of all ranks is done. Collective.
   void settle() const {
+    wait_for_stream();
     check(cudaDeviceSynchronize());
     MPI_Barrier(MPI_COMM_WORLD);
   }

@@ -30,7 +30,11 @@ void bench(const Job& job, const std::string& name, const std::string& path,
   }
   const auto peer = (name == "sglang" ? open_sglang : open_flashinfer)(job, max_bytes);
   Bench bench(job, *peer, name, path, max_bytes);
-  for (const Shape& shape : shapes) bench.measure(shape);
+  for (size_t at = 0; at < shapes.size(); ++at) {
+    bench.measure(shapes[at]);
+    // scripts/peers/run counts these lines, to go on from here after a hang.
+    if (job.rank == 0) std::printf("Finished %s\n", words[at].c_str()), std::fflush(stdout);
+  }
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ class Timer {
     check(cudaEventRecord(start_, job_.stream));
     check(cudaGraphLaunch(graph, job_.stream));
     check(cudaEventRecord(end_, job_.stream));
-    check(cudaEventSynchronize(end_));
+    job_.wait_for_stream();
     float ms;
     check(cudaEventElapsedTime(&ms, start_, end_));
     MPI_Allreduce(MPI_IN_PLACE, &ms, 1, MPI_FLOAT, MPI_MAX, MPI_COMM_WORLD);

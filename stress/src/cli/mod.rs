@@ -57,6 +57,8 @@ pub enum Command {
     Report(SummaryArgs),
     /// Show libraries, topology, and which methods can run
     Info,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -71,6 +73,7 @@ impl Command {
             Self::Tune(_) => "tune",
             Self::Report(_) => "report",
             Self::Info => "info",
+            Self::Completions { .. } => "completions",
         }
     }
 }
@@ -158,6 +161,12 @@ impl LauncherArgs {
 }
 
 impl Cli {
+    pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::command(), "stress", &mut script);
+        script
+    }
+
     pub fn from_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
         let mut words: Vec<OsString> = words.into_iter().map(with_hyphens).collect();
         let asks_about_all =

@@ -1,0 +1,233 @@
+//! DLPack's structs, and reading the tensors that callers pass.
+
+use std::{
+    ffi::{CStr, c_int, c_void},
+    mem::MaybeUninit,
+};
+
+use pyo3::{ffi, intern, prelude::*, types::PyType};
+use symheap::Dtype;
+
+use crate::error::{Outcome, invalid};
+
+pub const PLAIN_CAPSULE: &CStr = c"dltensor";
+pub const VERSIONED_CAPSULE: &CStr = c"dltensor_versioned";
+const READ_ONLY: u64 = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Device {
+    pub kind: i32,
+    pub ordinal: i32,
+}
+
+impl Device {
+    pub const CPU: Self = Self { kind: 1, ordinal: 0 };
+
+    pub fn cuda(ordinal: usize) -> Self {
+        Self { kind: 2, ordinal: ordinal as i32 }
+    }
+
+    pub fn name(self) -> String {
+        match self.kind {
+            1 => "the CPU".into(),
+            2 => format!("cuda:{}", self.ordinal),
+            other => format!("DLPack's device type {other}"),
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct DataType {
+    pub code: u8,
+    pub bits: u8,
+    pub lanes: u16,
+}
+
+/// A `DataType`'s code and bits, as Python passes them.
+pub type Code = (u8, u8);
+
+impl DataType {
+    pub fn of((code, bits): Code) -> Self {
+        Self { code, bits, lanes: 1 }
+    }
+
+    pub fn bytes(self) -> usize {
+        (usize::from(self.bits) * usize::from(self.lanes)).div_ceil(8)
+    }
+
+    pub fn summable(self) -> Option<Dtype> {
+        match (self.code, self.bits, self.lanes) {
+            (4, 16, 1) => Some(Dtype::Bf16),
+            (2, 16, 1) => Some(Dtype::Fp16),
+            (2, 32, 1) => Some(Dtype::Fp32),
+            _ => None,
+        }
+    }
+
+    pub fn name(self) -> String {
+        let family = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
+        format!("{}{}", family.get(usize::from(self.code)).unwrap_or(&"float"), self.bits)
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct RawTensor {
+    pub data: *mut c_void,
+    pub device: Device,
+    pub rank: i32,
+    pub dtype: DataType,
+    pub shape: *const i64,
+    /// In elements; null means row-major.
+    pub strides: *const i64,
+    pub byte_offset: u64,
+}
+
+#[repr(C)]
+pub struct Plain {
+    pub tensor: RawTensor,
+    pub context: *mut c_void,
+    pub deleter: unsafe extern "C" fn(*mut Self),
+}
+
+#[repr(C)]
+pub struct Versioned {
+    pub version: [u32; 2],
+    pub context: *mut c_void,
+    pub deleter: unsafe extern "C" fn(*mut Self),
+    pub flags: u64,
+    pub tensor: RawTensor,
+}
+
+/// The start of a producer's table of C functions, which describe a tensor faster than a capsule.
+#[repr(C)]
+struct ExchangeApi {
+    version: [u32; 2],
+    unused: [*const c_void; 4],
+    describe: Option<Describe>,
+}
+
+type Describe = unsafe extern "C" fn(*mut ffi::PyObject, *mut RawTensor) -> c_int;
+
+/// What `object` holds, if it is a capsule of that name.
+fn content(object: &Bound<'_, PyAny>, label: &CStr) -> Option<*mut c_void> {
+    // SAFETY: both take any object, and the second is reached only by such a capsule.
+    unsafe {
+        (ffi::PyCapsule_IsValid(object.as_ptr(), label.as_ptr()) != 0)
+            .then(|| ffi::PyCapsule_GetPointer(object.as_ptr(), label.as_ptr()))
+    }
+}
+
+fn describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
+    let table = kind.getattr(intern!(kind.py(), "__dlpack_c_exchange_api__")).ok()?;
+    let table = content(&table, c"dlpack_exchange_api")?.cast::<ExchangeApi>();
+    // SAFETY: every version of the table begins with its number, and it lives as long as the process.
+    unsafe { ((*table).version[0] == 1).then(|| (*table).describe)? }
+}
+
+/// Whether tensors of this type can be passed as they are, without a capsule.
+#[pyfunction]
+pub fn needs_no_capsule(kind: &Bound<'_, PyType>) -> bool {
+    describer(kind).is_some()
+}
+
+/// The description of a capsule's tensor, or of one that needs no capsule, and its flags.
+fn raw_tensor(object: &Bound<'_, PyAny>, name: &str) -> Outcome<(RawTensor, u64)> {
+    // SAFETY: by DLPack's protocol a capsule of either name holds that struct, and a producer's
+    // function fills one in unless it raises.
+    unsafe {
+        if let Some(plain) = content(object, PLAIN_CAPSULE) {
+            return Ok(((*plain.cast::<Plain>()).tensor, 0));
+        }
+        if let Some(found) =
+            content(object, VERSIONED_CAPSULE).filter(|own| *own.cast::<u32>() == 1)
+        {
+            let versioned = &*found.cast::<Versioned>();
+            return Ok((versioned.tensor, versioned.flags));
+        }
+        let describe = describer(&object.get_type());
+        let describe =
+            describe.ok_or_else(|| invalid(name, "it does not speak DLPack 1 or earlier"))?;
+        let mut tensor = MaybeUninit::zeroed();
+        match describe(object.as_ptr(), tensor.as_mut_ptr()) {
+            0 => Ok((tensor.assume_init(), 0)),
+            _ => {
+                Err(invalid(name, format!("DLPack cannot take it: {}", PyErr::fetch(object.py()))))
+            }
+        }
+    }
+}
+
+/// A contiguous tensor, borrowed: a capsule is not consumed. `shape` must not be read once Python
+/// code may have run.
+#[derive(Clone, Copy)]
+pub struct Operand<'a> {
+    /// The argument that it was passed as.
+    pub name: &'static str,
+    pub address: u64,
+    pub shape: &'a [i64],
+    pub dtype: DataType,
+    pub device: Device,
+    is_read_only: bool,
+}
+
+impl<'a> Operand<'a> {
+    pub fn read(capsule: &'a Bound<'_, PyAny>, name: &'static str) -> Outcome<Self> {
+        let (tensor, flags) = raw_tensor(capsule, name)?;
+        let [shape, strides] = [tensor.shape, tensor.strides].map(|start| match tensor.rank {
+            // SAFETY: the array has `rank` elements, and belongs to the object that is borrowed.
+            1.. if !start.is_null() => unsafe {
+                std::slice::from_raw_parts(start, tensor.rank as usize)
+            },
+            _ => &[],
+        });
+        if !is_contiguous(shape, strides) {
+            let reason = format!("it is not contiguous: shape {shape:?}, strides {strides:?}");
+            return Err(invalid(name, reason));
+        }
+        let RawTensor { data, device, dtype, byte_offset, .. } = tensor;
+        let address = data.expose_provenance() as u64 + byte_offset;
+        Ok(Self { name, address, shape, dtype, device, is_read_only: flags & READ_ONLY != 0 })
+    }
+
+    /// For a tensor that the call writes.
+    pub fn write(capsule: &'a Bound<'_, PyAny>, name: &'static str) -> Outcome<Self> {
+        let operand = Self::read(capsule, name)?;
+        if operand.is_read_only { Err(invalid(name, "it is read-only")) } else { Ok(operand) }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<i64>() as usize * self.dtype.bytes()
+    }
+
+    pub fn check_type(&self, input: &Self) -> Outcome<()> {
+        if self.dtype == input.dtype {
+            return Ok(());
+        }
+        let (own, other) = (self.dtype.name(), input.dtype.name());
+        Err(invalid(self.name, format!("it is {own}, but {} is {other}", input.name)))
+    }
+
+    pub fn check_shape(&self, expected: &[i64]) -> Outcome<()> {
+        if self.shape == expected {
+            return Ok(());
+        }
+        Err(invalid(self.name, format!("its shape is {:?}, but must be {expected:?}", self.shape)))
+    }
+}
+
+/// The stride of an axis of one element means nothing, and neither does any of an empty tensor.
+fn is_contiguous(shape: &[i64], strides: &[i64]) -> bool {
+    let mut axes = shape.iter().zip(strides).rev().filter(|&(&length, _)| length != 1);
+    let step =
+        |expected, (length, &stride): (&i64, &i64)| (stride == expected).then(|| stride * length);
+    shape.contains(&0) || axes.try_fold(1, step).is_some()
+}
+
+/// A tensor's shape and type.
+#[pyfunction]
+pub fn describe(capsule: &Bound<'_, PyAny>) -> Outcome<(Vec<i64>, Code)> {
+    Operand::read(capsule, "input").map(|own| (own.shape.into(), (own.dtype.code, own.dtype.bits)))
+}

@@ -1,0 +1,112 @@
+"""All that the package knows of PyTorch and NumPy. It imports neither unless the caller has."""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+from . import _native
+from ._errors import InvalidArgumentError
+
+# Anything that has `__dlpack__`.
+Tensor: TypeAlias = Any
+# A `torch.dtype`, or anything that `numpy.dtype` takes.
+Dtype: TypeAlias = Any
+# A `CUstream` as a number, or an object whose `cuda_stream` is one.
+Stream: TypeAlias = Any
+
+
+def _by_protocol(tensor: Tensor) -> object:
+    # On a GPU, -1 says that the caller has ordered the streams.
+    stream = None if tensor.__dlpack_device__()[0] == 1 else -1
+    try:
+        return tensor.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        return tensor.__dlpack__(stream=stream)
+
+
+@cache
+def _exporter(kind: type) -> Callable[[Tensor], object] | None:
+    if _native.needs_no_capsule(kind):
+        return None
+    torch = sys.modules.get("torch")
+    # PyTorch's own `__dlpack__` takes microseconds, and refuses parameters.
+    return torch.utils.dlpack.to_dlpack if torch and issubclass(kind, torch.Tensor) else _by_protocol
+
+
+def capsule(tensor: Tensor, argument: str) -> object:
+    """What the native module takes for a tensor."""
+    kind: type = type(tensor)
+    export = _exporter(kind)
+    if export is None:
+        return tensor
+    try:
+        return export(tensor)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        reason = f"DLPack cannot take this {kind.__name__}: {error}"
+        raise InvalidArgumentError(argument, reason) from None
+
+
+def optional_capsule(tensor: Tensor | None, argument: str) -> object:
+    return None if tensor is None else capsule(tensor, argument)
+
+
+def importer(like: Tensor | Dtype) -> Callable[[_native.Memory], Tensor]:
+    """The `from_dlpack` of the framework that a tensor or a type belongs to."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(like, torch.Tensor | torch.dtype):
+        module = torch
+    elif hasattr(like, "__array_namespace__") and not isinstance(like, type):
+        module = like.__array_namespace__()
+    else:
+        import numpy as module  # type: ignore[no-redef]
+    function: Callable[[_native.Memory], Tensor] = module.from_dlpack
+    return function
+
+
+def type_code(dtype: Dtype) -> tuple[int, int]:
+    """DLPack's code and bits for a type, as its own framework gives them."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(dtype, torch.dtype):
+        sample = torch.empty(1, dtype=dtype, device="cpu")
+    else:
+        import numpy
+
+        try:
+            sample = numpy.empty(1, dtype)
+        except TypeError as error:
+            raise InvalidArgumentError("dtype", str(error)) from None
+    return _native.describe(capsule(sample, "dtype"))[1]
+
+
+def current_device() -> int | None:
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
+
+
+class Streams:
+    """Finds the `CUstream` for a call on one device; 0 on the simulator."""
+
+    def __init__(self, device: int | None) -> None:
+        self._device = device
+        self._current: Callable[[], int] = self._first_current
+
+    def raw(self, stream: Stream | None) -> int:
+        if stream is None:
+            return self._current()
+        number = getattr(stream, "cuda_stream", stream)
+        if isinstance(number, int) and number >= 0 and self._device is not None:
+            return int(number)
+        reason = f"{stream!r} is not a CUDA stream that this back end can use"
+        raise InvalidArgumentError("stream", reason)
+
+    def _first_current(self) -> int:
+        torch, device = sys.modules.get("torch"), self._device
+        if torch is None or device is None or not torch.cuda.is_initialized():
+            return 0
+        # The public way builds an object on every call, which takes microseconds.
+        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+        self._current = partial(
+            quick or (lambda n: torch.cuda.current_stream(n).cuda_stream), device
+        )
+        return self._current()

@@ -1,0 +1,77 @@
+"""Starting a rank."""
+
+import atexit
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+from typing import Literal
+
+from . import _native
+from ._bootstrap import ProcessGroup, Store, through_group, through_store
+from ._communicator import Communicator
+from ._errors import InvalidArgumentError
+from ._frameworks import current_device
+
+
+def init(
+    group: ProcessGroup | None = None,
+    *,
+    store: Store | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    backend: Literal["auto", "cuda", "sim"] = "auto",
+    device: int | None = None,
+    heap_bytes: int = 256 << 20,
+    timeout: float = 30,
+    multicast: Literal["auto", "hardware", "emulate"] = "auto",
+    domain_size: int | None = None,
+    scratch_bytes: int | None = None,
+    max_sms: int | None = None,
+    deterministic: bool = False,
+) -> Communicator:
+    """Starts this rank, and returns a communicator over all ranks. Collective.
+
+    The ranks are those of `group`, by default torch.distributed's world; or `world_size` ranks that
+    share `store`. `device` is by default PyTorch's current one, if it has started CUDA, and
+    otherwise a host's ranks take its GPUs in turn. The heap holds all symmetric tensors and
+    workspaces, and never grows. `timeout` is the longest wait for a rank that makes no progress.
+    """
+    sizes = {"device": device, "heap_bytes": heap_bytes, "domain_size": domain_size}
+    for argument, size in (sizes | {"scratch_bytes": scratch_bytes, "max_sms": max_sms}).items():
+        if size is not None and not (isinstance(size, int) and size >= 0):
+            raise InvalidArgumentError(argument, f"{size!r} is not a whole number from 0 up")
+    if store is not None and group is not None:
+        raise InvalidArgumentError("store", "it cannot go with a group")
+    own_rank, all_gather = (
+        through_group(group) if store is None else through_store(store, rank, world_size)
+    )
+
+    if backend == "auto":
+        backend = "cuda" if _native.has_gpu() else "sim"
+        if backend == "sim":
+            warnings.warn("symheap found no NVIDIA GPU, and simulates on the CPU", stacklevel=2)
+    _point_to_own_wheels()
+    options = {
+        "backend": backend,
+        "device": current_device() if device is None and backend == "cuda" else device,
+        "heap_bytes": heap_bytes,
+        "timeout": timeout,
+        "multicast": multicast,
+        "domain_size": domain_size,
+        "scratch_bytes": scratch_bytes,
+        "max_sms": max_sms,
+        "deterministic": deterministic,
+    }
+    job = _native.Job(own_rank, all_gather, options)
+    # The watchdog reads memory that CUDA unmaps at exit.
+    atexit.register(job.abandon)
+    return Communicator(job, _native.Communicator(job, options), is_world=True)
+
+
+def _point_to_own_wheels() -> None:
+    """The library would ask the `python3` on the path, which may be another interpreter."""
+    spec = importlib.util.find_spec("nvidia")
+    if folders := spec and spec.submodule_search_locations:
+        sites = os.pathsep.join(str(Path(folder).parent) for folder in folders)
+        os.environ.setdefault("SYMHEAP_WHEELS", sites)
