@@ -24,6 +24,19 @@ pub enum DelayPoint {
 ///
 /// All ranks must pass the same count, type and method, and symmetric operands must be the same
 /// range on all of them. Ordinary operands may lie anywhere.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let (communicator, stream) = (runtime.world().communicator().create()?, runtime.stream()?);
+/// let (input, output) = (runtime.alloc::<f32>(2)?, runtime.alloc::<f32>(2)?);
+/// stream.upload(&input, &[1.0, 2.0])?;
+/// let call = AllReduce::new(&input, &output).method(Method::TwoShot).pdl(true);
+/// communicator.all_reduce(&call, &stream)?;
+/// let ranks = communicator.group().size() as f32;
+/// assert_eq!(stream.download(&output)?, [ranks, 2.0 * ranks]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct AllReduce<'a> {

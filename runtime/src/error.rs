@@ -8,6 +8,17 @@ use serde::{Deserialize, Serialize};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation failed. A collective set-up step gives every rank the same error.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let (communicator, stream) = (runtime.world().communicator().create()?, runtime.stream()?);
+/// let (input, short) = (runtime.alloc::<f32>(8)?, runtime.alloc::<f32>(4)?);
+/// let refusal = communicator.all_reduce(&AllReduce::new(&input, &short), &stream);
+/// assert!(matches!(refusal, Err(Error::InvalidArgument { .. })));
+/// assert!(communicator.poll_error().is_none());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {

@@ -20,6 +20,15 @@ const LAST_CHANNEL: u16 = 32_760;
 /// Some ranks of the job. Clones are the same group.
 ///
 /// Its collective methods must be called by all members, in the same order.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// let world = runtime.world();
+/// let pair = world.split(world.rank() as u64 / 2)?;
+/// assert_eq!(pair.host_all_gather(world.rank())?, pair.members());
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Group(Arc<State>);
 

@@ -231,6 +231,18 @@ impl RuntimeBuilder {
 ///
 /// Dropping it waits for nobody, and so frees nothing that peers map. Call
 /// [`destroy`](Self::destroy) on all ranks, or let the process end.
+///
+/// ```
+/// # use symheap::*;
+/// let runtime = Runtime::builder()
+///     .backend(Backend::Sim)
+///     .heap_bytes(16 << 20)
+///     .timeout(std::time::Duration::from_secs(10))
+///     .init(ThreadBootstrap::alone())?;
+/// assert_eq!(runtime.world().size(), 1);
+/// runtime.destroy()?;
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Runtime {
     pub(crate) context: Arc<Context>,
     world: Group,

@@ -26,7 +26,8 @@ const PART_BYTES: usize = 256 << 10;
 /// let bootstrap = SocketBootstrap::connect(0, |own| Ok(vec![own.to_vec()]))?;
 /// let runtime = Runtime::builder().backend(Backend::Sim).init(bootstrap)?;
 /// assert_eq!(runtime.world().size(), 1);
-/// # runtime.destroy()
+/// runtime.destroy()?;
+/// # Ok::<(), symheap::Error>(())
 /// ```
 pub struct SocketBootstrap {
     rank: usize,

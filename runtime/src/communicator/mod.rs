@@ -40,6 +40,21 @@ use crate::{
 /// they are queued on different streams; separate communicators run concurrently.
 ///
 /// Dropping it waits for nobody, and so leaves the workspace taken until the runtime is destroyed.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let stream = runtime.stream()?;
+/// let world = runtime.world();
+/// let communicator = world.communicator().deterministic(true).create()?;
+/// let (input, output) = (runtime.alloc::<u32>(2)?, runtime.alloc::<u32>(2 * world.size())?);
+/// stream.upload(&input, &[7, 8])?;
+/// communicator.all_gather(&input, &output, &stream)?;
+/// communicator.synchronize(&stream)?;
+/// assert_eq!(stream.download(&output)?, [7, 8].repeat(world.size()));
+/// communicator.destroy()?;
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Communicator {
     group: Group,
     planner: Planner,

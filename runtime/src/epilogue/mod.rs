@@ -23,6 +23,23 @@ const MAX_TOKENS: usize = 1 << 30;
 ///
 /// The call's output and [`norm_out`](Self::norm_out) may each be the input or the residual.
 /// Everything here is local to the rank, and may lie anywhere.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let (communicator, stream) = (runtime.world().communicator().create()?, runtime.stream()?);
+/// let row = || runtime.alloc::<f32>(4);
+/// let (data, residual, gamma) = (row()?, row()?, row()?);
+/// stream.upload(&data, &[1.0, -1.0, 1.0, -1.0])?;
+/// stream.upload(&residual, &[1.0, -1.0, 1.0, 3.0])?;
+/// stream.upload(&gamma, &[3.0; 4])?;
+/// let epilogue = Epilogue::new(&residual, &gamma).eps(0.0).norm_out(&data);
+/// communicator.all_reduce(&AllReduce::new(&data, &residual).epilogue(epilogue), &stream)?;
+/// // On one rank:
+/// assert_eq!(stream.download(&residual)?, [2.0, -2.0, 2.0, 2.0]);
+/// assert_eq!(stream.download(&data)?, [3.0, -3.0, 3.0, 3.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Epilogue<'a> {

@@ -49,6 +49,15 @@ impl<T: Pod> DeviceBuffer<T> {
 ///
 /// Dropping it waits for nobody, and so leaves its space taken until the runtime is destroyed.
 /// [`free`](Self::free) returns it sooner.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// let data = runtime.world().alloc::<f32>(1024)?;
+/// assert_eq!(data.as_slice().len(), 1024);
+/// data.free()?;
+/// # Ok::<(), Error>(())
+/// ```
 pub struct SymmetricBuffer<T> {
     group: Group,
     block: Range<usize>,

@@ -9,6 +9,22 @@ use crate::{
 };
 
 /// Captured work. Collectives in it keep their state on the device, so each replay is a fresh call.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let (communicator, stream) = (runtime.world().communicator().create()?, runtime.stream()?);
+/// let (input, output) = (runtime.alloc::<f32>(1)?, runtime.alloc::<f32>(1)?);
+/// let call = AllReduce::new(&input, &output);
+/// communicator.prepare_calls(&[call])?;
+/// let graph = stream.capture(|| communicator.all_reduce(&call, &stream).map(drop))?;
+/// for value in [1.0, 2.0] {
+///     stream.upload(&input, &[value])?;
+///     stream.replay(&graph)?;
+///     assert_eq!(stream.download(&output)?, [value * communicator.group().size() as f32]);
+/// }
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Graph {
     context: Arc<Context>,
     executable: Box<dyn backend::Graph>,

@@ -82,6 +82,28 @@ pub struct Evidence {
 
 /// The job's one answer to a hang. All ranks that can be reached get the same. Ranks are numbered in
 /// the whole job.
+///
+/// ```
+/// # use symheap::*;
+/// let mut ranks = ThreadBootstrap::world(2).into_iter().map(|bootstrap| {
+///     std::thread::spawn(|| {
+///         let builder = Runtime::builder().backend(Backend::Sim);
+///         let runtime = builder.timeout(std::time::Duration::from_secs(1)).init(bootstrap)?;
+///         let (world, stream) = (runtime.world(), runtime.stream()?);
+///         let communicator = world.communicator().create()?;
+///         communicator.prepare_collectives(&[])?;
+///         if world.rank() == 0 {
+///             communicator.barrier(BarrierMode::Hybrid, &stream)?;
+///         }
+///         Ok::<_, Error>((communicator.synchronize(&stream), runtime, communicator))
+///     })
+/// });
+/// let (first, absent) = (ranks.next().unwrap(), ranks.next().unwrap());
+/// let Err(Error::Verdict(verdict)) = first.join().unwrap()?.0 else { panic!("no verdict") };
+/// assert_eq!((verdict.kind, verdict.culprits), (VerdictKind::NotIssued, vec![1]));
+/// # drop(absent);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verdict {
