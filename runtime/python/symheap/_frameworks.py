@@ -31,7 +31,9 @@ def _exporter(kind: type) -> Callable[[Tensor], object] | None:
         return None
     torch = sys.modules.get("torch")
     # PyTorch's own `__dlpack__` takes microseconds, and refuses parameters.
-    return torch.utils.dlpack.to_dlpack if torch and issubclass(kind, torch.Tensor) else _by_protocol
+    return (
+        torch.utils.dlpack.to_dlpack if torch and issubclass(kind, torch.Tensor) else _by_protocol
+    )
 
 
 def capsule(tensor: Tensor, argument: str) -> object:
