@@ -216,8 +216,9 @@ impl SessionBuffer {
             let is_current = state.sessions == number;
             let open = state.open.as_mut().filter(|_| is_current);
             let open = open.ok_or_else(|| invalid("session", "it has ended"))?;
+            let session = &raw const **open.session;
             // SAFETY: the box outlives `results`, and of other borrows only addresses are kept.
-            let value = work(unsafe { &*(&raw const **open.session) }, &mut open.results)?;
+            let value = work(unsafe { &*session }, &mut open.results)?;
             if owner.job().is_simulated() {
                 communicator.synchronize(&open.stream.1)?;
             }

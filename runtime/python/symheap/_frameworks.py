@@ -111,4 +111,4 @@ class Streams:
         self._current = partial(
             quick or (lambda n: torch.cuda.current_stream(n).cuda_stream), device
         )
-        return self._current()
+        return self.raw(None)
