@@ -11,7 +11,8 @@ use crate::{Compiler, Error, Program};
 const OPTIONS: &[&str] = &[
     "-xc++",
     "-std=c++17",
-    "-O2",
+    // -O2 takes half as long again to compile, and the simulator runs no faster.
+    "-O1",
     "-DSYMHEAP_SIM",
     "-ffp-contract=off",
     "-fno-strict-aliasing",
