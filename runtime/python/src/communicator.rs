@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 use symheap::{BarrierMode, Error, Group, Stream};
 
 use crate::{
-    call::Arguments,
-    dlpack::{Code, DataType, Operand},
-    error::{Outcome, invalid},
+    call::{Arguments, Given},
+    dlpack::{Argument, Code, DataType},
+    error::{Failure, Outcome, invalid},
     export::{Memory, bytes_of},
     job::Job,
 };
@@ -58,30 +58,32 @@ impl Communicator {
         Ok(memory)
     }
 
-    fn free(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>) -> Outcome<()> {
-        let (_open, tensor) = (self.open()?, Operand::read(tensor, "tensor")?);
-        py.detach(|| {
-            let buffer = self.job().take_buffer(tensor.address);
+    fn free(&self, py: Python<'_>, tensor: Bound<'_, PyAny>) -> PyResult<()> {
+        let (_open, address) = (self.open()?, Argument::new(tensor, "tensor")?.read()?.address);
+        let free = || -> Outcome<()> {
+            let buffer = self.job().take_buffer(address);
             Ok(buffer
                 .ok_or_else(|| invalid("tensor", "it is not a live one from empty"))?
                 .free()?)
-        })
+        };
+        Ok(py.detach(free)?)
     }
 
-    fn all_reduce(&self, py: Python<'_>, arguments: Arguments<'_>, stream: usize) -> Outcome<()> {
-        let (open, views) = (self.open()?, self.job().views());
+    fn all_reduce(&self, py: Python<'_>, given: Given<'_>, stream: usize) -> PyResult<()> {
+        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
         let call = arguments.describe(&views)?;
-        self.queue(py, &open, stream, |stream| open.all_reduce(&call, stream).map(drop))
+        Ok(self.queue(py, &open, stream, |stream| open.all_reduce(&call, stream).map(drop))?)
     }
 
-    fn plan(&self, arguments: Arguments<'_>) -> Outcome<String> {
-        Ok(self.open()?.supports(&arguments.describe(&self.job().views())?)?.to_string())
+    fn plan(&self, given: Given<'_>) -> PyResult<String> {
+        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
+        Ok(open.supports(&arguments.describe(&views)?).map_err(Failure)?.to_string())
     }
 
-    fn prepare(&self, py: Python<'_>, arguments: Arguments<'_>) -> Outcome<()> {
-        let (open, views) = (self.open()?, self.job().views());
+    fn prepare(&self, py: Python<'_>, given: Given<'_>) -> PyResult<()> {
+        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
         let call = arguments.describe(&views)?;
-        Ok(py.detach(|| open.prepare_calls(&[call]))?)
+        Ok(py.detach(|| open.prepare_calls(&[call])).map_err(Failure)?)
     }
 
     fn prepare_collectives(&self, py: Python<'_>, codes: Vec<Code>) -> Outcome<()> {
@@ -95,27 +97,29 @@ impl Communicator {
 
     fn all_gather(
         &self,
-        input: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
+        input: Bound<'_, PyAny>,
+        output: Bound<'_, PyAny>,
         stream: usize,
-    ) -> Outcome<()> {
-        let (py, open, views) = (input.py(), self.open()?, self.job().views());
-        let (input, output) = (Operand::read(input, "input")?, Operand::write(output, "output")?);
+    ) -> PyResult<()> {
+        let (py, open) = (input.py(), self.open()?);
+        let (input, output) = (Argument::new(input, "input")?, Argument::new(output, "output")?);
+        let (views, input, output) = (self.job().views(), input.read()?, output.write()?);
         output.check_type(&input)?;
         let (input, output) = (views.bytes(&input)?, views.bytes(&output)?);
-        self.queue(py, &open, stream, |stream| open.all_gather(input, output, stream))
+        Ok(self.queue(py, &open, stream, |stream| open.all_gather(input, output, stream))?)
     }
 
     fn reduce_scatter(
         &self,
-        input: &Bound<'_, PyAny>,
-        output: &Bound<'_, PyAny>,
+        input: Bound<'_, PyAny>,
+        output: Bound<'_, PyAny>,
         stream: usize,
-    ) -> Outcome<()> {
-        let (py, open, views) = (input.py(), self.open()?, self.job().views());
-        let input = views.tensor(&Operand::read(input, "input")?)?;
-        let output = views.tensor(&Operand::write(output, "output")?)?;
-        self.queue(py, &open, stream, |stream| open.reduce_scatter(input, output, stream))
+    ) -> PyResult<()> {
+        let (py, open) = (input.py(), self.open()?);
+        let (input, output) = (Argument::new(input, "input")?, Argument::new(output, "output")?);
+        let views = self.job().views();
+        let (input, output) = (views.tensor(&input.read()?)?, views.tensor(&output.write()?)?);
+        Ok(self.queue(py, &open, stream, |stream| open.reduce_scatter(input, output, stream))?)
     }
 
     fn barrier(&self, py: Python<'_>, is_flat: bool, stream: usize) -> Outcome<()> {

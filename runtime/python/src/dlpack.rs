@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
 };
 
-use pyo3::{ffi, intern, prelude::*, types::PyType};
+use pyo3::{ffi, intern, prelude::*, sync::PyOnceLock, types::PyType};
 use symheap::Dtype;
 
 use crate::error::{Outcome, invalid};
@@ -127,35 +127,79 @@ fn describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
     unsafe { ((*table).version[0] == 1).then(|| (*table).describe)? }
 }
 
-/// Whether tensors of this type can be passed as they are, without a capsule.
-#[pyfunction]
-pub fn needs_no_capsule(kind: &Bound<'_, PyType>) -> bool {
-    describer(kind).is_some()
+/// A tensor that was passed. Making one may run Python code, and reading it does not.
+#[derive(Clone)]
+pub struct Argument<'py> {
+    name: &'static str,
+    /// The tensor itself if there is a `describe`, and otherwise its capsule.
+    object: Bound<'py, PyAny>,
+    describe: Option<Describe>,
 }
 
-/// The description of a capsule's tensor, or of one that needs no capsule, and its flags.
-fn raw_tensor(object: &Bound<'_, PyAny>, name: &str) -> Outcome<(RawTensor, u64)> {
-    // SAFETY: by DLPack's protocol a capsule of either name holds that struct, and a producer's
-    // function fills one in unless it raises.
-    unsafe {
-        if let Some(plain) = content(object, PLAIN_CAPSULE) {
-            return Ok(((*plain.cast::<Plain>()).tensor, 0));
-        }
-        if let Some(found) =
-            content(object, VERSIONED_CAPSULE).filter(|own| *own.cast::<u32>() == 1)
-        {
-            let versioned = &*found.cast::<Versioned>();
-            return Ok((versioned.tensor, versioned.flags));
-        }
-        let describe = describer(&object.get_type());
-        let describe =
-            describe.ok_or_else(|| invalid(name, "it does not speak DLPack 1 or earlier"))?;
-        let mut tensor = MaybeUninit::zeroed();
-        match describe(object.as_ptr(), tensor.as_mut_ptr()) {
-            0 => Ok((tensor.assume_init(), 0)),
-            _ => {
-                Err(invalid(name, format!("DLPack cannot take it: {}", PyErr::fetch(object.py()))))
+impl<'py> Argument<'py> {
+    pub fn new(tensor: Bound<'py, PyAny>, name: &'static str) -> PyResult<Self> {
+        static CAPSULE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let describe = describer(&tensor.get_type());
+        let object = match describe {
+            Some(_) => tensor,
+            None => {
+                CAPSULE.import(tensor.py(), "symheap._frameworks", "capsule")?.call1((tensor, name))?
             }
+        };
+        Ok(Self { name, object, describe })
+    }
+
+    /// The same tensor, as another argument.
+    pub fn renamed(&self, name: &'static str) -> Self {
+        Self { name, ..self.clone() }
+    }
+
+    pub fn read(&self) -> Outcome<Operand<'_>> {
+        let (name, (tensor, flags)) = (self.name, self.raw()?);
+        let [shape, strides] = [tensor.shape, tensor.strides].map(|start| match tensor.rank {
+            // SAFETY: the array has `rank` elements, and belongs to the object that is borrowed.
+            1.. if !start.is_null() => unsafe {
+                std::slice::from_raw_parts(start, tensor.rank as usize)
+            },
+            _ => &[],
+        });
+        if !is_contiguous(shape, strides) {
+            let reason = format!("it is not contiguous: shape {shape:?}, strides {strides:?}");
+            return Err(invalid(name, reason));
+        }
+        let RawTensor { data, device, dtype, byte_offset, .. } = tensor;
+        let address = data.expose_provenance() as u64 + byte_offset;
+        Ok(Operand { name, address, shape, dtype, device, is_read_only: flags & READ_ONLY != 0 })
+    }
+
+    /// For a tensor that the call writes.
+    pub fn write(&self) -> Outcome<Operand<'_>> {
+        let operand = self.read()?;
+        if operand.is_read_only { Err(invalid(self.name, "it is read-only")) } else { Ok(operand) }
+    }
+
+    /// Its description and its flags.
+    fn raw(&self) -> Outcome<(RawTensor, u64)> {
+        let Self { name, object, describe } = self;
+        // SAFETY: by DLPack's protocol a producer's function fills in a description unless it
+        // raises, and a capsule of either name holds that struct.
+        unsafe {
+            if let Some(describe) = describe {
+                let mut tensor = MaybeUninit::zeroed();
+                if describe(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
+                    let cause = PyErr::fetch(object.py());
+                    return Err(invalid(name, format!("DLPack cannot take it: {cause}")));
+                }
+                return Ok((tensor.assume_init(), 0));
+            }
+            if let Some(plain) = content(object, PLAIN_CAPSULE) {
+                return Ok(((*plain.cast::<Plain>()).tensor, 0));
+            }
+            let found = content(object, VERSIONED_CAPSULE).filter(|own| *own.cast::<u32>() == 1);
+            let found =
+                found.ok_or_else(|| invalid(name, "it does not speak DLPack 1 or earlier"))?;
+            let versioned = &*found.cast::<Versioned>();
+            Ok((versioned.tensor, versioned.flags))
         }
     }
 }
@@ -173,31 +217,7 @@ pub struct Operand<'a> {
     is_read_only: bool,
 }
 
-impl<'a> Operand<'a> {
-    pub fn read(capsule: &'a Bound<'_, PyAny>, name: &'static str) -> Outcome<Self> {
-        let (tensor, flags) = raw_tensor(capsule, name)?;
-        let [shape, strides] = [tensor.shape, tensor.strides].map(|start| match tensor.rank {
-            // SAFETY: the array has `rank` elements, and belongs to the object that is borrowed.
-            1.. if !start.is_null() => unsafe {
-                std::slice::from_raw_parts(start, tensor.rank as usize)
-            },
-            _ => &[],
-        });
-        if !is_contiguous(shape, strides) {
-            let reason = format!("it is not contiguous: shape {shape:?}, strides {strides:?}");
-            return Err(invalid(name, reason));
-        }
-        let RawTensor { data, device, dtype, byte_offset, .. } = tensor;
-        let address = data.expose_provenance() as u64 + byte_offset;
-        Ok(Self { name, address, shape, dtype, device, is_read_only: flags & READ_ONLY != 0 })
-    }
-
-    /// For a tensor that the call writes.
-    pub fn write(capsule: &'a Bound<'_, PyAny>, name: &'static str) -> Outcome<Self> {
-        let operand = Self::read(capsule, name)?;
-        if operand.is_read_only { Err(invalid(name, "it is read-only")) } else { Ok(operand) }
-    }
-
+impl Operand<'_> {
     pub fn bytes(&self) -> usize {
         self.shape.iter().product::<i64>() as usize * self.dtype.bytes()
     }
@@ -228,6 +248,8 @@ fn is_contiguous(shape: &[i64], strides: &[i64]) -> bool {
 
 /// A tensor's shape and type.
 #[pyfunction]
-pub fn describe(capsule: &Bound<'_, PyAny>) -> Outcome<(Vec<i64>, Code)> {
-    Operand::read(capsule, "input").map(|own| (own.shape.into(), (own.dtype.code, own.dtype.bits)))
+pub fn describe(tensor: Bound<'_, PyAny>) -> PyResult<(Vec<i64>, Code)> {
+    let tensor = Argument::new(tensor, "input")?;
+    let Operand { shape, dtype, .. } = tensor.read()?;
+    Ok((shape.into(), (dtype.code, dtype.bits)))
 }

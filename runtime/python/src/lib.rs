@@ -15,7 +15,7 @@ mod native {
     use crate::{
         call::Format,
         communicator::Communicator,
-        dlpack::{describe, needs_no_capsule},
+        dlpack::describe,
         export::Memory,
         job::{Job, has_gpu},
         session::{Pending, SessionBuffer, session_bytes},

@@ -9,7 +9,7 @@ use symheap::{DeviceSlice, Gathered, Stream, Tensor};
 
 use crate::{
     communicator::Communicator,
-    dlpack::{Code, Operand},
+    dlpack::{Argument, Code},
     error::{Outcome, invalid},
     export::{Memory, bytes_of},
 };
@@ -130,14 +130,14 @@ impl SessionBuffer {
         py: Python<'_>,
         number: u64,
         inputs: Vec<Bound<'_, PyAny>>,
-    ) -> Outcome<Pending> {
-        let views = self.communicator.get().job().views();
-        let inputs = inputs.iter().map(|input| views.bytes(&Operand::read(input, "input")?));
+    ) -> PyResult<Pending> {
+        let (inputs, views) = (as_inputs(inputs)?, self.communicator.get().job().views());
+        let inputs = inputs.iter().map(|input| views.bytes(&input.read()?));
         let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
-        self.with_session(py, number, |session, results| {
+        Ok(self.with_session(py, number, |session, results| {
             results.push(Some(Results::Gathered(session.all_gather_batch(&inputs)?)));
             Ok(Pending(number, results.len() - 1))
-        })
+        })?)
     }
 
     fn reduce_scatter(
@@ -145,14 +145,14 @@ impl SessionBuffer {
         py: Python<'_>,
         number: u64,
         inputs: Vec<Bound<'_, PyAny>>,
-    ) -> Outcome<Pending> {
-        let views = self.communicator.get().job().views();
-        let inputs = inputs.iter().map(|input| views.tensor(&Operand::read(input, "input")?));
+    ) -> PyResult<Pending> {
+        let (inputs, views) = (as_inputs(inputs)?, self.communicator.get().job().views());
+        let inputs = inputs.iter().map(|input| views.tensor(&input.read()?));
         let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
-        self.with_session(py, number, |session, results| {
+        Ok(self.with_session(py, number, |session, results| {
             results.push(Some(Results::Summed(session.reduce_scatter_batch(&inputs)?)));
             Ok(Pending(number, results.len() - 1))
-        })
+        })?)
     }
 
     fn wait(
@@ -238,4 +238,8 @@ impl SessionBuffer {
             .map(|(place, (shape, code))| Memory::new(job, place, shape, code))
             .collect()
     }
+}
+
+fn as_inputs(tensors: Vec<Bound<'_, PyAny>>) -> PyResult<Vec<Argument<'_>>> {
+    tensors.into_iter().map(|tensor| Argument::new(tensor, "input")).collect()
 }

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._epilogue import Epilogue, native_arguments
+from ._epilogue import Epilogue
 from ._errors import ClosedError, InvalidArgumentError, UnsupportedError
-from ._frameworks import Dtype, Stream, Streams, Tensor, capsule, importer, type_code
+from ._frameworks import Dtype, Stream, Streams, Tensor, importer, type_code
 from ._session import SessionBuffer
 
 
@@ -23,21 +23,6 @@ class Support:
 
     def __bool__(self) -> bool:
         return self.is_supported
-
-
-def _describe(
-    input: Tensor,
-    output: Tensor | None,
-    epilogue: Epilogue | None,
-    method: str,
-    fp32_acc: bool,
-    pdl: bool = False,
-    complete_late: bool = False,
-) -> tuple[object, ...]:
-    given = capsule(input, "input")
-    fused = None if epilogue is None else native_arguments(epilogue)
-    taken = capsule(output, "output") if output is not None else fused[0] if fused else given
-    return given, taken, method, fp32_acc, pdl, complete_late, fused
 
 
 class Communicator:
@@ -76,7 +61,7 @@ class Communicator:
 
     def free(self, tensor: Tensor) -> None:
         """Returns a tensor from `empty` to the heap. Collective. Its values are undefined then."""
-        self._native.free(capsule(tensor, "tensor"))
+        self._native.free(tensor)
 
     def all_reduce(
         self,
@@ -94,7 +79,7 @@ class Communicator:
 
         That is by default the input itself, or with an epilogue, its residual.
         """
-        call = _describe(input, output, epilogue, method, fp32_acc, pdl, complete_late)
+        call = input, output, epilogue, method, fp32_acc, pdl, complete_late
         self._native.all_reduce(call, self._streams.raw(stream))
         return output if output is not None else input if epilogue is None else epilogue.residual
 
@@ -108,10 +93,9 @@ class Communicator:
         fp32_acc: bool = True,
     ) -> Support:
         """Whether that all-reduce would work. Local, and the same on all members."""
+        call = input, output, epilogue, method, fp32_acc, False, False
         try:
-            return Support(
-                True, self._native.plan(_describe(input, output, epilogue, method, fp32_acc))
-            )
+            return Support(True, self._native.plan(call))
         except ClosedError:
             raise
         except (InvalidArgumentError, UnsupportedError) as error:
@@ -127,7 +111,7 @@ class Communicator:
         fp32_acc: bool = True,
     ) -> None:
         """Compiles that all-reduce's kernel, which its first use would otherwise. Collective."""
-        self._native.prepare(_describe(input, output, epilogue, method, fp32_acc))
+        self._native.prepare((input, output, epilogue, method, fp32_acc, False, False))
 
     def prepare_collectives(self, dtypes: Iterable[Dtype] = ()) -> None:
         """The same for the barrier, all-gather, and reduce-scatter of `dtypes`."""
@@ -135,16 +119,14 @@ class Communicator:
 
     def all_gather(self, input: Tensor, output: Tensor, *, stream: Stream | None = None) -> Tensor:
         """Fills `output` with every member's `input`, in rank order, and returns it."""
-        operands = capsule(input, "input"), capsule(output, "output")
-        self._native.all_gather(*operands, self._streams.raw(stream))
+        self._native.all_gather(input, output, self._streams.raw(stream))
         return output
 
     def reduce_scatter(
         self, input: Tensor, output: Tensor, *, stream: Stream | None = None
     ) -> Tensor:
         """Sums `input` over all members, and returns this rank's slice of that in `output`."""
-        operands = capsule(input, "input"), capsule(output, "output")
-        self._native.reduce_scatter(*operands, self._streams.raw(stream))
+        self._native.reduce_scatter(input, output, self._streams.raw(stream))
         return output
 
     def barrier(self, *, flat: bool = False, stream: Stream | None = None) -> None:

@@ -2,8 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from ._errors import InvalidArgumentError
-from ._frameworks import Tensor, capsule, optional_capsule
+from ._frameworks import Tensor
 from ._native import Format
 
 
@@ -27,22 +26,3 @@ class Epilogue:
     scale: float | Tensor = 1.0
     eps: float = 1e-6
     weight_bias: float = 0.0
-
-
-def native_arguments(epilogue: Epilogue) -> tuple[object, ...]:
-    if not (epilogue.format is None or isinstance(epilogue.format, Format)):
-        raise InvalidArgumentError("format", f"{epilogue.format!r} is not a symheap.Format")
-    scale = epilogue.scale
-    is_in_memory = hasattr(scale, "__dlpack__")
-    return (
-        capsule(epilogue.residual, "residual"),
-        capsule(epilogue.gamma, "gamma"),
-        optional_capsule(epilogue.norm_out, "norm_out"),
-        epilogue.format,
-        optional_capsule(epilogue.quant_out, "quant_out"),
-        optional_capsule(epilogue.scale_out, "scale_out"),
-        capsule(scale, "scale") if is_in_memory else None,
-        1.0 if is_in_memory else scale,
-        epilogue.eps,
-        epilogue.weight_bias,
-    )

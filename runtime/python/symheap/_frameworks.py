@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 from . import _native
@@ -25,32 +25,17 @@ def _by_protocol(tensor: Tensor) -> object:
         return tensor.__dlpack__(stream=stream)
 
 
-@cache
-def _exporter(kind: type) -> Callable[[Tensor], object] | None:
-    if _native.needs_no_capsule(kind):
-        return None
-    torch = sys.modules.get("torch")
-    # PyTorch's own `__dlpack__` takes microseconds, and refuses parameters.
-    return (
-        torch.utils.dlpack.to_dlpack if torch and issubclass(kind, torch.Tensor) else _by_protocol
-    )
-
-
 def capsule(tensor: Tensor, argument: str) -> object:
-    """What the native module takes for a tensor."""
-    kind: type = type(tensor)
-    export = _exporter(kind)
-    if export is None:
-        return tensor
+    """The native module asks for one where a tensor's type has no C functions to describe it."""
+    torch = sys.modules.get("torch")
     try:
-        return export(tensor)
+        # PyTorch's own `__dlpack__` takes microseconds, and refuses parameters.
+        if torch and isinstance(tensor, torch.Tensor):
+            return torch.utils.dlpack.to_dlpack(tensor)
+        return _by_protocol(tensor)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
-        reason = f"DLPack cannot take this {kind.__name__}: {error}"
+        reason = f"DLPack cannot take this {type(tensor).__name__}: {error}"
         raise InvalidArgumentError(argument, reason) from None
-
-
-def optional_capsule(tensor: Tensor | None, argument: str) -> object:
-    return None if tensor is None else capsule(tensor, argument)
 
 
 def importer(like: Tensor | Dtype) -> Callable[[_native.Memory], Tensor]:
@@ -78,7 +63,10 @@ def type_code(dtype: Dtype) -> tuple[int, int]:
             sample = numpy.empty(1, dtype)
         except TypeError as error:
             raise InvalidArgumentError("dtype", str(error)) from None
-    return _native.describe(capsule(sample, "dtype"))[1]
+    try:
+        return _native.describe(sample)[1]
+    except InvalidArgumentError:
+        raise InvalidArgumentError("dtype", f"DLPack has no code for {dtype}") from None
 
 
 def current_device() -> int | None:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from . import _native
 from ._errors import Error, InvalidArgumentError
-from ._frameworks import Dtype, Stream, Streams, Tensor, capsule, importer, type_code
+from ._frameworks import Dtype, Stream, Streams, Tensor, importer, type_code
 
 Value = TypeVar("Value")
 
@@ -81,11 +81,10 @@ class Session:
         inputs: Sequence[Tensor],
         result_shape: Callable[[list[int]], list[int]],
     ) -> Pending[list[Tensor]]:
-        capsules = [capsule(tensor, "input") for tensor in inputs]
-        layouts = [(result_shape(shape), code) for shape, code in map(_native.describe, capsules)]
+        layouts = [(result_shape(shape), code) for shape, code in map(_native.describe, inputs)]
         importers = [importer(tensor) for tensor in inputs]
-        pending = call(self._number, capsules)
-        self._inputs += capsules
+        pending = call(self._number, list(inputs))
+        self._inputs += inputs
 
         def wait() -> list[Tensor]:
             places = self._native.wait(pending, layouts)

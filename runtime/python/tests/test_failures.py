@@ -66,6 +66,9 @@ def test_bad_input_is_refused_by_name_and_the_communicator_goes_on():
             ("quant_out", lambda: fused(format=fp4)),
             ("scale_out", lambda: fused(format=fp4, quant_out=codes, scale_out=ones(4))),
             ("scale", lambda: fused(format=fp4, quant_out=codes, scale_out=ones(128), scale=0)),
+            ("scale", lambda: fused(norm_out=ones(2, 16), scale="half")),
+            ("epilogue", lambda: communicator.all_reduce(ones(4), epilogue=ones(4))),
+            ("dtype", lambda: communicator.empty(4, object)),
             ("group_size", lambda: symheap.Format("group_fp8", group_size=7)),
         ]:
             with pytest.raises(symheap.InvalidArgumentError, match=argument) as refusal:
