@@ -12,6 +12,12 @@ pub const WARP_LANES: u32 = 32;
 pub const MAX_BLOCKS: u32 = 256;
 /// The largest block of any collective. Two fit on an SM at 64 registers a thread.
 pub const MAX_THREADS: u32 = 512;
+
+/// The largest block of which two fit on an SM, with that many `registers` a thread.
+pub const fn threads_with(registers: u32) -> u32 {
+    (32 << 10) / registers / WARP_LANES * WARP_LANES
+}
+
 /// The most ranks that can map each other's memory: an NVL72 rack.
 pub const MAX_DOMAIN_RANKS: usize = 72;
 /// Calls that the flight recorder holds.
@@ -90,7 +96,8 @@ pub struct Ledger {
     pub poison: u64,
     pub accounted: u64,
     pub started: u64,
-    pub spare: u64,
+    pub tickets: u32,
+    pub spare: u32,
     pub calls: [[u64; 4]; RECORDED_CALLS],
     pub finished: [u64; MAX_BLOCKS as usize],
 }
@@ -216,6 +223,7 @@ pub struct EpilogueArgs {
     pub scale: f32,
     pub eps: f32,
     pub weight_bias: f32,
+    pub hidden_reciprocal: f32,
     pub scale_shape: u32,
     pub hidden: u32,
     pub row_vectors: u32,
@@ -227,6 +235,7 @@ pub struct EpilogueArgs {
     pub batch_rows: u32,
     pub block_pieces: u32,
     pub step_rows: u32,
+    pub warp_pieces: u32,
 }
 
 /// What follows the call in epilogue/fused.cuh's `FusedArgs`.

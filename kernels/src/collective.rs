@@ -20,8 +20,8 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// The largest block, which leaves each thread 80 registers.
-    pub const MAX_THREADS: u32 = 384;
+    /// The largest block.
+    pub const MAX_THREADS: u32 = crate::abi::threads_with(80);
 
     /// Those that a group of one domain, or of several, can use.
     pub fn all(dtypes: &[Dtype], across_domains: bool) -> Vec<Self> {

@@ -1,6 +1,6 @@
 //! Descriptions of the collective kernels: a protocol, composed with policies.
 
-use crate::{Dtype, EpilogueSpec, Program, abi::MAX_THREADS};
+use crate::{Dtype, EpilogueSpec, Program, abi::threads_with};
 
 /// One file of cuda/all_reduce.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -147,13 +147,27 @@ impl KernelSpec {
 
     /// Its largest block: the most threads that leave each enough registers.
     pub fn max_threads(&self) -> u32 {
-        match (self.protocol, self.epilogue) {
-            (Protocol::OneShotLl | Protocol::DoubleTree, _) => 320,
-            (Protocol::TwoShotLl, _) if self.ranks > 8 => 320,
-            (_, Some(_)) | (Protocol::TwoShotLl, _) => MAX_THREADS,
-            (Protocol::TwoShot, None) if !self.staged => MAX_THREADS,
-            _ => 384,
-        }
+        threads_with(match (self.protocol, self.epilogue, self.ranks) {
+            (Protocol::OneShotLl | Protocol::DoubleTree, ..) | (Protocol::TwoShotLl, _, 9..) => 96,
+            (Protocol::TwoShotLl, Some(_), ..=4) | (Protocol::TwoShotLl, _, ..=2) => 80,
+            (Protocol::TwoShotLl, Some(_), _) => 72,
+            (_, Some(_), _) | (Protocol::TwoShotLl, ..) => 64,
+            (Protocol::TwoShot, ..) if !self.staged => 64,
+            _ => 80,
+        })
+    }
+
+    /// The most vectors that a thread takes in the form of cuda/express; 0 if there is none.
+    pub fn express_vectors(&self) -> u32 {
+        let most = match (self.protocol, self.ranks) {
+            _ if self.across_domains => return 0,
+            // A thread holds all terms of its vectors at once.
+            (Protocol::OneShotLl, ..=8) => 8 / self.ranks,
+            // No thread may have two sums to make.
+            (Protocol::TwoShotLl, ..=8) => self.ranks,
+            _ => return 0,
+        };
+        1 << most.min(4).ilog2()
     }
 
     /// The translation unit that defines it.
@@ -192,13 +206,14 @@ impl KernelSpec {
                 ),
             ),
         };
+        let (includes, express) = self.express(&element).unwrap_or_default();
         let threads = self.max_threads();
         let source = format!(
             "#include \"all_reduce/{protocol}.cuh\"
 #include \"{header}.cuh\"
-using namespace symheap;
+{includes}using namespace symheap;
 SYMHEAP_KERNEL({name}, {arguments}, {threads}) {{
-  {body}
+  {express}{body}
   }});
 }}
 "
@@ -207,6 +222,25 @@ SYMHEAP_KERNEL({name}, {arguments}, {threads}) {{
             uses_network: self.across_domains,
             ..Program::new(&name, &source, self.ranks, fabric)
         }
+    }
+
+    /// The headers of the express form, and the statement that tries it.
+    fn express(&self, element: &str) -> Option<(String, String)> {
+        let vectors = self.express_vectors();
+        let (file, form) = match self.protocol {
+            _ if vectors == 0 || self.epilogue.is_some_and(|own| own.ragged) => return None,
+            Protocol::OneShotLl => ("one_shot", "OneShotExpress"),
+            _ => ("two_shot", "TwoShotExpress"),
+        };
+        let form = format!("{form}<{element}, {:?}>, {vectors}", self.fabric);
+        let (output, call) = match self.epilogue {
+            None => ("sum", format!("express_sum<{form}>")),
+            Some(own) => {
+                ("epilogue", format!("express_fused<{form}, {}>", own.policies(self.dtype)))
+            }
+        };
+        let includes = [file, output].map(|name| format!("#include \"express/{name}.cuh\"\n"));
+        Some((includes.concat(), format!("if ({call}(args)) return;\n  ")))
     }
 
     fn operands(&self) -> &'static str {

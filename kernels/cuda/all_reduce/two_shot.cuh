@@ -6,6 +6,9 @@
 //   3. Pass the exit barrier. Its release covers step 2, so the output is whole and the input free.
 //   4. If staged, copy the result out. The copy is reused two epochs later.
 //
+// On the callers' own buffers, any block's entry barrier speaks for the whole message, and the
+// kernel ends only after all exit barriers. So within a domain, step 2 need not keep to spans.
+//
 // Where peers cannot write the output and no switch spreads the sums, they stay with their owner
 // in step 2, and step 4 reads them from there. That saves writing the whole message once.
 #pragma once
@@ -14,16 +17,26 @@
 #include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
+#include "prims/tiles.cuh"
 
 namespace symheap {
 
 template <class T, class Fabric, class Scope, class Operands, class Output>
 SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
                                 const Output& output) {
-  const Range shard = round.shard(round.args.rank), whole = operands.whole(shard);
-  const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
-  if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
-    return false;
+  const Range shard = round.shard(round.args.rank);
+  if constexpr (Operands::kStagesSums || Scope::kCrossesNetwork) {
+    const Range whole = operands.whole(shard);
+    const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
+    if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
+      return false;
+  } else if (round.index == 0) {
+    const CallArgs& args = round.args;
+    transform_tiles(
+        args, args.bytes / sizeof(Vec),
+        [&](u64 first) { return Fabric::template load_reduce<T>(View{args.inputs}.skip(first)); },
+        [&](u64 first) { return Fabric::store(View{args.outputs}.skip(first)); });
+  }
   operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 
   if (!barrier<Fabric>(round, kExit)) return false;

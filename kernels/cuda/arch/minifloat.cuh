@@ -36,9 +36,13 @@ SYMHEAP_DEVICE u32 narrow_e2m1_in_software(const float (&values)[kCount]) {
 #pragma unroll
   for (u32 i = kCount; i-- > 0;) {
     const float x = fabsf(values[i]);
-    const float low = fminf(__fmaf_rn(x, 2, kRounder), x + (kRounder + 2));
-    const float high = fminf(__fmaf_rn(x, 0.5f, kRounder + 4), kRounder + 7);
-    magnitudes = 16 * magnitudes + (__float_as_uint(fminf(low, high)) - __float_as_uint(kRounder));
+    // As integers, three compare in one instruction.
+    const auto lesser = [](u32 a, float b) {
+      return a < __float_as_uint(b) ? a : __float_as_uint(b);
+    };
+    const u32 high = lesser(__float_as_uint(kRounder + 7), __fmaf_rn(x, 0.5f, kRounder + 4));
+    const u32 code = lesser(lesser(high, __fmaf_rn(x, 2, kRounder)), x + (kRounder + 2));
+    magnitudes = 16 * magnitudes + (code - __float_as_uint(kRounder));
     top_bits = __funnelshift_l(__float_as_uint(values[i]), top_bits, 4);
   }
   return magnitudes | (top_bits & 0x88888888);

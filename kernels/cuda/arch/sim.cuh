@@ -41,7 +41,7 @@ inline T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
-inline float __fsqrt_rn(float value) { return __builtin_sqrtf(value); }
+inline float __frsqrt_rn(float value) { return float(1 / __builtin_sqrt(value)); }
 inline double __dsqrt_rn(double value) { return __builtin_sqrt(value); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float fabsf(float value) { return __builtin_fabsf(value); }
@@ -59,6 +59,12 @@ template <class T>
 inline T atomicCAS(T* target, T expected, T value) {
   __atomic_compare_exchange_n(target, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;
+}
+inline unsigned atomicInc(unsigned* target, unsigned last) {
+  unsigned seen = __atomic_load_n(target, __ATOMIC_RELAXED);
+  for (unsigned before; (before = atomicCAS(target, seen, seen < last ? seen + 1 : 0)) != seen;)
+    seen = before;
+  return seen;
 }
 template <class T>
 inline T atomicMin(T* target, T value) {

@@ -39,6 +39,11 @@ struct BetweenBlocks {
   }
 };
 
+SYMHEAP_DEVICE Extent extent_of(const Run& run, const EpilogueArgs& args) {
+  const u64 first = u64(run.first_token()) * args.row_vectors + run.vectors().begin;
+  return {first * sizeof(Vec), u32(run.vectors().size() * sizeof(Vec))};
+}
+
 // A source that a span's indices address, seen by places.
 template <class Source>
 struct ByPlace {
@@ -81,9 +86,7 @@ template <class Access, template <class> class Quant, bool kHoldsRows, class Hea
           class Protocol>
 SYMHEAP_DEVICE void run_fused(const FusedArgs& args, Protocol protocol) {
   const auto cut = [&](u32 index) {
-    const Run run(args.epilogue, index, blockIdx.x);
-    const u64 first = u64(run.first_token()) * args.epilogue.row_vectors + run.vectors().begin;
-    return Extent{first * sizeof(Vec), u32(run.vectors().size() * sizeof(Vec))};
+    return extent_of(Run(args.epilogue, index, blockIdx.x), args.epilogue);
   };
   run_rounds<HeadStart>(args, args.call, cut, [&](const Round& round) {
     const Fused<Access, Quant, kHoldsRows> output{args, round};

@@ -82,18 +82,26 @@ class Seat {
 
   SYMHEAP_DEVICE void advance() { row_ += args_.step_rows, statistics_ ^= kMaxRunPieces / 2; }
 
-  // Combines the `own` values of all threads that have a part of the row. The whole block calls it.
+  // Busy warps call `post` with their `own` values. After a block barrier, `over_row` combines
+  // those of all threads that have a part of the row.
   template <class Combine>
-  SYMHEAP_DEVICE float over_row(Statistic which, const float* own, Combine combine) const {
+  SYMHEAP_DEVICE void post(Statistic which, const float* own, Combine combine) const {
     const u32 lane = column_ % kWarpLanes, piece = column_ / kWarpLanes + lane;
-    float* const of_piece = shared_memory<RunStatistics>().of_piece[which] + statistics_;
     const float total = each_across_lanes<kHeldPieces>(own, combine);
-    if (lane < kHeldPieces && piece < args_.row_pieces) of_piece[piece] = total;
-    __syncthreads();
-    return across_lanes(lane < args_.row_pieces ? of_piece[lane] : 0, kWarpLanes, combine);
+    if (lane < kHeldPieces && piece < args_.row_pieces) of_piece(which)[piece] = total;
+  }
+
+  template <class Combine>
+  SYMHEAP_DEVICE float over_row(Statistic which, Combine combine) const {
+    const u32 lane = column_ % kWarpLanes;
+    return across_lanes(lane < args_.row_pieces ? of_piece(which)[lane] : 0, kWarpLanes, combine);
   }
 
  private:
+  SYMHEAP_DEVICE float* of_piece(Statistic which) const {
+    return shared_memory<RunStatistics>().of_piece[which] + statistics_;
+  }
+
   const EpilogueArgs& args_;
   u32 first_token_, row_, end_row_, column_, statistics_;
 };
@@ -125,27 +133,33 @@ SYMHEAP_DEVICE void normalize_held_rows(const Access& access, const Quant& quant
        rows -= access.args.step_rows, seat.advance()) {
     Vec held[kHeldPieces] = {};
     float own[kHeldPieces] = {};
-    seat.for_each([&](u32 k, Place at) {
-      if (at.exists) held[k] = norm.add(sums.finish(at, fetched[k]), residual[k]);
-    });
-    seat.for_each(fetch, true);
-
-    seat.for_each([&](u32 k, Place) { own[k] = norm.squares(held[k]); });
-    const float row_squares = seat.over_row(kSquares, own, Add{});
-    // Only now, or the shuffles would queue behind these stores.
-    seat.for_each([&](u32 k, Place at) { norm.store_residual(at, held[k]); });
-    const float inverse_root = norm.inverse_root(row_squares);
-    const auto normalize = [&](u32 k, Place at) {
-      held[k] = norm.normalized(at, held[k], weights.kept(k), inverse_root);
-      norm.store_norm(at, held[k]);
-    };
-    float row_scale = 0;
-    if constexpr (Quant::kScalesRows) {
-      seat.for_each([&](u32 k, Place at) { normalize(k, at), own[k] = norm.largest(at, held[k]); });
-      row_scale = Quant::row_scale(seat.over_row(kLargest, own, LargerMagnitude{}));
+    // A warp with no part in this step only attends the barriers.
+    const bool is_busy = seat.is_busy();
+    if (is_busy) {
+      seat.for_each([&](u32 k, Place at) {
+        if (at.exists) held[k] = norm.add(sums.finish(at, fetched[k]), residual[k]);
+      });
+      seat.for_each(fetch, true);
+      seat.for_each([&](u32 k, Place) { own[k] = norm.squares(held[k]); });
+      seat.post(kSquares, own, Add{});
     }
-    if (!seat.is_busy()) continue;
-    if constexpr (!Quant::kScalesRows) seat.for_each(normalize);
+    __syncthreads();
+    if (is_busy) {
+      const float inverse_root = norm.inverse_root(seat.over_row(kSquares, Add{}));
+      // Only now, or the shuffles would queue behind these stores.
+      seat.for_each([&](u32 k, Place at) { norm.store_residual(at, held[k]); });
+      seat.for_each([&](u32 k, Place at) {
+        held[k] = norm.normalized(at, held[k], weights.kept(k), inverse_root);
+        norm.store_norm(at, held[k]);
+        own[k] = norm.largest(at, held[k]);
+      });
+      if constexpr (Quant::kScalesRows) seat.post(kLargest, own, LargerMagnitude{});
+    }
+    if constexpr (Quant::kScalesRows) __syncthreads();
+    if (!is_busy) continue;
+    float row_scale = 0;
+    if constexpr (Quant::kScalesRows)
+      row_scale = Quant::row_scale(seat.over_row(kLargest, LargerMagnitude{}));
     if constexpr (Quant::kStoresTwo) {
       Place places[kHeldPieces];
       seat.for_each([&](u32 k, Place at) { places[k] = at; });

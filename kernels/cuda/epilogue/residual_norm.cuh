@@ -63,7 +63,7 @@ struct ResidualNorm {
   }
 
   SYMHEAP_DEVICE float inverse_root(float row_squares) const {
-    return 1.0f / __fsqrt_rn(row_squares / float(access.args.hidden) + access.args.eps);
+    return __frsqrt_rn(__fmaf_rn(row_squares, access.args.hidden_reciprocal, access.args.eps));
   }
 
   SYMHEAP_DEVICE Values weights(const Vec& gamma) const {

@@ -19,7 +19,7 @@ struct EpilogueArgs {
   u8* quant_out;
   u8* scale_out;
   const float* scale_address;  // if null, `scale` holds the value
-  float scale, eps, weight_bias;
+  float scale, eps, weight_bias, hidden_reciprocal;
   u32 scale_shape;  // elements in an FP8 group, or rows in a tile of FP4 scales
   u32 hidden, row_vectors, row_pieces;
   u32 piece_reciprocal;  // 2^31 / row_pieces, rounded up
@@ -27,6 +27,7 @@ struct EpilogueArgs {
   u32 batch_rows;    // rows whose pieces are counted together
   u32 block_pieces;  // the longest run
   u32 step_rows;     // 0 unless runs are whole rows, which epilogue/held_rows.cuh takes
+  u32 warp_pieces;   // 0 unless express/epilogue.cuh can take the call
 };
 
 // One lane's vector.
@@ -113,13 +114,6 @@ class Run {
     };
   }
 
- private:
-  static SYMHEAP_DEVICE u32 warps() { return blockDim.x / kWarpLanes; }
-
-  SYMHEAP_DEVICE u32 start_of(u32 piece) const {
-    return row_of(piece) * args_.row_vectors + first_column(piece);
-  }
-
   SYMHEAP_DEVICE Place place(u32 piece) const {
     const u32 row = row_of(piece), column = first_column(piece) + threadIdx.x % kWarpLanes;
     const u32 token = first_token_ + row;
@@ -129,6 +123,13 @@ class Run {
             column,
             u64(token) * args_.row_vectors + column,
             column < args_.row_vectors};
+  }
+
+ private:
+  static SYMHEAP_DEVICE u32 warps() { return blockDim.x / kWarpLanes; }
+
+  SYMHEAP_DEVICE u32 start_of(u32 piece) const {
+    return row_of(piece) * args_.row_vectors + first_column(piece);
   }
 
   const EpilogueArgs& args_;

@@ -25,6 +25,8 @@ struct alignas(16) Counters {
 // Part of the workspace: two copies, `stride` bytes apart.
 struct Area {
   u64 offset, stride;
+
+  SYMHEAP_DEVICE u64 start(u64 epoch) const { return offset + (epoch & 1) * stride; }
 };
 
 // One step of prims/rail.cuh's schedule. These three structs are mirrored by kernels/src/abi.rs.
@@ -116,7 +118,7 @@ class Round {
 
   // This epoch's copy of `area`.
   SYMHEAP_DEVICE View current(const Area& area) const {
-    return {args.workspace, area.offset + (epoch & 1) * area.stride};
+    return {args.workspace, area.start(epoch)};
   }
 
   // This block's part of it.
@@ -169,15 +171,15 @@ struct NoHeadStart {
   SYMHEAP_DEVICE void send(const CallArgs&, u64, const Vec&) const {}
 };
 
-// Runs `body(round)` for each round, until one returns false in all threads of the block.
-// `cut(index)` gives the block's span. `all` is the kernel's whole argument, which holds `args`.
-template <class HeadStart = NoHeadStart, class Args, class Cut, class Body>
-SYMHEAP_DEVICE void run_rounds(const Args& all, const CallArgs& args, Cut cut, Body body) {
-  const HeadStart head_start(args, cut(0));
+// Waits for the previous kernel, does the call's bookkeeping, and runs `body(first_epoch, loaded)`,
+// which says whether its waits succeeded. `all` is the kernel's whole argument, which holds `args`.
+template <class Args, class HeadStart, class Body>
+SYMHEAP_DEVICE void run_call(const Args& all, const CallArgs& args, const HeadStart& head_start,
+                             Body body) {
   preload_arguments(all);
   wait_for_previous_kernel();
   if (!args.completes_late) release_next_kernel();
-  const Vec loaded = head_start.load();
+  const auto loaded = head_start.load();
   const Counters counters = args.counters[blockIdx.x];
   const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
   if (poison == 0) head_start.send(args, counters.epoch, loaded);
@@ -190,12 +192,21 @@ SYMHEAP_DEVICE void run_rounds(const Args& all, const CallArgs& args, Cut cut, B
   for (u32 b = blockIdx.x + threadIdx.x * gridDim.x; b < kMaxBlocks; b += blockDim.x * gridDim.x) {
     args.counters[b] = {counters.call + 1, counters.epoch + epochs};
   }
-#pragma unroll 1
-  for (u32 index = 0; index < args.rounds; ++index) {
-    if (!body(Round(args, counters.epoch, index, cut(index)))) return;
-  }
-  if (kWatched && threadIdx.x == 0)
+  if (body(counters.epoch, loaded) && kWatched && threadIdx.x == 0)
     args.watch.ledger->finished[blockIdx.x] = u32(counters.call + 1);
+}
+
+// Runs `body(round)` for each round, until one returns false in all threads of the block.
+// `cut(index)` gives the block's span.
+template <class HeadStart = NoHeadStart, class Args, class Cut, class Body>
+SYMHEAP_DEVICE void run_rounds(const Args& all, const CallArgs& args, Cut cut, Body body) {
+  run_call(all, args, HeadStart(args, cut(0)), [&](u64 first_epoch, const auto&) {
+#pragma unroll 1
+    for (u32 index = 0; index < args.rounds; ++index) {
+      if (!body(Round(args, first_epoch, index, cut(index)))) return false;
+    }
+    return true;
+  });
 }
 
 template <class HeadStart = NoHeadStart, class Body>

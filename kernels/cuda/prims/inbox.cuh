@@ -23,6 +23,56 @@ SYMHEAP_DEVICE Vec never_empty(Vec v) {
   return v;
 }
 
+// No word is higher than `kEmpty`.
+SYMHEAP_DEVICE bool are_whole(const Vec* messages, u32 count) {
+  u32 highest = 0;
+#pragma unroll
+  for (u32 n = 0; n < count; ++n) {
+#pragma unroll
+    for (const u32 word : messages[n].word) highest = word > highest ? word : highest;
+  }
+  return highest != kEmpty;
+}
+
+// Where a thread finds one message, if it is posted at all.
+struct Slot {
+  bool is_posted;
+  u32 sender;
+  Vec* address;
+};
+
+// Fills each of `messages` whose `slot(n)` is posted; the others must not look empty. Every look
+// loads them all, since a load that depends on a test would wait for the one before it. It also
+// calls `meanwhile()`.
+template <u32 kCount, class Slots, class Meanwhile>
+[[nodiscard]] SYMHEAP_DEVICE bool receive(const Round& round, Phase phase, Vec (&messages)[kCount],
+                                          Slots slot, Meanwhile meanwhile) {
+  const auto have_arrived = [&] {
+#pragma unroll
+    for (u32 n = 0; n < kCount; ++n) {
+      if (slot(n).is_posted) messages[n] = load_vec_relaxed(slot(n).address);
+    }
+    meanwhile();
+    return are_whole(messages, kCount);
+  };
+  return wait_until(round.args.watch, round.site(phase), have_arrived, [&] {
+    Poll poll = {false, 0, 0, kEmpty};
+#pragma unroll
+    for (u32 n = 0; n < kCount; ++n) {
+      if (!are_whole(messages + n, 1)) poll.peer = slot(n).sender;
+    }
+    return poll;
+  });
+}
+
+template <u32 kCount, class Slots>
+SYMHEAP_DEVICE void make_empty(Slots slot) {
+#pragma unroll
+  for (u32 n = 0; n < kCount; ++n) {
+    if (slot(n).is_posted) store_vec(slot(n).address, {kEmpty, kEmpty, kEmpty, kEmpty});
+  }
+}
+
 // Sends the input to inboxes. `Route{rank, i}` says where vector `i` goes: `index` in the inbox,
 // and `post(slot, vector)` to whom. Each thread's first vector is prims/call.cuh's head start.
 template <class T, class Route>
@@ -33,16 +83,15 @@ class Outbox {
                          ? reinterpret_cast<u64>(args.input + extent.first_byte) +
                                threadIdx.x * sizeof(Vec)
                          : 0)),
-        offset_(pinned(args.inbox.offset +
-                       (blockIdx.x * args.scratch + Route{args.rank, threadIdx.x}.index()) *
-                           sizeof(Vec))) {}
+        offset_(pinned((blockIdx.x * args.scratch + Route{args.rank, threadIdx.x}.index()) *
+                       sizeof(Vec))) {}
 
   SYMHEAP_DEVICE Vec load() const {
     return from_ ? load_vec(reinterpret_cast<const Vec*>(from_)) : Vec{};
   }
 
   SYMHEAP_DEVICE void send(const CallArgs& args, u64 epoch, const Vec& loaded) const {
-    const View slot = {args.workspace, offset_ + (epoch & 1 ? args.inbox.stride : 0)};
+    const View slot = {args.workspace, args.inbox.start(epoch) + offset_};
     if (from_) Route{args.rank, threadIdx.x}.post(slot, never_empty(loaded));
   }
 
@@ -131,29 +180,14 @@ class Inbox {
     return !greets() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
   }
 
-  static SYMHEAP_DEVICE bool is_partial(const Vec& v) {
-    return v.word[0] == kEmpty || v.word[1] == kEmpty || v.word[2] == kEmpty || v.word[3] == kEmpty;
-  }
-
   // Loads the first `count` of `terms` again until they are whole, then empties their places.
   // Term k comes from rank `first + k`.
   template <u32 kSize, class Address>
   SYMHEAP_DEVICE void take(Vec (&terms)[kSize], u32 count, Phase phase, u32 first,
                            Address address) {
-    ok_ = ok_ && wait_until(round_.args.watch, round_.site(phase), [&] {
-            Poll poll = {true, 0, 0, kEmpty};
-#pragma unroll
-            for (u32 k = 0; k < kSize; ++k) {
-              if (k >= count || !is_partial(terms[k])) continue;
-              poll.arrived = false, poll.peer = first + k;
-              terms[k] = load_vec_relaxed(address(k));
-            }
-            return poll;
-          });
-#pragma unroll
-    for (u32 k = 0; k < kSize; ++k) {
-      if (k < count) store_vec(address(k), {kEmpty, kEmpty, kEmpty, kEmpty});
-    }
+    const auto slot = [&](u32 k) { return Slot{k < count, first + k, address(k)}; };
+    ok_ = ok_ && (are_whole(terms, kSize) || receive(round_, phase, terms, slot, [] {}));
+    make_empty<kSize>(slot);
   }
 
   const Round& round_;

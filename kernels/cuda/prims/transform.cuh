@@ -29,23 +29,28 @@ struct Range {
   SYMHEAP_DEVICE u32 size() const { return end - begin; }
 };
 
+// One thread's batch: `first`, `first + stride` and so on, below `end`.
+template <class Source, class Sink>
+SYMHEAP_DEVICE void transform_batch(u32 first, u32 stride, u32 end, const Source& source,
+                                    const Sink& sink) {
+  decltype(source.fetch(0)) fetched[Source::kBatch] = {};
+#pragma unroll
+  for (u32 k = 0; k < Source::kBatch; ++k) {
+    if (first + k * stride < end) fetched[k] = source.fetch(first + k * stride);
+  }
+#pragma unroll
+  for (u32 k = 0; k < Source::kBatch; ++k) {
+    const u32 i = first + k * stride;
+    if (i < end) sink(i, source.finish(i, fetched[k]));
+  }
+}
+
 template <class Source, class Sink>
 SYMHEAP_DEVICE void transform(Range range, const Source& source, const Sink& sink) {
-  constexpr u32 kBatch = Source::kBatch;
   const u32 stride = blockDim.x;
 #pragma unroll 1
-  for (u32 first = range.begin + threadIdx.x; first < range.end; first += kBatch * stride) {
-    decltype(source.fetch(0)) fetched[kBatch] = {};
-#pragma unroll
-    for (u32 k = 0; k < kBatch; ++k) {
-      if (first + k * stride < range.end) fetched[k] = source.fetch(first + k * stride);
-    }
-#pragma unroll
-    for (u32 k = 0; k < kBatch; ++k) {
-      const u32 i = first + k * stride;
-      if (i < range.end) sink(i, source.finish(i, fetched[k]));
-    }
-  }
+  for (u32 first = range.begin + threadIdx.x; first < range.end; first += Source::kBatch * stride)
+    transform_batch(first, stride, range.end, source, sink);
 }
 
 // A source that takes one load a vector.

@@ -37,10 +37,10 @@ struct Status {
 
 // Device memory.
 struct Ledger {
-  u64 poison;     // set once a wait has given up
-  u64 accounted;  // the time up to which waiting has been counted
-  u64 started;    // calls
-  u64 spare;
+  u64 poison;                    // set once a wait has given up
+  u64 accounted;                 // the time up to which waiting has been counted
+  u64 started;                   // calls
+  u32 tickets, spare;            // prims/tiles.cuh
   u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
   u64 finished[kMaxBlocks];      // calls that each block saw to their end, modulo 2^32
   u64 waited_ns[1];              // for each peer
@@ -111,22 +111,29 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
   return true;
 }
 
-// Repeats `look` until it has arrived. False if the deadline passed or the job was aborted.
-template <class Look>
-[[nodiscard]] SYMHEAP_DEVICE bool wait_until(const Watch& watch, Site site, Look look) {
+// Repeats `has_arrived` until it holds. False if the deadline passed or the job was aborted.
+// `describe` gives the last look as a `Poll`; only the slow path needs that.
+template <class HasArrived, class Describe>
+[[nodiscard]] SYMHEAP_DEVICE bool wait_until(const Watch& watch, Site site, HasArrived has_arrived,
+                                             Describe describe) {
   u64 since = 0;
-  for (u32 spins = 1;; ++spins) {
-    const Poll poll = look();
-    if (poll.arrived) break;
+  for (u32 spins = 1; !has_arrived(); ++spins) {
     spin_hint(spins);
     if constexpr (kWatched) {
-      if (is_check_due(spins) && should_give_up(watch, site, poll, since)) return false;
+      if (is_check_due(spins) && should_give_up(watch, site, describe(), since)) return false;
     } else if (spins == 1 << 24) {
       return false;
     }
   }
   if (since != 0) store_flag<Order::kRelaxed>(&own_waiter(watch).place, 0);
   return true;
+}
+
+// The same, where `look` gives a `Poll` each time.
+template <class Look>
+[[nodiscard]] SYMHEAP_DEVICE bool wait_until(const Watch& watch, Site site, Look look) {
+  Poll poll;
+  return wait_until(watch, site, [&] { return (poll = look()).arrived; }, [&] { return poll; });
 }
 
 // Keeps this thread busy for `duration_ns`, or until `stop` returns true.

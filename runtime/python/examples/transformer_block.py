@@ -27,6 +27,7 @@ HEADS = 32
 # bf16 keeps 8 bits, and the block rounds about a dozen times.
 TOLERANCE = 0.02
 BLOCKS_IN_GRAPH = 20
+CALLS_IN_BURST = 500
 
 # Takes the two factors of this rank's partial product, the residual and gamma. Adds the sum over
 # all ranks to the residual, and returns the norm of that.
@@ -164,9 +165,9 @@ def host_microseconds(communicator: symheap.Communicator, call: Callable[[], obj
         communicator.synchronize()
         dist.barrier()
         start = time.perf_counter()
-        for _ in range(100):
+        for _ in range(CALLS_IN_BURST):
             call()
-        times.append((time.perf_counter() - start) * 1e6 / 100)
+        times.append((time.perf_counter() - start) * 1e6 / CALLS_IN_BURST)
     return statistics.median(times)
 
 

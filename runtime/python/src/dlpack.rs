@@ -142,9 +142,9 @@ impl<'py> Argument<'py> {
         let describe = describer(&tensor.get_type());
         let object = match describe {
             Some(_) => tensor,
-            None => {
-                CAPSULE.import(tensor.py(), "symheap._frameworks", "capsule")?.call1((tensor, name))?
-            }
+            None => CAPSULE
+                .import(tensor.py(), "symheap._frameworks", "capsule")?
+                .call1((tensor, name))?,
         };
         Ok(Self { name, object, describe })
     }

@@ -100,7 +100,7 @@ impl Communicator {
     pub(super) fn launch(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
         let _open = self.admit(stream)?;
         let request = call.request(&self.group)?;
-        let plan = self.planner.plan(&request)?;
+        let plan = self.plan_again(request)?;
         let _range = IS_PROFILED.then(|| nvtx::range!("symheap::all_reduce {plan}"));
         if let (Some(epilogue), Some(fusion), true) =
             (&call.epilogue, plan.fusion, plan.has_second_kernel())
@@ -110,12 +110,13 @@ impl Communicator {
                 .launch_in_parts(call, &request, plan.kernel, (epilogue, fusion), stream)
                 .map(|()| plan);
         }
-        let Grid { batch_rows, block_pieces, step_rows, .. } = plan.grid;
+        let Grid { batch_rows, block_pieces, step_rows, warp_pieces, .. } = plan.grid;
         let tail = call.epilogue.as_ref().map(|epilogue| FusedTail {
             epilogue: EpilogueArgs {
                 batch_rows,
                 block_pieces,
                 step_rows,
+                warp_pieces,
                 ..epilogue.arguments(call.output)
             },
             statistics: self.planner.layout.statistics,
@@ -129,6 +130,13 @@ impl Communicator {
         let _turn = self.recorder.order.take_turn(stream, 1)?;
         // SAFETY: the plan is for these operands.
         unsafe { self.queue(&launch, stream) }.map(|()| plan)
+    }
+
+    fn plan_again(&self, request: Request) -> Result<Plan> {
+        match &mut *self.last_plan.lock() {
+            Some((known, plan)) if *known == request => Ok(*plan),
+            last => Ok(last.insert((request, self.planner.plan(&request)?)).1),
+        }
     }
 
     /// Sums some rows into the workspace, runs the epilogue on them, and goes on with the next.

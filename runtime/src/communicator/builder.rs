@@ -159,6 +159,7 @@ impl CommunicatorBuilder {
             competes_for_sms: topology.usable_multiprocessors(own)
                 < topology.ranks()[own].device.multiprocessors,
             kernels: Default::default(),
+            last_plan: Default::default(),
             registrar: Default::default(),
             tamper: Default::default(),
         })

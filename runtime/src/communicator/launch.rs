@@ -108,11 +108,8 @@ impl Communicator {
     /// The caller must hold the stream's turn, and the grid must keep the kernel within the
     /// workspace and the operands.
     pub(super) unsafe fn queue(&self, launch: &Launch<'_>, stream: &Stream) -> Result<()> {
-        let (mut words, mut conduct, tamper) = (
-            [0; MAX_ARGUMENT_WORDS],
-            launch.conduct,
-            if cfg!(feature = "testing") { self.tamper.lock().take() } else { None },
-        );
+        let (mut words, mut conduct) = ([0; MAX_ARGUMENT_WORDS], launch.conduct);
+        let tamper = self.take_tamper();
         if let Some(Tamper::Delay(point, duration)) = tamper {
             conduct.delay = Some((point, duration));
         }
@@ -125,6 +122,10 @@ impl Communicator {
         // SAFETY: the caller's promise. The workspace and the operands outlive queued work, and
         // peers that disagree about the operands never get past the kernel's barrier.
         unsafe { stream.queue().launch(launch.function, shape, arguments) }
+    }
+
+    fn take_tamper(&self) -> Option<Tamper> {
+        if cfg!(feature = "testing") { self.tamper.lock().take() } else { None }
     }
 
     fn arguments<'w>(

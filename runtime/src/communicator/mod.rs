@@ -31,7 +31,9 @@ use symheap_kernels::abi::Watch;
 pub use tuned::RuleSource;
 
 use crate::{
-    Dtype, Group, Machine, Method, Plan, Result, SymmetricBuffer, backend::Function, plan::Planner,
+    Dtype, Group, Machine, Method, Plan, Result, SymmetricBuffer,
+    backend::Function,
+    plan::{Planner, Request},
 };
 
 /// Runs collectives over a group, in a workspace of fixed size.
@@ -65,6 +67,8 @@ pub struct Communicator {
     /// Whether other ranks' blocks can take the SMs that this one sees.
     competes_for_sms: bool,
     kernels: Mutex<HashMap<Spec, Function>>,
+    /// Engines repeat one call for every layer.
+    last_plan: Mutex<Option<(Request, Plan)>>,
     machine: Machine,
     rule_source: RuleSource,
     registrar: Registrar,

@@ -238,6 +238,7 @@ impl<'a> Epilogue<'a> {
             scale: if let Scale::Value(value) = self.scale { value } else { 1.0 },
             eps: self.eps,
             weight_bias: self.weight_bias,
+            hidden_reciprocal: (hidden as f32).recip(),
             scale_shape: self.quant.map_or(0, |(format, _)| format.scale_shape()),
             hidden: hidden as u32,
             row_vectors,
@@ -249,6 +250,7 @@ impl<'a> Epilogue<'a> {
             batch_rows: 0,
             block_pieces: 0,
             step_rows: 0,
+            warp_pieces: 0,
         }
     }
 }

@@ -94,6 +94,7 @@ impl Planner {
             batch_rows: 0,
             block_pieces: 0,
             step_rows: 0,
+            warp_pieces: 0,
         };
         let mut plan = BatchPlan { collective, grid, rail };
         if spans + rail_spans > 0 {

@@ -57,11 +57,15 @@ pub(crate) fn across_domains(mut rules: Rules) -> Rules {
 /// measurements. They say nothing about NVLink.
 pub(crate) fn shared_gpu(ranks: usize) -> Rules {
     // The limits of one_shot_ll, of two_shot_ll on symmetric and on ordinary operands, and of a
-    // staged one_shot, whose one barrier outweighs its traffic for longer among few ranks.
+    // staged one_shot, whose one barrier outweighs its traffic for longer among few ranks. Up to
+    // eight ranks, flag-in-data ends at the latest where its express form does.
     let (push, symmetric_ll, ordinary_ll, staged) = match ranks {
-        ..=2 => (768 * K, 0, 0, usize::MAX),
-        3..=5 => (256 * K, 512 * K, 384 * K, 2 * M),
-        6..=11 => (64 * K, 96 * K, 256 * K, 512 * K),
+        ..=2 => (1216 * K, 0, 0, usize::MAX),
+        3 => (256 * K, 640 * K, 640 * K, 2 * M),
+        4 => (128 * K, 896 * K, M, 2 * M),
+        5..=6 => (64 * K, 512 * K, 576 * K, M),
+        7..=8 => (32 * K, 352 * K, 416 * K, 512 * K),
+        9..=11 => (64 * K, 96 * K, 256 * K, 512 * K),
         _ => (24 * K * 16 / ranks.max(16), 128 * K, 384 * K, 0),
     };
     let (push, staged_one_shot) = ((push, Method::OneShotLl), (staged, Method::OneShot));

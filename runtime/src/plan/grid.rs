@@ -41,6 +41,8 @@ pub(crate) struct Grid {
     pub block_pieces: u32,
     /// The rows that a block holds in registers at a time; 0 if it makes two passes instead.
     pub step_rows: u32,
+    /// The pieces that a warp holds in the express form; 0 if that cannot take the call.
+    pub warp_pieces: u32,
 }
 
 impl Grid {
@@ -121,11 +123,15 @@ impl Planner {
         let rail = rail.map(|algorithm| self.rail_room(algorithm));
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
-        let threads = threads.min(self.max_threads.min(kernel.max_threads()).into());
+        let threads = threads.min(self.most_threads(kernel));
 
         let shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
         let shard = rail.map_or(shard, |room| shard.min(room.longest_shard(blocks)));
         Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
+    }
+
+    pub(super) fn most_threads(&self, kernel: &KernelSpec) -> u64 {
+        self.max_threads.min(kernel.max_threads()).into()
     }
 
     pub(super) fn finish(&self, kernel: &KernelSpec, room: &Room, rounds: u64, span: u64) -> Grid {
@@ -139,9 +145,12 @@ impl Planner {
             && room.blocks < self.max_blocks.into();
         let mut shape =
             LaunchShape::new(room.blocks as u32 + u32::from(greeter), room.threads as u32);
-        if kernel.protocol == Protocol::OneShotTma {
-            shape.shared_bytes = abi::pipeline_bytes(shape.threads);
-        }
+        shape.shared_bytes = match kernel.protocol {
+            Protocol::OneShotTma => abi::pipeline_bytes(shape.threads),
+            // The express form's own sums.
+            Protocol::TwoShotLl => shape.threads * VECTOR_BYTES as u32,
+            _ => 0,
+        };
         let [shard, span, scratch] = [1, shards, shards * spans].map(|n| (n * shard) as u32);
         let rail_scratch = room.rail.map_or(0, |room| room.taken_by(shard.into())) as u32;
         Grid {
@@ -154,6 +163,7 @@ impl Planner {
             batch_rows: 0,
             block_pieces: 0,
             step_rows: 0,
+            warp_pieces: 0,
         }
     }
 

@@ -129,7 +129,7 @@ impl Planner {
         }
         let (recipe, blocks) = match request.method.recipe() {
             Some(recipe) => (recipe, None),
-            None => self.choose(bytes, sharing),
+            None => self.choose(&Request { sharing, ..*request }, bytes),
         };
         let blocks = request.blocks.or(blocks);
         let direct = self.direct_operands(recipe, sharing);
@@ -258,7 +258,8 @@ impl Planner {
             })
     }
 
-    fn choose(&self, bytes: usize, sharing: Sharing) -> (&'static Recipe, Option<u32>) {
+    fn choose(&self, request: &Request, bytes: usize) -> (&'static Recipe, Option<u32>) {
+        let sharing = request.sharing;
         let direct = sharing.input.is_some() && sharing.output.is_some();
         // A rule for symmetric operands was not measured on a method that has to stage them.
         let fits = |recipe: &Recipe| {
@@ -266,8 +267,9 @@ impl Planner {
                 || !recipe.protocol.has_direct_form()
                 || self.direct_operands(recipe, sharing) != [None, None]
         };
-        let found =
-            self.auto_rules(direct).find(|(recipe, rule)| bytes <= rule.up_to && fits(recipe));
+        let found = self.auto_rules(direct).find(|(recipe, rule)| {
+            bytes <= rule.up_to && fits(recipe) && !self.outgrows_express(recipe, request)
+        });
         found
             .map(|(recipe, rule)| (recipe, rule.blocks))
             .expect("the last resort takes any message")

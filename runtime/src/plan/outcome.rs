@@ -98,7 +98,9 @@ impl fmt::Display for Plan {
             Some(_) if self.has_second_kernel() => {
                 write!(f, ", {} in a second kernel", self.pattern())
             }
-            Some(_) if self.grid.step_rows > 0 => {
+            Some(Fusion { spec, .. })
+                if self.grid.step_rows > 0 || self.grid.warp_pieces > 0 && !spec.ragged =>
+            {
                 write!(f, ", {} fused in one pass", self.pattern())
             }
             Some(_) => write!(f, ", {} fused in two passes", self.pattern()),

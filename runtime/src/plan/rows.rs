@@ -8,7 +8,7 @@ use symheap_kernels::{
     },
 };
 
-use super::{Grid, Planner, grid::Room, rail::Algorithm};
+use super::{Grid, Planner, Request, grid::Room, method::Recipe, rail::Algorithm};
 
 const PIECE: u64 = WARP_LANES as u64;
 /// Keeps a round's pieces few enough for the kernel's division by a reciprocal.
@@ -16,25 +16,30 @@ const MOST_HELD_PIECES: u64 = 4096;
 /// What every rank reads should still be in L2. That is worth a one-shot's one barrier a round.
 const CACHED_PIECES: u64 = 450;
 
-/// Rows, and how they are shared out.
+#[derive(Clone, Copy)]
+struct Rows {
+    count: u64,
+    vectors: u64,
+    pieces: u64,
+}
+
+/// How rows are shared out over rounds.
 #[derive(Clone, Copy)]
 struct Cut {
-    row_vectors: u64,
-    row_pieces: u64,
+    rows: Rows,
     rounds: u64,
     batch_rows: u64,
 }
 
 impl Cut {
     /// In as few rounds as `most_rows` allows, all alike.
-    fn new(tokens: u64, row_vectors: u64, most_rows: u64) -> Option<Self> {
-        let rounds = (most_rows > 0).then(|| tokens.div_ceil(most_rows).max(1))?;
-        let batch_rows = tokens.div_ceil(rounds).max(1);
-        Some(Self { row_vectors, row_pieces: row_vectors.div_ceil(PIECE), rounds, batch_rows })
+    fn new(rows: Rows, most_rows: u64) -> Option<Self> {
+        let rounds = (most_rows > 0).then(|| rows.count.div_ceil(most_rows).max(1))?;
+        Some(Self { rows, rounds, batch_rows: rows.count.div_ceil(rounds).max(1) })
     }
 
     fn even_run(&self, blocks: u64) -> u64 {
-        (self.batch_rows * self.row_pieces).div_ceil(blocks)
+        (self.batch_rows * self.rows.pieces).div_ceil(blocks)
     }
 }
 
@@ -47,61 +52,86 @@ impl Planner {
         (tokens, row_vectors): (u64, u64),
         blocks: Option<u32>,
     ) -> Option<Grid> {
-        let mut room = self.room(kernel, rail, tokens * row_vectors, blocks);
-        room.threads = self.max_threads.min(kernel.max_threads()).into();
-        self.held_rows(kernel, room, tokens, row_vectors)
-            .or_else(|| self.two_passes(kernel, room, tokens, row_vectors))
+        let rows =
+            Rows { count: tokens, vectors: row_vectors, pieces: row_vectors.div_ceil(PIECE) };
+        let room = self.room(kernel, rail, tokens * row_vectors, blocks);
+        self.held_rows(kernel, room, rows).or_else(|| self.two_passes(kernel, room, rows))
     }
 
-    /// The faster way, if rows fit in a block's registers and share out evenly enough.
-    fn held_rows(
-        &self,
-        kernel: &KernelSpec,
-        room: Room,
-        tokens: u64,
-        row_vectors: u64,
-    ) -> Option<Grid> {
-        let row_pieces = row_vectors.div_ceil(PIECE);
-        let row_threads = row_pieces.div_ceil(HELD_PIECES.into()) * PIECE;
-        let is_reread = kernel.protocol == Protocol::OneShot && kernel.staged;
-        let most = if is_reread { CACHED_PIECES } else { MOST_HELD_PIECES };
-        let most_rows = (room.longest_span / PIECE).min(most) / row_pieces;
-        let cut = Cut::new(tokens, row_vectors, most_rows * room.blocks)?;
-        let (run, even) =
-            (cut.batch_rows.div_ceil(room.blocks) * row_pieces, cut.even_run(room.blocks));
-        if !kernel.protocol.holds_rows()
-            || row_threads > room.threads
-            || run > even + (even / 8).max(2)
-        {
+    /// Rules are measured on plain sums. With an epilogue the express form holds less, and past
+    /// that, a method with barriers is faster.
+    pub(super) fn outgrows_express(&self, recipe: &Recipe, request: &Request) -> bool {
+        let (Some(fusion), Ok(plain)) = (request.fusion, self.kernel(recipe, request.dtype, true))
+        else {
+            return false;
+        };
+        let kernel = KernelSpec { epilogue: Some(fusion.spec), ..plain };
+        let row_vectors = (fusion.hidden * request.dtype.size()).div_ceil(VECTOR_BYTES) as u64;
+        let vectors = (request.count / fusion.hidden) as u64 * row_vectors.next_multiple_of(PIECE);
+        let held =
+            u64::from(kernel.express_vectors() * self.max_blocks) * self.most_threads(&kernel);
+        held > 0 && vectors > held
+    }
+
+    /// The faster way, if rows fit in a block's registers and keep at least half of the blocks busy.
+    fn held_rows(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
+        let row_threads = rows.pieces.div_ceil(HELD_PIECES.into()) * PIECE;
+        if !kernel.protocol.holds_rows() || row_threads > self.most_threads(kernel) {
             return None;
         }
-        let mut grid = self.grid_of_runs(kernel, room, cut, run);
+        let is_reread = kernel.protocol == Protocol::OneShot && kernel.staged;
+        let most = if is_reread { CACHED_PIECES } else { MOST_HELD_PIECES };
+        let most_rows = (room.longest_span / PIECE).min(most) / rows.pieces;
+        let cut = Cut::new(rows, most_rows * room.blocks)?;
+        let (run, even) =
+            (cut.batch_rows.div_ceil(room.blocks) * rows.pieces, cut.even_run(room.blocks));
+        if run > even + even.max(2) {
+            return None;
+        }
+        let mut grid = self.grid_of_runs(kernel, room, cut, run, 1);
         grid.step_rows = grid.shape.threads / row_threads as u32;
         grid.shape.shared_bytes += grid.shape.threads * HELD_PIECES * 2 * VECTOR_BYTES as u32;
         Some(grid)
     }
 
-    fn two_passes(
-        &self,
-        kernel: &KernelSpec,
-        room: Room,
-        tokens: u64,
-        row_vectors: u64,
-    ) -> Option<Grid> {
+    fn two_passes(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
         let slots = self.layout.statistics.stride / PIECE_STATISTICS_BYTES;
         let longest_run = (room.longest_span / PIECE).min(MAX_RUN_PIECES.into());
-        let most_rows = (room.blocks * longest_run).min(slots) / row_vectors.div_ceil(PIECE);
-        let cut = Cut::new(tokens, row_vectors, most_rows)?;
-        Some(self.grid_of_runs(kernel, room, cut, cut.even_run(room.blocks)))
+        let cut = Cut::new(rows, (room.blocks * longest_run).min(slots) / rows.pieces)?;
+        let run = cut.even_run(room.blocks);
+        Some(
+            self.express(kernel, room, cut)
+                .unwrap_or_else(|| self.grid_of_runs(kernel, room, cut, run, 1)),
+        )
     }
 
-    /// Each block takes `run` pieces.
-    fn grid_of_runs(&self, kernel: &KernelSpec, mut room: Room, cut: Cut, run: u64) -> Grid {
-        room.blocks = (cut.batch_rows * cut.row_pieces).div_ceil(run);
-        room.threads = room.threads.min(run * PIECE);
-        let span = (run * PIECE).min((run.div_ceil(cut.row_pieces) + 1) * cut.row_vectors);
+    /// The same, if each warp can hold some pieces of one row: as few as will do.
+    fn express(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
+        let run = |warp_pieces| cut.even_run(room.blocks).next_multiple_of(warp_pieces);
+        let warp_pieces = (1..=kernel.express_vectors().into()).find(|&pieces| {
+            cut.rounds == 1
+                && cut.rows.pieces.is_multiple_of(pieces)
+                && run(pieces) * PIECE
+                    <= (pieces * self.most_threads(kernel)).min(room.longest_span)
+        })?;
+        let grid = self.grid_of_runs(kernel, room, cut, run(warp_pieces), warp_pieces);
+        Some(Grid { warp_pieces: warp_pieces as u32, ..grid })
+    }
+
+    /// Each block takes `run` pieces, and has at most one warp for every `warp_pieces` of them.
+    fn grid_of_runs(
+        &self,
+        kernel: &KernelSpec,
+        mut room: Room,
+        cut: Cut,
+        run: u64,
+        warp_pieces: u64,
+    ) -> Grid {
+        room.blocks = (cut.batch_rows * cut.rows.pieces).div_ceil(run);
+        room.threads = self.most_threads(kernel).min(run / warp_pieces * PIECE);
+        let span = (run * PIECE).min((run.div_ceil(cut.rows.pieces) + 1) * cut.rows.vectors);
         let mut grid = self.finish(kernel, &room, cut.rounds, span);
-        grid.shape.shared_bytes = EPILOGUE_SHARED_BYTES;
+        grid.shape.shared_bytes += EPILOGUE_SHARED_BYTES;
         Grid { batch_rows: cut.batch_rows as u32, block_pieces: run as u32, ..grid }
     }
 }

@@ -70,7 +70,7 @@ proptest! {
     #[test]
     fn every_fused_plan_covers_whole_rows_and_fits_its_machine(
         method in select(Method::all().chain([Method::Auto]).collect::<Vec<_>>()),
-        (ranks, max_blocks) in (1..=72usize, 1..=256u32),
+        (ranks, max_blocks) in (prop_oneof![1..=8usize, 1..=72usize], 1..=256u32),
         (tokens, row_vectors, scratch) in (edgy(20), edgy(13), edgy(30)),
         sharing in select(vec![SYMMETRIC, Sharing::default()]),
         domains in prop_oneof![Just(1), 2..=512usize],
@@ -84,7 +84,7 @@ proptest! {
         let plan = planner.plan(&Request { fusion, ..request(method, tokens * hidden, sharing) }).unwrap();
         prop_assert!(planner.rows_per_part(Dtype::Fp32, hidden) >= 1);
         if !plan.has_second_kernel() {
-            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, step_rows, .. } = plan.grid;
+            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, step_rows, warp_pieces, .. } = plan.grid;
             let (pieces, run) = (u64::from(batch_rows) * row_vectors.div_ceil(32), u64::from(block_pieces));
             let (batch_rows, blocks) = (batch_rows as usize, pieces.div_ceil(run));
             prop_assert_eq!(rounds as usize, tokens.div_ceil(batch_rows).max(1));
@@ -95,6 +95,14 @@ proptest! {
                 prop_assert!(plan.kernel.protocol.holds_rows() && run.is_multiple_of(row_vectors.div_ceil(32)));
                 prop_assert!(row_vectors <= 1024 && u64::from(step_rows) * row_vectors.div_ceil(64) * 32 <= shape.threads.into());
             }
+            if warp_pieces > 0 {
+                prop_assert!(rounds == 1 && warp_pieces <= plan.kernel.express_vectors());
+                prop_assert!(row_vectors.div_ceil(32).is_multiple_of(warp_pieces.into()));
+                prop_assert_eq!(block_pieces, warp_pieces * shape.threads / 32);
+            }
+            let ragged = Some(Fusion { pattern: Pattern::Norm, hidden, spec: EpilogueSpec { ragged: true, ..spec } });
+            let other = planner.plan(&Request { fusion: ragged, ..request(method, tokens * hidden, sharing) });
+            prop_assert!(other.unwrap().grid == plan.grid && shape.shared_bytes <= 48 << 10);
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
             prop_assert!(blocks * u64::from(scratch) * 16 <= layout.staging.stride);
@@ -137,6 +145,20 @@ fn auto_follows_the_published_crossovers_among_eligible_methods() {
     );
     let no_switch = Planner { multicast: Multicast::Unavailable, ..switch };
     assert_eq!(choices(&no_switch), ["one_shot_ll", "two_shot_ll", "two_shot_ll", "two_shot"]);
+}
+
+#[test]
+fn auto_leaves_flag_in_data_where_an_epilogue_outgrows_its_express_form() {
+    let planner = Planner { rules: defaults::shared_gpu(4), ..planner(4, 32, 64 << 20) };
+    let spec = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
+    let plan = |tokens: usize, fusion| {
+        let plain = request(Method::Auto, tokens * 4096, Sharing::default());
+        planner.plan(&Request { fusion, ..plain }).unwrap().to_string()
+    };
+    let fusion = Some(Fusion { pattern: Pattern::Norm, hidden: 4096, spec });
+    assert!(plan(97, None).starts_with("two_shot_ll,"));
+    assert!(plan(97, fusion).starts_with("one_shot,"));
+    assert!(plan(96, fusion).starts_with("two_shot_ll,") && plan(96, fusion).ends_with("one pass"));
 }
 
 #[test]

@@ -33,6 +33,21 @@ fn hardware_multicast_passes() {
 }
 
 #[test]
+fn the_express_form_and_the_general_one_work_together() {
+    let kinds =
+        [Method::OneShotLl, Method::TwoShotLl].map(|own| [Kind::Sum(own), Kind::Fused(own)]);
+    let scenarios = kinds.into_iter().flatten().map(|kind| Scenario::of(kind, false));
+    all_pass(scenarios.map(|own| Scenario { skewed_ranks: 1, block_threads: 64, ..own }));
+}
+
+#[test]
+fn tiles_that_are_drawn_by_ticket_pass() {
+    all_pass(
+        [Scenario { scale: 12, ..Scenario::of(Kind::Sum(Method::TwoShot), true) }].into_iter(),
+    );
+}
+
+#[test]
 fn messages_of_several_rounds_pass() {
     let scales = [
         (Method::OneShotLl, 14),

@@ -37,6 +37,8 @@ pub struct Scenario {
     pub switch: bool,
     /// Multiplies the first call's size, so that it takes several rounds or chunks.
     pub scale: usize,
+    /// How many ranks have operands off a 16-byte boundary, which the express form does not take.
+    pub skewed_ranks: usize,
     pub resident_blocks: usize,
     /// With 64, a block can hold a row in its registers.
     pub block_threads: u32,
@@ -52,6 +54,7 @@ impl Scenario {
             domain_size: 3,
             switch: false,
             scale: 1,
+            skewed_ranks: 0,
             resident_blocks: 3,
             block_threads: 32,
             edit: None,
@@ -88,6 +91,7 @@ impl Scenario {
         let (symmetric, ordinary) =
             (rank.world.alloc::<f32>(2 * room)?, rank.runtime.alloc::<f32>(2 * room)?);
         let pool = if self.symmetric { symmetric.as_slice() } else { ordinary.as_slice() };
+        let pool = pool.slice(usize::from(rank.number < self.skewed_ranks)..)?;
         let (inputs, results) =
             (rank.runtime.alloc::<f32>(4 * room)?, rank.runtime.alloc::<f32>(4 * room)?);
         let extras = rank.runtime.alloc::<f32>(3 * room)?;

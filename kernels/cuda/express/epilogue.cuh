@@ -1,0 +1,149 @@
+// The epilogue as the express form's output.
+//
+// A warp holds `warp_pieces` neighbouring pieces of one row in registers, so it works out one place
+// and one inverse root.
+#pragma once
+
+#include "epilogue/fused.cuh"
+#include "express/call.cuh"
+
+namespace symheap {
+
+template <u32 kCount>
+class RowSeats {
+ public:
+  static constexpr u32 kVectors = kCount;
+
+  SYMHEAP_DEVICE explicit RowSeats(const FusedArgs& args) : RowSeats(args.epilogue) {}
+
+  const Run run;
+  const Extent extent;
+
+  SYMHEAP_DEVICE bool fit(const FusedArgs& args) const {
+    return Range{1, kVectors + 1}.holds(args.epilogue.warp_pieces);
+  }
+  SYMHEAP_DEVICE u32 stride() const { return kWarpLanes; }
+  SYMHEAP_DEVICE u32 index(u32 k) const { return index_ + k * stride(); }
+  SYMHEAP_DEVICE bool has(u32 k) const { return int(k * stride()) < columns_; }
+
+  // Those of this warp.
+  SYMHEAP_DEVICE u32 pieces() const { return pieces_; }
+
+  SYMHEAP_DEVICE Place place(u32 k) const {
+    const u32 skipped = k * stride();
+    return {first_.piece + k,        first_.row, first_.token, first_.column + skipped,
+            first_.vector + skipped, has(k)};
+  }
+
+ private:
+  SYMHEAP_DEVICE explicit RowSeats(const EpilogueArgs& args)
+      : run(args, 0, blockIdx.x),
+        extent(extent_of(run, args)),
+        first_(run.place(run.pieces().begin + threadIdx.x / kWarpLanes * args.warp_pieces)),
+        index_(first_.row * args.row_vectors + first_.column - run.vectors().begin),
+        pieces_(first_.piece < run.pieces().end ? args.warp_pieces : 0),
+        columns_(least<int>(pieces_ * kWarpLanes, args.row_vectors - first_.column)) {}
+
+  const Place first_;
+  const u32 index_, pieces_;
+  const int columns_;  // from this thread's first on
+};
+
+template <class Access, template <class> class Quant, u32 kVectors>
+class ToEpilogue {
+ public:
+  using Seats = RowSeats<kVectors>;
+  static constexpr u32 kSharedBytes = sizeof(RunStatistics);
+
+  SYMHEAP_DEVICE ToEpilogue(const FusedArgs& args, const Round& round, const Seats& seats)
+      : args_(args.epilogue),
+        seats_(seats),
+        rows_(args.epilogue, seats.run, {round, args.statistics}) {}
+
+  SYMHEAP_DEVICE void load_ahead() {
+    for_each([&](u32 k, Place at) {
+      if (at.exists) residual_[k] = norm_.access.load(args_.residual, at);
+    });
+    quant_.pad();
+  }
+
+  SYMHEAP_DEVICE bool take(Vec (&held)[kVectors]) const {
+    float own[kVectors] = {}, total = 0;
+    for_each([&](u32 k, Place at) {
+      if (at.exists) held[k] = norm_.add(held[k], residual_[k]), own[k] = norm_.squares(held[k]);
+    });
+    post(kSquares, own, Add{});
+    Vec gamma[kVectors] = {};
+    const auto load_gamma = [&](u32 k, Place at) {
+      if (at.exists) gamma[k] = norm_.access.load_gamma(at);
+    };
+    // During the wait, unless it would then spill.
+    if (kVectors <= 2) for_each(load_gamma);
+    for_each([&](u32 k, Place at) { norm_.store_residual(at, held[k]); });
+    bool ok = collect(kSquares, Add{}, total);
+    if (kVectors > 2) for_each(load_gamma);
+
+    const float inverse_root = norm_.inverse_root(total);
+    for_each([&](u32 k, Place at) {
+      held[k] = norm_.normalized(at, held[k], norm_.weights(gamma[k]), inverse_root);
+      norm_.store_norm(at, held[k]);
+      own[k] = norm_.largest(at, held[k]);
+    });
+    float row_scale = 0;
+    if constexpr (Quant<Access>::kScalesRows) {
+      post(kLargest, own, LargerMagnitude{});
+      ok = collect(kLargest, LargerMagnitude{}, total) && ok;
+      row_scale = Quant<Access>::row_scale(total);
+    }
+    for_each([&](u32 k, Place at) {
+      if constexpr (Quant<Access>::kStoresTwo && kVectors > 1) {
+        if (k % 2 == 0) quant_.store_two({at, seats_.place(k + 1)}, {held[k], held[k | 1]});
+      } else {
+        quant_.store(at, held[k], row_scale);
+      }
+    });
+    return ok;
+  }
+
+ private:
+  // Whole warps call `visit(k, place)` for their pieces.
+  template <class Visit>
+  SYMHEAP_DEVICE void for_each(Visit visit) const {
+#pragma unroll
+    for (u32 k = 0; k < kVectors; ++k) {
+      if (k < seats_.pieces()) visit(k, seats_.place(k));
+    }
+  }
+
+  template <class Combine>
+  SYMHEAP_DEVICE void post(Statistic which, const float* own, Combine combine) const {
+    const float of_piece = each_across_lanes<kVectors>(own, combine);
+    const u32 lane = threadIdx.x % kWarpLanes;
+    const Place first = seats_.place(0);
+    if (lane < seats_.pieces()) rows_.post(which, first.row, first.piece + lane, of_piece);
+  }
+
+  template <class Combine>
+  SYMHEAP_DEVICE bool collect(Statistic which, Combine combine, float& total) const {
+    __syncthreads();
+    return seats_.pieces() == 0 || rows_.over_row(which, seats_.place(0).row, combine, total);
+  }
+
+  const EpilogueArgs& args_;
+  const Seats& seats_;
+  const RowTotals<BetweenBlocks> rows_;
+  const ResidualNorm<Access> norm_{{args_}};
+  const Quant<Access> quant_{args_};
+  Vec residual_[kVectors] = {};
+};
+
+// As `express_sum` of sum.cuh.
+template <class Protocol, u32 kVectors, class Access, template <class> class Quant>
+SYMHEAP_DEVICE bool express_fused(const FusedArgs& args) {
+  if constexpr (kVectors > 1) {
+    if (express_fused<Protocol, kVectors / 2, Access, Quant>(args)) return true;
+  }
+  return run_express<Protocol, ToEpilogue<Access, Quant, kVectors>>(args, args.call);
+}
+
+}  // namespace symheap

@@ -1,0 +1,54 @@
+// The caller's tensor as the express form's output.
+#pragma once
+
+#include "express/call.cuh"
+
+namespace symheap {
+
+// A block's width apart.
+template <u32 kCount>
+struct EvenSeats {
+  static constexpr u32 kVectors = kCount;
+  const Extent extent;
+
+  SYMHEAP_DEVICE explicit EvenSeats(const CallArgs& args) : extent(even_span(args, 0)) {}
+
+  SYMHEAP_DEVICE bool fit(const CallArgs& args) const {
+    return (reinterpret_cast<u64>(args.output) | extent.bytes) % sizeof(Vec) == 0 &&
+           extent.bytes <= kVectors * blockDim.x * sizeof(Vec);
+  }
+  SYMHEAP_DEVICE u32 stride() const { return blockDim.x; }
+  SYMHEAP_DEVICE u32 index(u32 k) const { return threadIdx.x + k * stride(); }
+  SYMHEAP_DEVICE bool has(u32 k) const { return index(k) < extent.bytes / sizeof(Vec); }
+};
+
+template <u32 kVectors>
+struct ToTensor {
+  using Seats = EvenSeats<kVectors>;
+  static constexpr u32 kSharedBytes = 0;
+  const CallArgs& args;
+  const Round& round;
+  const Seats& seats;
+
+  SYMHEAP_DEVICE void load_ahead() {}
+
+  SYMHEAP_DEVICE bool take(const Vec (&sums)[kVectors]) const {
+    Vec* const to = reinterpret_cast<Vec*>(args.output + round.first_byte());
+#pragma unroll
+    for (u32 k = 0; k < kVectors; ++k) {
+      if (seats.has(k)) store_vec(to + seats.index(k), sums[k]);
+    }
+    return true;
+  }
+};
+
+// Each power of two up to `kVectors` has a path of its own, since code that is skipped still costs.
+template <class Protocol, u32 kVectors>
+SYMHEAP_DEVICE bool express_sum(const CallArgs& args) {
+  if constexpr (kVectors > 1) {
+    if (express_sum<Protocol, kVectors / 2>(args)) return true;
+  }
+  return run_express<Protocol, ToTensor<kVectors>>(args, args);
+}
+
+}  // namespace symheap

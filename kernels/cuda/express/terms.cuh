@@ -1,0 +1,34 @@
+// What the express protocols share: posting terms, finding them and adding them up.
+#pragma once
+
+#include "prims/inbox.cuh"
+
+namespace symheap {
+
+// Whether a message from one rank to another passes through the inbox. Among few ranks, one keeps
+// its own in registers. Among more, that saves less traffic than its tests cost.
+constexpr bool kKeepsOwn = kRanks <= 4;
+SYMHEAP_DEVICE bool is_posted(u32 sender, u32 receiver) { return !kKeepsOwn || sender != receiver; }
+
+// The terms of this rank's `i`th sum: one base address, and a constant offset for each sender.
+SYMHEAP_DEVICE Vec* first_term(const Round& round, u32 i) {
+  Vec* const first = round.scratch(round.args.inbox).on(round.args.rank, dealt_index(0, i));
+  return reinterpret_cast<Vec*>(pinned(reinterpret_cast<u64>(first)));
+}
+
+SYMHEAP_DEVICE void post_to_peers(const Round& round, View slot, const Vec& v) {
+  slot.offset = pinned(slot.offset);
+#pragma unroll
+  for (u32 peer = 0; peer < kRanks; ++peer) {
+    if (is_posted(round.args.rank, peer)) store_vec_relaxed(slot.on(peer), v);
+  }
+}
+
+// Of one term from each rank.
+template <class T>
+SYMHEAP_DEVICE Vec sum_of(const Vec* terms) {
+  const auto sums = summed<T, kRanks>([=](u32 sender, u32) { return terms[sender]; });
+  return sums.finish(0, sums.fetch(0));
+}
+
+}  // namespace symheap

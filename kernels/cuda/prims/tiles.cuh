@@ -1,0 +1,33 @@
+// The data loop for memory that any block may touch: a rank's warps draw tiles until none is left.
+//
+// SMs differ in the bandwidth that they get, so equal shares would end with the slowest. And since
+// ranks take turns, all of them move through the message together, which suits TLBs and DRAM pages.
+#pragma once
+
+#include "prims/call.cuh"
+
+namespace symheap {
+
+// Streams this rank's tiles of `vectors`. For a tile that begins at vector `first`,
+// `source_at(first)` and `sink_at(first)` index from there. The whole grid must call it, and at
+// most once in a launch.
+template <class SourceAt, class SinkAt>
+SYMHEAP_DEVICE void transform_tiles(const CallArgs& args, u64 vectors, SourceAt source_at,
+                                    SinkAt sink_at) {
+  constexpr u32 kTile = kWarpLanes * decltype(source_at(0))::kBatch;
+  const u32 all_tiles = u32((vectors + kTile - 1) / kTile),
+            tiles = (all_tiles + kRanks - 1 - args.rank) / kRanks;
+  const u32 warps = gridDim.x * (blockDim.x / kWarpLanes), lane = threadIdx.x % kWarpLanes;
+#pragma unroll 1
+  for (u32 tile = threadIdx.x / kWarpLanes * gridDim.x + blockIdx.x; tile < tiles;) {
+    // A warp's first tile needs no ticket. Each tile draws one, so the count ends at 0 again.
+    u32 ticket = 0;
+    if (lane == 0 && tiles > warps) ticket = atomicInc(&args.watch.ledger->tickets, tiles - 1);
+    const u64 first = (u64(tile) * kRanks + args.rank) * kTile;
+    transform_batch(lane, kWarpLanes, u32(least<u64>(vectors - first, kTile)), source_at(first),
+                    sink_at(first));
+    tile = warps + __shfl_sync(~0u, ticket, 0);
+  }
+}
+
+}  // namespace symheap
