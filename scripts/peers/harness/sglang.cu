@@ -25,6 +25,8 @@ class SgLang : public Peer {
 
   std::vector<Setting> settings(const Shape& shape) const override {
     if (shape.fused()) return {};
+    // On a shared GPU its two-shot hangs at 32 MiB with 4 and 8 ranks.
+    if (job_.ranks > 2 && shape.bytes() > 16 << 20) return {};
     if (shape.bytes() > kOneShotLimit) return {{false}};
     return {{false}, {true}};
   }
