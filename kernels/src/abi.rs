@@ -181,6 +181,7 @@ pub struct CallArgs {
     pub delay_us: u32,
     pub drops_signal: u32,
     pub completes_late: u32,
+    pub is_registered: u64,
     pub flags: Area,
     pub staging: Area,
     pub inbox: Area,

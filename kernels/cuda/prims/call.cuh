@@ -64,6 +64,7 @@ struct CallArgs {
   u32 delay_us;
   u32 drops_signal;    // a planted fault: the last block omits its first signal to one peer
   u32 completes_late;  // a dependent launch starts only when this one ends
+  u64 is_registered;   // peers reach an operand through CUDA IPC
   Area flags, staging, inbox;
   RailArgs rail;  // set only across domains
   Window workspace;

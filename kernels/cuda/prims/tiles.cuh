@@ -1,7 +1,7 @@
 // The data loop for memory that any block may touch: a rank's warps draw tiles until none is left.
 //
 // SMs differ in the bandwidth that they get, so equal shares would end with the slowest. And since
-// ranks take turns, all of them move through the message together, which suits TLBs and DRAM pages.
+// ranks take turns, all of them move through the message together, which is faster in the heap.
 #pragma once
 
 #include "prims/call.cuh"

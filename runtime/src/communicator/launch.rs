@@ -141,6 +141,9 @@ impl Communicator {
             Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
             _ => (Phase::Entry, Duration::ZERO),
         };
+        let is_registered = |(memory, is_reached): (DeviceSlice<'_, u8>, bool)| {
+            is_reached && matches!(memory.origin, Origin::Registered { .. })
+        };
         let (head, windows) = words.split_at_mut(HEAD_WORDS);
         head.copy_from_slice(bytemuck::cast_slice(&[CallArgs {
             watch: self.watch(),
@@ -159,6 +162,7 @@ impl Communicator {
             delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
             drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
             completes_late: conduct.completes_late.into(),
+            is_registered: [input, output].into_iter().any(is_registered).into(),
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,
             inbox: self.planner.layout.inbox,
