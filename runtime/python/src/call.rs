@@ -73,11 +73,7 @@ impl<'py> Arguments<'py> {
             (None, Some(epilogue)) => epilogue.residual.renamed("output"),
             (None, None) => input.renamed("output"),
         };
-        let method = match &*method {
-            // Parsing allocates, and goes through all names.
-            "auto" => Method::Auto,
-            name => name.parse().map_err(|why: String| invalid("method", why))?,
-        };
+        let method = method.parse().map_err(|why: String| invalid("method", why))?;
         Ok(Self { input, output, epilogue, method, fp32_acc, pdl, completes_late })
     }
 

@@ -95,12 +95,14 @@ impl FromStr for Method {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let methods = Self::all().chain([Self::Auto]);
-        let names = || methods.clone().map(Self::name).collect::<Vec<_>>();
-        let wanted = text.trim().replace('-', "_");
-        (methods.clone().find(|method| method.name().eq_ignore_ascii_case(&wanted))).ok_or_else(
-            || format!("unknown method '{text}'; the methods are {}", names().join(", ")),
-        )
+        // Python parses a name on every call, so this allocates only to fail.
+        let wanted = text.trim().bytes();
+        let wanted = wanted.map(|byte| if byte == b'-' { b'_' } else { byte.to_ascii_lowercase() });
+        let mut methods = [Self::Auto].into_iter().chain(Self::all());
+        methods.find(|method| method.name().bytes().eq(wanted.clone())).ok_or_else(|| {
+            let names: Vec<_> = Self::all().chain([Self::Auto]).map(Self::name).collect();
+            format!("unknown method '{text}'; the methods are {}", names.join(", "))
+        })
     }
 }
 
