@@ -1,18 +1,22 @@
-//! The collectives. Each releases the GIL, since even a launch can compile or wait.
+//! A communicator's life, its symmetric tensors and its health. Whatever waits releases the GIL.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pyo3::prelude::*;
-use symheap::{BarrierMode, Error, Group, Stream};
+use pyo3::{prelude::*, pybacked::PyBackedStr};
+use symheap::{AllReduce, Error, Group, Stream};
 
 use crate::{
-    call::{Arguments, Given},
+    call::Arguments,
     dlpack::{Argument, Code, DataType},
     error::{Failure, Outcome, invalid},
     export::{Memory, bytes_of},
     job::Job,
 };
+
+/// An all-reduce's input, output, epilogue, method and `fp32_acc`.
+type Given<'py> =
+    (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>, Option<Bound<'py, PyAny>>, PyBackedStr, bool);
 
 #[derive(Clone, Copy, FromPyObject)]
 #[pyo3(from_item_all)]
@@ -24,7 +28,11 @@ struct Options {
 
 #[pyclass(frozen, module = "symheap._native")]
 pub struct Communicator {
+    #[pyo3(get)]
     job: Py<Job>,
+    /// Whether `init` made it.
+    #[pyo3(get)]
+    is_world: bool,
     group: Group,
     options: Options,
     /// Calls and session buffers share it while they last.
@@ -36,7 +44,7 @@ impl Communicator {
     #[new]
     fn new(py: Python<'_>, job: Py<Job>, options: Options) -> Outcome<Self> {
         let world = job.get().world().clone();
-        Self::create(py, job, world, options)
+        Ok(Self { is_world: true, ..Self::create(py, job, world, options)? })
     }
 
     fn split(&self, py: Python<'_>, color: u64) -> Outcome<Self> {
@@ -58,7 +66,7 @@ impl Communicator {
         Ok(memory)
     }
 
-    fn free(&self, py: Python<'_>, tensor: Bound<'_, PyAny>) -> PyResult<()> {
+    fn free(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         let (_open, address) = (self.open()?, Argument::new(tensor, "tensor")?.read()?.address);
         let free = || -> Outcome<()> {
             let buffer = self.job().take_buffer(address);
@@ -69,21 +77,12 @@ impl Communicator {
         Ok(py.detach(free)?)
     }
 
-    fn all_reduce(&self, py: Python<'_>, given: Given<'_>, stream: usize) -> PyResult<()> {
-        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
-        let call = arguments.describe(&views)?;
-        Ok(self.queue(py, &open, stream, |stream| open.all_reduce(&call, stream).map(drop))?)
-    }
-
     fn plan(&self, given: Given<'_>) -> PyResult<String> {
-        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
-        Ok(open.supports(&arguments.describe(&views)?).map_err(Failure)?.to_string())
+        self.with_call(given, |open, call| Ok(open.supports(call)?.to_string()))
     }
 
     fn prepare(&self, py: Python<'_>, given: Given<'_>) -> PyResult<()> {
-        let (open, arguments, views) = (self.open()?, Arguments::new(given)?, self.job().views());
-        let call = arguments.describe(&views)?;
-        Ok(py.detach(|| open.prepare_calls(&[call])).map_err(Failure)?)
+        self.with_call(given, |open, call| py.detach(|| open.prepare_calls(&[*call])))
     }
 
     fn prepare_collectives(&self, py: Python<'_>, codes: Vec<Code>) -> Outcome<()> {
@@ -95,42 +94,9 @@ impl Communicator {
         Ok(py.detach(|| open.prepare_collectives(&dtypes))?)
     }
 
-    fn all_gather(
-        &self,
-        input: Bound<'_, PyAny>,
-        output: Bound<'_, PyAny>,
-        stream: usize,
-    ) -> PyResult<()> {
-        let (py, open) = (input.py(), self.open()?);
-        let (input, output) = (Argument::new(input, "input")?, Argument::new(output, "output")?);
-        let (views, input, output) = (self.job().views(), input.read()?, output.write()?);
-        output.check_type(&input)?;
-        let (input, output) = (views.bytes(&input)?, views.bytes(&output)?);
-        Ok(self.queue(py, &open, stream, |stream| open.all_gather(input, output, stream))?)
-    }
-
-    fn reduce_scatter(
-        &self,
-        input: Bound<'_, PyAny>,
-        output: Bound<'_, PyAny>,
-        stream: usize,
-    ) -> PyResult<()> {
-        let (py, open) = (input.py(), self.open()?);
-        let (input, output) = (Argument::new(input, "input")?, Argument::new(output, "output")?);
-        let views = self.job().views();
-        let (input, output) = (views.tensor(&input.read()?)?, views.tensor(&output.write()?)?);
-        Ok(self.queue(py, &open, stream, |stream| open.reduce_scatter(input, output, stream))?)
-    }
-
-    fn barrier(&self, py: Python<'_>, is_flat: bool, stream: usize) -> Outcome<()> {
-        let (open, mode) =
-            (self.open()?, if is_flat { BarrierMode::Flat } else { BarrierMode::Hybrid });
-        self.queue(py, &open, stream, |stream| open.barrier(mode, stream))
-    }
-
-    fn synchronize(&self, py: Python<'_>, stream: usize) -> Outcome<()> {
-        let (open, stream) = (self.open()?, self.job().stream(stream)?);
-        Ok(py.detach(|| open.synchronize(&stream))?)
+    fn synchronize(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let Target { open, stream, .. } = self.target(py, stream)?;
+        Ok(py.detach(|| open.synchronize(&stream)).map_err(Failure)?)
     }
 
     fn check(&self) -> Outcome<()> {
@@ -169,7 +135,7 @@ impl Communicator {
             builder = builder.max_sms(sms);
         }
         let open = Some(Arc::new(py.detach(|| builder.create())?)).into();
-        Ok(Self { job, group, options, open })
+        Ok(Self { job, is_world: false, group, options, open })
     }
 
     pub fn job(&self) -> &Job {
@@ -180,19 +146,41 @@ impl Communicator {
         Ok(self.open.lock().clone().ok_or(Error::Closed)?)
     }
 
-    /// Host tensors have no stream that would keep them alive, so simulated work ends here.
-    pub fn queue<T: Send>(
+    pub fn target(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Target> {
+        let (open, job) = (self.open()?, self.job());
+        Ok(Target { open, stream: job.stream(py, stream)?, is_simulated: job.is_simulated() })
+    }
+
+    fn with_call<T>(
+        &self,
+        (input, output, epilogue, method, fp32_acc): Given<'_>,
+        work: impl FnOnce(&symheap::Communicator, &AllReduce<'_>) -> symheap::Result<T>,
+    ) -> PyResult<T> {
+        let (open, output, epilogue) = (self.open()?, output.as_ref(), epilogue.as_ref());
+        let arguments = Arguments::new(&input, output, epilogue, &method, fp32_acc)?;
+        Ok(work(&open, &arguments.describe(&self.job().views())?).map_err(Failure)?)
+    }
+}
+
+/// Where work is queued.
+pub struct Target {
+    open: Arc<symheap::Communicator>,
+    pub stream: Stream,
+    is_simulated: bool,
+}
+
+impl Target {
+    pub fn queue(
         &self,
         py: Python<'_>,
-        open: &symheap::Communicator,
-        stream: usize,
-        work: impl FnOnce(&Stream) -> symheap::Result<T> + Send,
-    ) -> Outcome<T> {
-        let stream = self.job().stream(stream)?;
-        py.detach(|| {
-            let queued = work(&stream);
-            let ended = if self.job().is_simulated() { open.synchronize(&stream) } else { Ok(()) };
-            Ok(queued.and_then(|value| ended.map(|()| value))?)
-        })
+        work: impl FnOnce(&symheap::Communicator, &Stream) -> symheap::Result<()> + Send,
+    ) -> Outcome<()> {
+        py.detach(|| self.settle(work(&self.open, &self.stream)))
+    }
+
+    /// Host tensors have no stream that would keep them alive, so simulated work ends here.
+    pub fn settle<T>(&self, queued: symheap::Result<T>) -> Outcome<T> {
+        let ended = if self.is_simulated { self.open.synchronize(&self.stream) } else { Ok(()) };
+        Ok(queued.and_then(|value| ended.map(|()| value))?)
     }
 }

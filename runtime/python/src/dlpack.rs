@@ -3,6 +3,7 @@
 use std::{
     ffi::{CStr, c_int, c_void},
     mem::MaybeUninit,
+    sync::OnceLock,
 };
 
 use pyo3::{ffi, intern, prelude::*, sync::PyOnceLock, types::PyType};
@@ -120,7 +121,18 @@ fn content(object: &Bound<'_, PyAny>, label: &CStr) -> Option<*mut c_void> {
     }
 }
 
+/// Looking one up takes as long as using it, so those of the first few types are kept.
 fn describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
+    static KNOWN: [OnceLock<(Py<PyType>, Option<Describe>)>; 4] = [const { OnceLock::new() }; 4];
+    if let Some(known) = KNOWN.iter().map_while(OnceLock::get).find(|known| known.0.is(kind)) {
+        return known.1;
+    }
+    let found = look_up_describer(kind);
+    KNOWN.iter().any(|slot| slot.set((kind.clone().unbind(), found)).is_ok());
+    found
+}
+
+fn look_up_describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
     let table = kind.getattr(intern!(kind.py(), "__dlpack_c_exchange_api__")).ok()?;
     let table = content(&table, c"dlpack_exchange_api")?.cast::<ExchangeApi>();
     // SAFETY: every version of the table begins with its number, and it lives as long as the process.
@@ -128,30 +140,32 @@ fn describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
 }
 
 /// A tensor that was passed. Making one may run Python code, and reading it does not.
-#[derive(Clone)]
-pub struct Argument<'py> {
+pub struct Argument<'a, 'py> {
     name: &'static str,
-    /// The tensor itself if there is a `describe`, and otherwise its capsule.
-    object: Bound<'py, PyAny>,
-    describe: Option<Describe>,
+    tensor: &'a Bound<'py, PyAny>,
+    source: Source<'py>,
 }
 
-impl<'py> Argument<'py> {
-    pub fn new(tensor: Bound<'py, PyAny>, name: &'static str) -> PyResult<Self> {
+enum Source<'py> {
+    Function(Describe),
+    Capsule(Bound<'py, PyAny>),
+}
+
+impl<'a, 'py> Argument<'a, 'py> {
+    pub fn new(tensor: &'a Bound<'py, PyAny>, name: &'static str) -> PyResult<Self> {
         static CAPSULE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let describe = describer(&tensor.get_type());
-        let object = match describe {
-            Some(_) => tensor,
-            None => CAPSULE
-                .import(tensor.py(), "symheap._frameworks", "capsule")?
-                .call1((tensor, name))?,
+        let source = match describer(&tensor.get_type()) {
+            Some(describe) => Source::Function(describe),
+            None => {
+                let export = CAPSULE.import(tensor.py(), "symheap._frameworks", "capsule")?;
+                Source::Capsule(export.call1((tensor, name))?)
+            }
         };
-        Ok(Self { name, object, describe })
+        Ok(Self { name, tensor, source })
     }
 
-    /// The same tensor, as another argument.
-    pub fn renamed(&self, name: &'static str) -> Self {
-        Self { name, ..self.clone() }
+    pub fn tensor(&self) -> &'a Bound<'py, PyAny> {
+        self.tensor
     }
 
     pub fn read(&self) -> Outcome<Operand<'_>> {
@@ -169,29 +183,41 @@ impl<'py> Argument<'py> {
         }
         let RawTensor { data, device, dtype, byte_offset, .. } = tensor;
         let address = data.expose_provenance() as u64 + byte_offset;
-        Ok(Operand { name, address, shape, dtype, device, is_read_only: flags & READ_ONLY != 0 })
+        let (object, is_read_only) = (self.tensor.as_ptr(), flags & READ_ONLY != 0);
+        Ok(Operand { name, address, shape, dtype, device, object, is_read_only })
     }
 
     /// For a tensor that the call writes.
     pub fn write(&self) -> Outcome<Operand<'_>> {
-        let operand = self.read()?;
-        if operand.is_read_only { Err(invalid(self.name, "it is read-only")) } else { Ok(operand) }
+        self.read()?.writable()
+    }
+
+    /// The same, without reading it again if it is the tensor that is `known`.
+    pub fn write_beside<'k>(&'k self, known: &Operand<'k>) -> Outcome<Operand<'k>> {
+        if self.tensor.as_ptr() == known.object {
+            Operand { name: self.name, ..*known }.writable()
+        } else {
+            self.write()
+        }
     }
 
     /// Its description and its flags.
     fn raw(&self) -> Outcome<(RawTensor, u64)> {
-        let Self { name, object, describe } = self;
+        let Self { name, tensor, source } = self;
         // SAFETY: by DLPack's protocol a producer's function fills in a description unless it
         // raises, and a capsule of either name holds that struct.
         unsafe {
-            if let Some(describe) = describe {
-                let mut tensor = MaybeUninit::zeroed();
-                if describe(object.as_ptr(), tensor.as_mut_ptr()) != 0 {
-                    let cause = PyErr::fetch(object.py());
-                    return Err(invalid(name, format!("DLPack cannot take it: {cause}")));
+            let object = match source {
+                Source::Capsule(capsule) => capsule,
+                Source::Function(describe) => {
+                    let mut raw = MaybeUninit::zeroed();
+                    if describe(tensor.as_ptr(), raw.as_mut_ptr()) != 0 {
+                        let cause = PyErr::fetch(tensor.py());
+                        return Err(invalid(name, format!("DLPack cannot take it: {cause}")));
+                    }
+                    return Ok((raw.assume_init(), 0));
                 }
-                return Ok((tensor.assume_init(), 0));
-            }
+            };
             if let Some(plain) = content(object, PLAIN_CAPSULE) {
                 return Ok(((*plain.cast::<Plain>()).tensor, 0));
             }
@@ -214,10 +240,16 @@ pub struct Operand<'a> {
     pub shape: &'a [i64],
     pub dtype: DataType,
     pub device: Device,
+    /// Only ever compared.
+    object: *mut ffi::PyObject,
     is_read_only: bool,
 }
 
 impl Operand<'_> {
+    fn writable(self) -> Outcome<Self> {
+        if self.is_read_only { Err(invalid(self.name, "it is read-only")) } else { Ok(self) }
+    }
+
     pub fn bytes(&self) -> usize {
         self.shape.iter().product::<i64>() as usize * self.dtype.bytes()
     }
@@ -248,7 +280,7 @@ fn is_contiguous(shape: &[i64], strides: &[i64]) -> bool {
 
 /// A tensor's shape and type.
 #[pyfunction]
-pub fn describe(tensor: Bound<'_, PyAny>) -> PyResult<(Vec<i64>, Code)> {
+pub fn describe(tensor: &Bound<'_, PyAny>) -> PyResult<(Vec<i64>, Code)> {
     let tensor = Argument::new(tensor, "input")?;
     let Operand { shape, dtype, .. } = tensor.read()?;
     Ok((shape.into(), (dtype.code, dtype.bits)))

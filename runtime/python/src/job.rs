@@ -1,11 +1,6 @@
 //! One rank's runtime, with the streams and symmetric tensors that Python has used on it.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    ptr,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, ptr, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use pyo3::{prelude::*, types::PyBytes};
@@ -16,6 +11,7 @@ use symheap::{
 use crate::{
     dlpack::{Device, Operand},
     error::{Outcome, invalid},
+    streams::raw_stream,
 };
 
 #[pyfunction]
@@ -49,7 +45,7 @@ pub struct Job {
     runtime: RwLock<Option<Runtime>>,
     lease: Lease,
     /// By their `CUstream`. The simulator has one, under 0.
-    streams: Mutex<HashMap<usize, Stream>>,
+    streams: Mutex<BTreeMap<usize, Stream>>,
     /// By address.
     buffers: RwLock<BTreeMap<u64, SymmetricBuffer<u8>>>,
 }
@@ -119,7 +115,7 @@ impl Job {
             builder = builder.domain_size(ranks);
         }
         let runtime = builder.init(connect()?)?;
-        let (world, mut streams) = (runtime.world(), HashMap::new());
+        let (world, mut streams) = (runtime.world(), BTreeMap::new());
         let mut device = Device::cuda(runtime.topology().ranks()[world.rank()].device.ordinal);
         if runtime.backend() == Backend::Sim {
             streams.insert(0, runtime.stream()?);
@@ -145,7 +141,12 @@ impl Job {
         self.lease.device() == Device::CPU
     }
 
-    pub fn stream(&self, raw: usize) -> Outcome<Stream> {
+    /// The stream that a call's `stream` argument means. It may run Python code.
+    pub fn stream(&self, py: Python<'_>, given: Option<&Bound<'_, PyAny>>) -> PyResult<Stream> {
+        Ok(self.wrap_stream(raw_stream(py, self.device(), given)?)?)
+    }
+
+    fn wrap_stream(&self, raw: usize) -> Outcome<Stream> {
         if let Some(known) = self.streams.lock().get(&raw) {
             return Ok(known.clone());
         }

@@ -5,10 +5,10 @@ use std::{mem::ManuallyDrop, sync::Arc};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use symheap::{DeviceSlice, Gathered, Stream, Tensor};
+use symheap::{DeviceSlice, Gathered, Tensor};
 
 use crate::{
-    communicator::Communicator,
+    communicator::{Communicator, Target},
     dlpack::{Argument, Code},
     error::{Outcome, invalid},
     export::{Memory, bytes_of},
@@ -29,7 +29,7 @@ unsafe fn unbound<T>(owner: &Arc<T>) -> &'static T {
 /// In both structs a field borrows from those below it, which are dropped later.
 struct Buffer {
     memory: symheap::SessionBuffer<'static>,
-    communicator: Arc<symheap::Communicator>,
+    _communicator: Arc<symheap::Communicator>,
 }
 
 struct Open {
@@ -37,7 +37,7 @@ struct Open {
     results: Vec<Option<Results>>,
     /// Dropping it would queue a barrier, which garbage collection must not.
     session: ManuallyDrop<Box<symheap::Session<'static>>>,
-    stream: (usize, Arc<Stream>),
+    target: Arc<Target>,
     buffer: Arc<Buffer>,
 }
 
@@ -79,26 +79,25 @@ impl SessionBuffer {
         let memory =
             py.detach(|| unsafe { unbound(&communicator) }.session_buffer(max_bytes, max_calls))?;
         overlap_from.inspect(|&bytes| memory.set_overlap_from(bytes));
-        let buffer = Some(Arc::new(Buffer { memory, communicator }));
+        let buffer = Some(Arc::new(Buffer { memory, _communicator: communicator }));
         Ok(Self { communicator: owner, state: State { buffer, ..State::default() }.into() })
     }
 
     /// Returns the session's number.
-    fn open(&self, py: Python<'_>, raw_stream: usize) -> Outcome<u64> {
-        self.communicator.get().open()?;
-        let stream = Arc::new(self.communicator.get().job().stream(raw_stream)?);
-        py.detach(|| {
+    fn open(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<u64> {
+        let target = Arc::new(self.communicator.get().target(py, stream)?);
+        let open = || -> Outcome<u64> {
             let mut state = self.state.lock();
             let buffer =
                 state.buffer.clone().ok_or_else(|| invalid("session buffer", "it is closed"))?;
             // SAFETY: `Open` keeps both.
-            let session = unsafe { unbound(&buffer).memory.open(unbound(&stream)) }?;
+            let session = unsafe { unbound(&buffer).memory.open(&unbound(&target).stream) }?;
             let session = ManuallyDrop::new(Box::new(session));
-            state.open =
-                Some(Open { results: Vec::new(), session, stream: (raw_stream, stream), buffer });
+            state.open = Some(Open { results: Vec::new(), session, target, buffer });
             state.sessions += 1;
             Ok(state.sessions)
-        })
+        };
+        Ok(py.detach(open)?)
     }
 
     fn inputs(
@@ -131,7 +130,7 @@ impl SessionBuffer {
         number: u64,
         inputs: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<Pending> {
-        let (inputs, views) = (as_inputs(inputs)?, self.communicator.get().job().views());
+        let (inputs, views) = (as_inputs(&inputs)?, self.communicator.get().job().views());
         let inputs = inputs.iter().map(|input| views.bytes(&input.read()?));
         let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
         Ok(self.with_session(py, number, |session, results| {
@@ -146,7 +145,7 @@ impl SessionBuffer {
         number: u64,
         inputs: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<Pending> {
-        let (inputs, views) = (as_inputs(inputs)?, self.communicator.get().job().views());
+        let (inputs, views) = (as_inputs(&inputs)?, self.communicator.get().job().views());
         let inputs = inputs.iter().map(|input| views.tensor(&input.read()?));
         let inputs = inputs.collect::<Outcome<Vec<_>>>()?;
         Ok(self.with_session(py, number, |session, results| {
@@ -180,10 +179,9 @@ impl SessionBuffer {
         }) else {
             return Ok(());
         };
-        let Open { results, session, stream, buffer } = open;
+        let Open { results, session, target, buffer: _kept } = open;
         drop(results);
-        let end = move |_: &Stream| ManuallyDrop::into_inner(session).end();
-        self.communicator.get().queue(py, &buffer.communicator, stream.0, end)
+        target.queue(py, move |_, _| ManuallyDrop::into_inner(session).end())
     }
 
     /// Collective.
@@ -210,7 +208,7 @@ impl SessionBuffer {
         ) -> symheap::Result<T>
         + Send,
     ) -> Outcome<T> {
-        let (owner, communicator) = (self.communicator.get(), self.communicator.get().open()?);
+        self.communicator.get().open()?;
         py.detach(|| {
             let mut state = self.state.lock();
             let is_current = state.sessions == number;
@@ -218,11 +216,7 @@ impl SessionBuffer {
             let open = open.ok_or_else(|| invalid("session", "it has ended"))?;
             let session = &raw const **open.session;
             // SAFETY: the box outlives `results`, and of other borrows only addresses are kept.
-            let value = work(unsafe { &*session }, &mut open.results)?;
-            if owner.job().is_simulated() {
-                communicator.synchronize(&open.stream.1)?;
-            }
-            Ok(value)
+            open.target.settle(work(unsafe { &*session }, &mut open.results))
         })
     }
 
@@ -240,6 +234,6 @@ impl SessionBuffer {
     }
 }
 
-fn as_inputs(tensors: Vec<Bound<'_, PyAny>>) -> PyResult<Vec<Argument<'_>>> {
-    tensors.into_iter().map(|tensor| Argument::new(tensor, "input")).collect()
+fn as_inputs<'a, 'py>(tensors: &'a [Bound<'py, PyAny>]) -> PyResult<Vec<Argument<'a, 'py>>> {
+    tensors.iter().map(|tensor| Argument::new(tensor, "input")).collect()
 }

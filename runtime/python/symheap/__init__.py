@@ -2,7 +2,6 @@
 
 from ._bootstrap import Store
 from ._communicator import Communicator, Support
-from ._epilogue import Epilogue
 from ._errors import (
     AbortedError,
     ClosedError,
@@ -15,7 +14,7 @@ from ._errors import (
     Verdict,
 )
 from ._init import init
-from ._native import VERSION, Format
+from ._native import VERSION, Epilogue, Format
 from ._session import Pending, Session, SessionBuffer
 
 __version__ = VERSION

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._epilogue import Epilogue
 from ._errors import ClosedError, InvalidArgumentError, UnsupportedError
-from ._frameworks import Dtype, Stream, Streams, Tensor, importer, type_code
+from ._frameworks import Dtype, Stream, Tensor, importer, type_code
+from ._native import Epilogue
 from ._session import SessionBuffer
 
 
@@ -25,7 +25,7 @@ class Support:
         return self.is_supported
 
 
-class Communicator:
+class Communicator(_native.Collectives):
     """Runs collectives over some ranks, which must all make the same calls in the same order.
 
     On a GPU a call only queues work, on PyTorch's current stream unless `stream` names another
@@ -35,20 +35,19 @@ class Communicator:
     Garbage collection frees nothing that peers use; `close` does.
     """
 
-    def __init__(self, job: _native.Job, native: _native.Communicator, is_world: bool) -> None:
+    def __init__(self, native: _native.Communicator) -> None:
         """Use `symheap.init` or `split`."""
-        self._job, self._native, self._is_world = job, native, is_world
-        self._streams = Streams(job.device)
+        self._native = native
         self._children: list[Communicator] = []
         #: This rank's number here; the members' numbers in the whole job; "hardware", "emulated"
         #: or "unavailable".
         self.rank, self.members, self.multicast = native.place()
         self.world_size = len(self.members)
-        self.backend = "sim" if job.device is None else "cuda"
+        self.backend = "sim" if native.job.device is None else "cuda"
 
     def split(self, color: int) -> Communicator:
         """A communicator over the members that pass the same `color`. Collective."""
-        self._children.append(Communicator(self._job, self._native.split(color), is_world=False))
+        self._children.append(Communicator(self._native.split(color)))
         return self._children[-1]
 
     def empty(self, shape: int | Sequence[int], dtype: Dtype) -> Tensor:
@@ -63,26 +62,6 @@ class Communicator:
         """Returns a tensor from `empty` to the heap. Collective. Its values are undefined then."""
         self._native.free(tensor)
 
-    def all_reduce(
-        self,
-        input: Tensor,
-        output: Tensor | None = None,
-        *,
-        epilogue: Epilogue | None = None,
-        method: str = "auto",
-        fp32_acc: bool = True,
-        pdl: bool = False,
-        complete_late: bool = False,
-        stream: Stream | None = None,
-    ) -> Tensor:
-        """Sums `input` over all members, and returns `output`.
-
-        That is by default the input itself, or with an epilogue, its residual.
-        """
-        call = input, output, epilogue, method, fp32_acc, pdl, complete_late
-        self._native.all_reduce(call, self._streams.raw(stream))
-        return output if output is not None else input if epilogue is None else epilogue.residual
-
     def supports(
         self,
         input: Tensor,
@@ -93,9 +72,8 @@ class Communicator:
         fp32_acc: bool = True,
     ) -> Support:
         """Whether that all-reduce would work. Local, and the same on all members."""
-        call = input, output, epilogue, method, fp32_acc, False, False
         try:
-            return Support(True, self._native.plan(call))
+            return Support(True, self._native.plan((input, output, epilogue, method, fp32_acc)))
         except ClosedError:
             raise
         except (InvalidArgumentError, UnsupportedError) as error:
@@ -111,27 +89,11 @@ class Communicator:
         fp32_acc: bool = True,
     ) -> None:
         """Compiles that all-reduce's kernel, which its first use would otherwise. Collective."""
-        self._native.prepare((input, output, epilogue, method, fp32_acc, False, False))
+        self._native.prepare((input, output, epilogue, method, fp32_acc))
 
     def prepare_collectives(self, dtypes: Iterable[Dtype] = ()) -> None:
         """The same for the barrier, all-gather, and reduce-scatter of `dtypes`."""
         self._native.prepare_collectives([type_code(dtype) for dtype in dtypes])
-
-    def all_gather(self, input: Tensor, output: Tensor, *, stream: Stream | None = None) -> Tensor:
-        """Fills `output` with every member's `input`, in rank order, and returns it."""
-        self._native.all_gather(input, output, self._streams.raw(stream))
-        return output
-
-    def reduce_scatter(
-        self, input: Tensor, output: Tensor, *, stream: Stream | None = None
-    ) -> Tensor:
-        """Sums `input` over all members, and returns this rank's slice of that in `output`."""
-        self._native.reduce_scatter(input, output, self._streams.raw(stream))
-        return output
-
-    def barrier(self, *, flat: bool = False, stream: Stream | None = None) -> None:
-        """No member's stream goes on before all have come here."""
-        self._native.barrier(flat, self._streams.raw(stream))
 
     def session_bytes(self, slice_bytes: Iterable[int]) -> int:
         """The room for gathers whose inputs, and reduce-scatters whose outputs, are this large."""
@@ -142,11 +104,11 @@ class Communicator:
     ) -> SessionBuffer:
         """Memory for sessions. Collective. Calls from `overlap_from` bytes overlap compute."""
         native = _native.SessionBuffer(self._native, max_bytes, max_calls, overlap_from)
-        return SessionBuffer(native, self._streams, self.world_size)
+        return SessionBuffer(native, self.world_size)
 
     def synchronize(self, stream: Stream | None = None) -> None:
         """Waits for the stream, and raises `HangError` if a call gave up."""
-        self._native.synchronize(self._streams.raw(stream))
+        self._native.synchronize(stream)
 
     def check(self) -> None:
         """Raises the failure that has ended this communicator, if any. It does not wait."""
@@ -166,9 +128,9 @@ class Communicator:
 
         While any rank has a tensor in the heap, the heap stays mapped until the process ends.
         """
-        if self._is_world:
+        if self._native.is_world:
             self._forget()
-            self._job.close()
+            self._native.job.close()
         else:
             self._native.close(True)
 
@@ -186,5 +148,5 @@ class Communicator:
             self.close()
             return
         self._forget()
-        if self._is_world:
-            self._job.abandon()
+        if self._native.is_world:
+            self._native.job.abandon()

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 from . import _native
@@ -74,29 +73,11 @@ def current_device() -> int | None:
     return torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
 
 
-class Streams:
-    """Finds the `CUstream` for a call on one device; 0 on the simulator."""
-
-    def __init__(self, device: int | None) -> None:
-        self._device = device
-        self._current: Callable[[], int] = self._first_current
-
-    def raw(self, stream: Stream | None) -> int:
-        if stream is None:
-            return self._current()
-        number = getattr(stream, "cuda_stream", stream)
-        if isinstance(number, int) and number >= 0 and self._device is not None:
-            return int(number)
-        reason = f"{stream!r} is not a CUDA stream that this back end can use"
-        raise InvalidArgumentError("stream", reason)
-
-    def _first_current(self) -> int:
-        torch, device = sys.modules.get("torch"), self._device
-        if torch is None or device is None or not torch.cuda.is_initialized():
-            return 0
-        # The public way builds an object on every call, which takes microseconds.
-        quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-        self._current = partial(
-            quick or (lambda n: torch.cuda.current_stream(n).cuda_stream), device
-        )
-        return self.raw(None)
+def stream_query() -> Callable[[int], int] | None:
+    """A function from a device to its current `CUstream`; None until PyTorch has started CUDA."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return None
+    # The public way builds an object on every call, which takes microseconds.
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)

@@ -66,7 +66,7 @@ def init(
     job = _native.Job(own_rank, all_gather, options)
     # The watchdog reads memory that CUDA unmaps at exit.
     atexit.register(job.abandon)
-    return Communicator(job, _native.Communicator(job, options), is_world=True)
+    return Communicator(_native.Communicator(job, options))
 
 
 def _point_to_own_wheels() -> None:

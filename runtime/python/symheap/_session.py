@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from . import _native
 from ._errors import Error, InvalidArgumentError
-from ._frameworks import Dtype, Stream, Streams, Tensor, importer, type_code
+from ._frameworks import Dtype, Stream, Tensor, importer, type_code
 
 Value = TypeVar("Value")
 
@@ -100,14 +100,14 @@ class Session:
 class SessionBuffer:
     """Symmetric memory in which sessions run, one after another."""
 
-    def __init__(self, native: _native.SessionBuffer, streams: Streams, ranks: int) -> None:
+    def __init__(self, native: _native.SessionBuffer, ranks: int) -> None:
         """Use `Communicator.session_buffer`."""
-        self._native, self._streams, self._ranks = native, streams, ranks
+        self._native, self._ranks = native, ranks
 
     @contextmanager
     def session(self, stream: Stream | None = None) -> Iterator[Session]:
         """Leaving the block queues a barrier, after which the next session may reuse the memory."""
-        session = Session(self._native, self._native.open(self._streams.raw(stream)), self._ranks)
+        session = Session(self._native, self._native.open(stream), self._ranks)
         try:
             yield session
         except GeneratorExit:

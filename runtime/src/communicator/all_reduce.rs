@@ -1,7 +1,7 @@
 //! Queueing all-reduces and their epilogues.
 
 use symheap_kernels::{
-    EpilogueSpec, KernelSpec,
+    EpilogueSpec,
     abi::{AloneArgs, EPILOGUE_SHARED_BYTES, EpilogueArgs, FusedTail, VECTOR_BYTES, WARP_LANES},
 };
 
@@ -100,14 +100,14 @@ impl Communicator {
     pub(super) fn launch(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
         let _open = self.admit(stream)?;
         let request = call.request(&self.group)?;
-        let plan = self.plan_again(request)?;
+        let routine @ Routine { plan, function, .. } = self.routine_for(&request)?;
         let _range = IS_PROFILED.then(|| nvtx::range!("symheap::all_reduce {plan}"));
         if let (Some(epilogue), Some(fusion), true) =
             (&call.epilogue, plan.fusion, plan.has_second_kernel())
         {
             let request = Request { method: plan.method(), ..request };
             return self
-                .launch_in_parts(call, &request, plan.kernel, (epilogue, fusion), stream)
+                .launch_in_parts(call, &request, function, (epilogue, fusion), stream)
                 .map(|()| plan);
         }
         let Grid { batch_rows, block_pieces, step_rows, warp_pieces, .. } = plan.grid;
@@ -121,21 +121,24 @@ impl Communicator {
             },
             statistics: self.planner.layout.statistics,
         });
-        let function = self.function(Spec::AllReduce(plan.kernel))?;
         let operands = [call.input.as_bytes(), call.output.as_bytes()];
         let launch = Launch {
             tail: bytemuck::cast_slice(tail.as_slice()),
-            ..describe(call, &plan, function, operands)
+            ..routine.launch(operands, call.conduct)
         };
         let _turn = self.recorder.order.take_turn(stream, 1)?;
         // SAFETY: the plan is for these operands.
         unsafe { self.queue(&launch, stream) }.map(|()| plan)
     }
 
-    fn plan_again(&self, request: Request) -> Result<Plan> {
-        match &mut *self.last_plan.lock() {
-            Some((known, plan)) if *known == request => Ok(*plan),
-            last => Ok(last.insert((request, self.planner.plan(&request)?)).1),
+    fn routine_for(&self, request: &Request) -> Result<Routine> {
+        match &mut *self.last_routine.lock() {
+            Some((known, routine)) if known == request => Ok(*routine),
+            last => {
+                let plan = self.planner.plan(request)?;
+                let function = self.function(Spec::AllReduce(plan.kernel))?;
+                Ok(last.insert((*request, Routine::new(plan, function, request.count))).1)
+            }
         }
     }
 
@@ -144,11 +147,10 @@ impl Communicator {
         &self,
         call: &AllReduce<'_>,
         request: &Request,
-        kernel: KernelSpec,
+        sum: Function,
         (epilogue, fusion): (&Epilogue<'_>, Fusion),
         stream: &Stream,
     ) -> Result<()> {
-        let sum = self.function(Spec::AllReduce(kernel))?;
         let norm = self.function(Spec::Epilogue(fusion.spec, request.dtype))?;
         let (row, tokens) = (fusion.hidden * request.dtype.size(), request.count / fusion.hidden);
         let rows = self.planner.rows_per_part(request.dtype, fusion.hidden);
@@ -160,9 +162,9 @@ impl Communicator {
             let input = call.input.as_bytes().slice(first * row..end * row)?;
             let sums =
                 self.workspace.as_slice().slice(self.planner.layout.sums.offset as usize..)?;
-            let plan = self.planner.plan_part(request, first)?;
+            let part = Routine::new(self.planner.plan_part(request, first)?, sum, request.count);
             // SAFETY: the plan is for this part of the input, which the area for sums holds.
-            unsafe { self.queue(&describe(call, &plan, sum, [input, sums]), stream) }?;
+            unsafe { self.queue(&part.launch([input, sums], call.conduct), stream) }?;
             let part = EpilogueArgs {
                 first_token: first as u32,
                 end_token: end as u32,
@@ -208,20 +210,37 @@ impl Communicator {
     }
 }
 
-fn describe<'a>(
-    call: &AllReduce<'_>,
-    plan: &Plan,
+/// All of a launch that does not depend on where the operands lie.
+#[derive(Clone, Copy)]
+pub(super) struct Routine {
+    plan: Plan,
     function: Function,
-    [input, output]: [DeviceSlice<'a, u8>; 2],
-) -> Launch<'a> {
-    Launch {
-        function,
-        grid: plan.grid,
-        label: Label::of(plan),
-        fingerprint: plan.fingerprint(call.input.count()),
-        bytes: input.len(),
-        operands: [(input, plan.direct[0].is_some()), (output, plan.direct[1].is_some())],
-        tail: &[],
-        conduct: call.conduct,
+    label: Label,
+    fingerprint: u64,
+}
+
+impl Routine {
+    /// For a call of `count` elements.
+    fn new(plan: Plan, function: Function, count: usize) -> Self {
+        Self { plan, function, label: Label::of(&plan), fingerprint: plan.fingerprint(count) }
+    }
+
+    fn launch<'a>(
+        &self,
+        [input, output]: [DeviceSlice<'a, u8>; 2],
+        conduct: Conduct,
+    ) -> Launch<'a> {
+        let Self { plan: Plan { grid, direct, .. }, function, label, fingerprint } = *self;
+        let operands = [(input, direct[0].is_some()), (output, direct[1].is_some())];
+        Launch {
+            function,
+            grid,
+            label,
+            fingerprint,
+            bytes: input.len(),
+            operands,
+            tail: &[],
+            conduct,
+        }
     }
 }

@@ -159,7 +159,7 @@ impl CommunicatorBuilder {
             competes_for_sms: topology.usable_multiprocessors(own)
                 < topology.ranks()[own].device.multiprocessors,
             kernels: Default::default(),
-            last_plan: Default::default(),
+            last_routine: Default::default(),
             registrar: Default::default(),
             tamper: Default::default(),
         })

@@ -17,6 +17,7 @@ mod tuned;
 
 use std::{collections::HashMap, sync::Arc};
 
+use all_reduce::Routine;
 pub use barrier::BarrierMode;
 pub use builder::CommunicatorBuilder;
 pub(crate) use launch::Conduct;
@@ -68,7 +69,7 @@ pub struct Communicator {
     competes_for_sms: bool,
     kernels: Mutex<HashMap<Spec, Function>>,
     /// Engines repeat one call for every layer.
-    last_plan: Mutex<Option<(Request, Plan)>>,
+    last_routine: Mutex<Option<(Request, Routine)>>,
     machine: Machine,
     rule_source: RuleSource,
     registrar: Registrar,

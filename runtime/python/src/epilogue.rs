@@ -1,0 +1,213 @@
+//! What can be fused into an all-reduce, from Python's objects to the library's description.
+
+use pyo3::{PyClass, PyTraverseError, PyVisit, intern, prelude::*, types::PyFloat};
+use symheap::{Dtype, Scale};
+
+use crate::{
+    dlpack::{Argument, Operand},
+    error::{Outcome, invalid},
+    job::Views,
+};
+
+/// A way to quantise: "fp8", "dynamic_fp8", "group_fp8" or "fp4".
+#[pyclass(frozen, module = "symheap")]
+pub struct Format(symheap::Format);
+
+#[pymethods]
+impl Format {
+    #[new]
+    #[pyo3(signature = (name, *, group_size=128, scale_layout="128x4"))]
+    fn new(name: &str, group_size: usize, scale_layout: &str) -> Outcome<Self> {
+        let layout = scale_layout.parse().map_err(|why: String| invalid("scale_layout", why))?;
+        let format = match &*name.to_ascii_lowercase() {
+            "fp8" => symheap::Format::Fp8,
+            "dynamic_fp8" => symheap::Format::DynamicFp8,
+            "group_fp8" => symheap::Format::GroupFp8(group_size),
+            "fp4" => symheap::Format::Fp4(layout),
+            _ => {
+                let reason = format!("'{name}' is not fp8, dynamic_fp8, group_fp8 or fp4");
+                return Err(invalid("name", reason));
+            }
+        };
+        Ok(format.check(0).map(|()| Self(format))?)
+    }
+
+    /// The size of the quantised values.
+    fn quant_bytes(&self, tokens: u32, hidden: u32) -> usize {
+        self.0.quant_bytes(tokens as usize, hidden as usize)
+    }
+
+    /// The size of the scales, with their padding.
+    fn scale_bytes(&self, tokens: u32, hidden: u32) -> usize {
+        self.0.scale_bytes(tokens as usize, hidden as usize)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<symheap.Format {:?}>", self.0)
+    }
+}
+
+#[derive(IntoPyObjectRef)]
+enum GivenScale {
+    Value(f64),
+    InMemory(Py<PyAny>),
+}
+
+impl GivenScale {
+    fn new(scale: Bound<'_, PyAny>) -> PyResult<Self> {
+        // A failed look-up is slow, so the usual float is spared it.
+        if !scale.is_instance_of::<PyFloat>() && scale.hasattr(intern!(scale.py(), "__dlpack__"))? {
+            return Ok(Self::InMemory(scale.unbind()));
+        }
+        Ok(Self::Value(scale.extract().map_err(|why: PyErr| invalid("scale", why.to_string()))?))
+    }
+
+    fn tensor(&self) -> Option<&Py<PyAny>> {
+        if let Self::InMemory(tensor) = self { Some(tensor) } else { None }
+    }
+}
+
+/// Residual, RMSNorm over the last axis, and quantisation. Its attributes are read-only.
+///
+/// The call's output gets z = sum + residual. `norm_out` gets
+/// y = z * rsqrt(mean(z^2) + eps) * (weight_bias + gamma), and may be the call's input.
+/// `quant_out` gets y in `format`, and `scale_out` that format's scales; both may have any type.
+/// `scale` is a number, by default 1, or a float32 tensor of one element that the kernel reads.
+#[pyclass(frozen, get_all, module = "symheap")]
+pub struct Epilogue {
+    residual: Py<PyAny>,
+    gamma: Py<PyAny>,
+    norm_out: Option<Py<PyAny>>,
+    format: Option<Py<Format>>,
+    quant_out: Option<Py<PyAny>>,
+    scale_out: Option<Py<PyAny>>,
+    scale: GivenScale,
+    eps: f64,
+    weight_bias: f64,
+}
+
+#[pymethods]
+impl Epilogue {
+    #[new]
+    #[pyo3(signature = (
+        residual, gamma, *, norm_out=None, format=None, quant_out=None, scale_out=None, scale=None,
+        eps=1e-6, weight_bias=0.0,
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    fn new(
+        residual: Py<PyAny>,
+        gamma: Py<PyAny>,
+        norm_out: Option<Py<PyAny>>,
+        format: Option<&Bound<'_, PyAny>>,
+        quant_out: Option<Py<PyAny>>,
+        scale_out: Option<Py<PyAny>>,
+        scale: Option<Bound<'_, PyAny>>,
+        eps: f64,
+        weight_bias: f64,
+    ) -> PyResult<Self> {
+        let format = match (format, &quant_out) {
+            (Some(format), Some(_)) => Some(instance(format, "format")?.clone().unbind()),
+            (Some(_), None) => Err(invalid("quant_out", "a format needs one"))?,
+            (None, Some(_)) => Err(invalid("format", "quant_out needs one"))?,
+            (None, None) => None,
+        };
+        let scale = scale.map_or(Ok(GivenScale::Value(1.0)), GivenScale::new)?;
+        Ok(Self {
+            residual,
+            gamma,
+            norm_out,
+            format,
+            quant_out,
+            scale_out,
+            scale,
+            eps,
+            weight_bias,
+        })
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let optional = [&self.norm_out, &self.quant_out, &self.scale_out].into_iter().flatten();
+        let mut tensors = optional.chain([&self.residual, &self.gamma]).chain(self.scale.tensor());
+        tensors.try_for_each(|tensor| visit.call(tensor))
+    }
+}
+
+/// An `Epilogue` in one call. Its tensors are read anew, since they can be resized in place.
+pub struct EpilogueArguments<'a, 'py> {
+    given: &'a Epilogue,
+    pub residual: Argument<'a, 'py>,
+    gamma: Argument<'a, 'py>,
+    norm_out: Option<Argument<'a, 'py>>,
+    quant_out: Option<Argument<'a, 'py>>,
+    scale_out: Option<Argument<'a, 'py>>,
+    scale: Option<Argument<'a, 'py>>,
+}
+
+impl<'a, 'py> EpilogueArguments<'a, 'py> {
+    pub fn new(epilogue: &'a Bound<'py, PyAny>) -> PyResult<Self> {
+        let (py, given) = (epilogue.py(), instance::<Epilogue>(epilogue, "epilogue")?.get());
+        let optional = |tensor: Option<&'a Py<PyAny>>, name| {
+            tensor.map(|tensor| Argument::new(tensor.bind(py), name)).transpose()
+        };
+        Ok(Self {
+            given,
+            residual: Argument::new(given.residual.bind(py), "residual")?,
+            gamma: Argument::new(given.gamma.bind(py), "gamma")?,
+            norm_out: optional(given.norm_out.as_ref(), "norm_out")?,
+            quant_out: optional(given.quant_out.as_ref(), "quant_out")?,
+            scale_out: optional(given.scale_out.as_ref(), "scale_out")?,
+            scale: optional(given.scale.tensor(), "scale")?,
+        })
+    }
+
+    /// `residual` is this epilogue's own, which the caller has read because it may be the output.
+    pub fn describe<'v>(
+        &self,
+        views: &'v Views<'_>,
+        input: &Operand<'_>,
+        residual: &Operand<'_>,
+    ) -> Outcome<symheap::Epilogue<'v>> {
+        let like_input = |operand: &Operand<'_>, shape| {
+            operand.check_type(input)?;
+            operand.check_shape(shape)?;
+            views.tensor(operand)
+        };
+        let (given, row) = (self.given, &input.shape[input.shape.len().saturating_sub(1)..]);
+        let residual = like_input(residual, input.shape)?;
+        let mut epilogue = symheap::Epilogue::new(residual, like_input(&self.gamma.read()?, row)?)
+            .eps(given.eps as f32)
+            .weight_bias(given.weight_bias as f32);
+        if let Some(out) = &self.norm_out {
+            epilogue = epilogue.norm_out(like_input(&out.write_beside(input)?, input.shape)?);
+        }
+        if let (Some(format), Some(out)) = (&given.format, &self.quant_out) {
+            epilogue = epilogue.quant_out(format.get().0, views.bytes(&out.write()?)?);
+        }
+        if let Some(out) = &self.scale_out {
+            epilogue = epilogue.scale_out(views.bytes(&out.write()?)?);
+        }
+        if let GivenScale::Value(scale) = given.scale {
+            epilogue = epilogue.scale(scale as f32);
+        } else if let Some(scale) = &self.scale {
+            let scale = views.tensor(&scale.read()?)?;
+            if scale.dtype() != Dtype::Fp32 {
+                return Err(invalid("scale", format!("it is {}, not float32", scale.dtype())));
+            }
+            epilogue = epilogue.scale(Scale::Device(scale.as_bytes().cast()?));
+        }
+        Ok(epilogue)
+    }
+}
+
+fn instance<'a, 'py, T: PyClass>(
+    object: &'a Bound<'py, PyAny>,
+    argument: &str,
+) -> Outcome<&'a Bound<'py, T>> {
+    let reason =
+        || format!("it is a {}, not a symheap.{}", type_name(object), <T as PyClass>::NAME);
+    object.cast().map_err(|_| invalid(argument, reason()))
+}
+
+fn type_name(object: &Bound<'_, PyAny>) -> String {
+    object.get_type().name().map_or_else(|_| "value".into(), |name| name.to_string())
+}
