@@ -1,5 +1,6 @@
 """Checks with PyTorch's tensors, on a GPU if there is one. The argument names the check."""
 
+import ctypes
 import os
 import sys
 
@@ -43,6 +44,13 @@ def collectives():
         assert (communicator.all_reduce(filled(1, 2, 64), epilogue=epilogue) == RANKS + 1).all()
         assert (normed == 3).all() and (codes.float() == 6).all()
 
+        gamma.data = filled(3, 32)
+        assert "invalid gamma" in communicator.supports(normed, epilogue=epilogue).detail
+        # More types than the native module remembers.
+        for number in range(6):
+            data = filled(1, 8).as_subclass(type(f"Kind{number}", (torch.Tensor,), {}))
+            assert (communicator.all_reduce(data) == RANKS).all()
+
         buffer = communicator.session_buffer(1 << 20, 2, overlap_from=0)
         with buffer.session() as session:
             gathered = session.all_gather(filled(RANK, 3, 5))
@@ -52,14 +60,30 @@ def collectives():
         buffer.close()
 
         if DEVICE == "cuda":
-            # Neither this stream nor this kernel has been used before the capture.
-            data, graph = filled(0, 100, dtype=torch.float16), torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                communicator.all_reduce(data, method="two_shot")
-            for value in (1, 2, 3):
-                data.fill_(value)
-                graph.replay()
-                assert (data == value * RANKS).all()
+            assert_streams(communicator)
+
+
+def blocking_stream():
+    """Unlike PyTorch's own, it makes the default stream unusable while it is captured."""
+    raw = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(raw), 0) == 0
+    return torch.cuda.ExternalStream(raw.value)
+
+
+def assert_streams(communicator):
+    data = filled(0, 100, dtype=torch.float16)
+    # Neither these streams nor, at first, this kernel have been used before the capture.
+    for stream in [torch.cuda.Stream(), blocking_stream()]:
+        graph = torch.cuda.CUDAGraph()
+        communicator.barrier()
+        with torch.cuda.graph(graph, stream=stream):
+            # Each way to name the stream must land in the graph.
+            for name in [None, stream, stream.cuda_stream]:
+                communicator.all_reduce(data, method="two_shot", stream=name)
+        for value in (1, 2, 3):
+            data.fill_(value)
+            graph.replay()
+            assert (data == value * RANKS**3).all()
 
 
 def skipping():

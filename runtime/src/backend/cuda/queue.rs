@@ -10,6 +10,9 @@ use crate::{
     backend::{Event, Function, Graph, Queue, own},
 };
 
+/// Null and `CU_STREAM_LEGACY` name the same one.
+const LEGACY_STREAM: [usize; 2] = [0, 1];
+
 pub(super) struct CudaQueue {
     context: Context,
     stream: usize,
@@ -136,6 +139,10 @@ impl Queue for CudaQueue {
     }
 
     fn capture_id(&self) -> Result<Option<u64>> {
+        // The legacy stream cannot be captured, and asking about it fails while a blocking stream is.
+        if LEGACY_STREAM.contains(&self.stream) {
+            return Ok(None);
+        }
         let idle = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut status, mut id) = (idle, 0);
         // SAFETY: the stream is live, and the outputs left null are optional.
