@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -47,12 +48,15 @@ def test_bad_input_is_refused_by_name_and_the_communicator_goes_on():
             ("input", lambda: communicator.all_reduce(ones(4, 3).T)),
             ("input", lambda: communicator.all_reduce(ones(8)[::2])),
             ("output", lambda: communicator.all_reduce(ones(2, 16), frozen)),
+            ("input", lambda: communicator.all_reduce(frozen)),
+            ("residual", lambda: fused(residual=frozen, norm_out=ones(2, 16))),
             ("output", lambda: communicator.all_reduce(ones(2, 3), ones(3, 2))),
             ("output", lambda: communicator.all_reduce(ones(4), ones(4, dtype=np.float16))),
             ("output", lambda: communicator.all_gather(ones(4), ones(5))),
             ("output", lambda: communicator.all_gather(ones(4), ones(4, dtype=np.int32))),
             ("input", lambda: communicator.reduce_scatter(ones(5), ones(4))),
             ("method", lambda: communicator.all_reduce(ones(4), method="three_shot")),
+            ("stream", lambda: communicator.synchronize(0)),
             ("stream", lambda: communicator.barrier(stream="default")),
             ("shape", lambda: communicator.empty((-1, 2), np.float32)),
             ("dtype", lambda: communicator.empty(4, "quaternion")),
@@ -133,6 +137,25 @@ def test_garbage_collection_runs_no_collective():
         assert communicator.all_reduce(np.ones(1, np.float32)) == 2
 
     job(2, body)
+
+
+def test_an_epilogue_keeps_its_tensors_and_a_cycle_through_it_is_collected():
+    class Layer(np.ndarray):
+        pass
+
+    for name in ["residual", "gamma", "norm_out", "quant_out", "scale_out", "scale"]:
+        tensor, other = np.ones(1, np.float32).view(Layer), np.ones(1, np.float32)
+        given = {"residual": other, "gamma": other, "quant_out": other, name: tensor}
+        tensor.epilogue = epilogue = symheap.Epilogue(**given, format=symheap.Format("fp8"))
+        alive = weakref.ref(tensor)
+        del tensor, given
+        gc.collect()
+        assert getattr(epilogue, name) is alive() is not None
+        with pytest.raises(AttributeError):
+            setattr(epilogue, name, other)
+        del epilogue
+        gc.collect()
+        assert alive() is None
 
 
 def test_freed_space_is_reused_and_a_tensor_outlives_its_communicator():
