@@ -185,13 +185,16 @@ impl Views<'_> {
                 format!("it is on {}, but must be on {}", device.name(), self.device.name());
             return Err(invalid(name, reason));
         }
-        let within = self.buffers.range(..=address).next_back().and_then(|(start, buffer)| {
-            let from_here = buffer.as_slice().slice((address - start) as usize..).ok();
-            from_here.filter(|rest| !rest.is_empty())?.slice(..bytes).ok()
-        });
+        if let Some((start, buffer)) = self.buffers.range(..=address).next_back() {
+            // Tested here, because `slice` would word an error for every ordinary tensor.
+            let (buffer, offset) = (buffer.as_slice(), (address - start) as usize);
+            if offset < buffer.len() && bytes <= buffer.len() - offset {
+                return Ok(buffer.slice(offset..offset + bytes)?);
+            }
+        }
         // SAFETY: it is this device's memory. On a GPU the framework keeps it for work on its stream;
         // on the simulator calls end before they return.
-        Ok(within.map_or_else(|| unsafe { DeviceSlice::from_raw(address, bytes) }, Ok)?)
+        Ok(unsafe { DeviceSlice::from_raw(address, bytes) }?)
     }
 
     pub fn tensor(&self, operand: &Operand<'_>) -> Outcome<Tensor<'_>> {

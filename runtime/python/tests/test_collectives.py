@@ -22,6 +22,19 @@ def test_sums_are_exact_on_both_kinds_of_memory(domain_size):
     job(2, body, domain_size=domain_size)
 
 
+def test_only_a_view_that_lies_within_a_symmetric_tensor_needs_no_copy():
+    def body(communicator):
+        tensor = communicator.empty(64, np.float32)
+        # It runs on into the heap, and is only planned with.
+        longer = np.lib.stride_tricks.as_strided(tensor, [128])
+        views = [tensor, tensor[4:8], tensor[60:], longer[60:68], longer[64:68], longer[68:72]]
+        plans = [communicator.supports(view, method="two_shot").detail for view in views]
+        assert ["no copy" in plan for plan in plans] == [True] * 3 + [False] * 3
+        assert all("staged" in plan for plan in plans[3:])
+
+    job(2, body)
+
+
 def test_an_epilogue_follows_its_formulas():
     def body(communicator):
         residual, gamma = integers(7, (3, 64)), integers(8, 64) / 64
