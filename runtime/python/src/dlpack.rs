@@ -128,6 +128,7 @@ fn describer(kind: &Bound<'_, PyType>) -> Option<Describe> {
         return known.1;
     }
     let found = look_up_describer(kind);
+    // Into the first free slot, if there is one.
     KNOWN.iter().any(|slot| slot.set((kind.clone().unbind(), found)).is_ok());
     found
 }

@@ -162,9 +162,9 @@ impl Communicator {
             let input = call.input.as_bytes().slice(first * row..end * row)?;
             let sums =
                 self.workspace.as_slice().slice(self.planner.layout.sums.offset as usize..)?;
-            let part = Routine::new(self.planner.plan_part(request, first)?, sum, request.count);
+            let routine = Routine::new(self.planner.plan_part(request, first)?, sum, request.count);
             // SAFETY: the plan is for this part of the input, which the area for sums holds.
-            unsafe { self.queue(&part.launch([input, sums], call.conduct), stream) }?;
+            unsafe { self.queue(&routine.launch([input, sums], call.conduct), stream) }?;
             let part = EpilogueArgs {
                 first_token: first as u32,
                 end_token: end as u32,
