@@ -232,15 +232,17 @@ SYMHEAP_KERNEL({name}, {arguments}, {threads}) {{
             Protocol::OneShotLl => ("one_shot", "OneShotExpress"),
             _ => ("two_shot", "TwoShotExpress"),
         };
-        let form = format!("{form}<{element}, {:?}>, {vectors}", self.fabric);
-        let (output, call) = match self.epilogue {
-            None => ("sum", format!("express_sum<{form}>")),
+        let form = format!("{form}<{element}, {:?}>", self.fabric);
+        let (header, output, call) = match self.epilogue {
+            None => ("sum", format!("ToTensor<{vectors}>"), "args"),
             Some(own) => {
-                ("epilogue", format!("express_fused<{form}, {}>", own.policies(self.dtype)))
+                let policies = own.policies(self.dtype);
+                ("epilogue", format!("ToEpilogue<{policies}, {vectors}>"), "args.call")
             }
         };
-        let includes = [file, output].map(|name| format!("#include \"express/{name}.cuh\"\n"));
-        Some((includes.concat(), format!("if ({call}(args)) return;\n  ")))
+        let includes = [file, header].map(|name| format!("#include \"express/{name}.cuh\"\n"));
+        let attempt = format!("run_shortest_express<{form}, {output}>(args, {call})");
+        Some((includes.concat(), format!("if ({attempt}) return;\n  ")))
     }
 
     fn operands(&self) -> &'static str {

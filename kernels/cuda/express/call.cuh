@@ -10,7 +10,7 @@
 // `Seats` say which vectors of the span, their `extent`, a thread takes: `index(k)` for each
 // k < `kVectors` that it `has(k)`. An `Output` takes their sums. Its `load_ahead()` starts what
 // need not wait for them, and the whole block then calls `take(sums)`. It uses the first
-// `kSharedBytes` of shared memory.
+// `kSharedBytes` of shared memory. `Half` is the same output with half as many seats.
 #pragma once
 
 #include "express/greeting.cuh"
@@ -55,6 +55,16 @@ SYMHEAP_DEVICE bool run_express(const Args& all, const CallArgs& args) {
     return greeting.hear() && has_sums && is_taken;
   });
   return true;
+}
+
+// The same, by the fewest seats that will do. Each power of two has a path of its own, since code
+// that is skipped still costs.
+template <class Protocol, class Output, class Args>
+SYMHEAP_DEVICE bool run_shortest_express(const Args& all, const CallArgs& args) {
+  if constexpr (Output::Seats::kVectors > 1) {
+    if (run_shortest_express<Protocol, typename Output::Half>(all, args)) return true;
+  }
+  return run_express<Protocol, Output>(all, args);
 }
 
 }  // namespace symheap

@@ -53,6 +53,7 @@ template <class Access, template <class> class Quant, u32 kVectors>
 class ToEpilogue {
  public:
   using Seats = RowSeats<kVectors>;
+  using Half = ToEpilogue<Access, Quant, kVectors / 2>;
   static constexpr u32 kSharedBytes = sizeof(RunStatistics);
 
   SYMHEAP_DEVICE ToEpilogue(const FusedArgs& args, const Round& round, const Seats& seats)
@@ -136,14 +137,5 @@ class ToEpilogue {
   const Quant<Access> quant_{args_};
   Vec residual_[kVectors] = {};
 };
-
-// As `express_sum` of sum.cuh.
-template <class Protocol, u32 kVectors, class Access, template <class> class Quant>
-SYMHEAP_DEVICE bool express_fused(const FusedArgs& args) {
-  if constexpr (kVectors > 1) {
-    if (express_fused<Protocol, kVectors / 2, Access, Quant>(args)) return true;
-  }
-  return run_express<Protocol, ToEpilogue<Access, Quant, kVectors>>(args, args.call);
-}
 
 }  // namespace symheap

@@ -25,6 +25,7 @@ struct EvenSeats {
 template <u32 kVectors>
 struct ToTensor {
   using Seats = EvenSeats<kVectors>;
+  using Half = ToTensor<kVectors / 2>;
   static constexpr u32 kSharedBytes = 0;
   const CallArgs& args;
   const Round& round;
@@ -41,14 +42,5 @@ struct ToTensor {
     return true;
   }
 };
-
-// Each power of two up to `kVectors` has a path of its own, since code that is skipped still costs.
-template <class Protocol, u32 kVectors>
-SYMHEAP_DEVICE bool express_sum(const CallArgs& args) {
-  if constexpr (kVectors > 1) {
-    if (express_sum<Protocol, kVectors / 2>(args)) return true;
-  }
-  return run_express<Protocol, ToTensor<kVectors>>(args, args);
-}
 
 }  // namespace symheap
