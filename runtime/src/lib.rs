@@ -36,6 +36,7 @@ mod domains;
 mod epilogue;
 mod error;
 mod group;
+mod hosts;
 mod kernel;
 mod memory;
 mod plan;

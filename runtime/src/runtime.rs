@@ -16,6 +16,7 @@ use crate::{
     bootstrap::Exchange,
     context::Context,
     domains,
+    hosts::{self, Host},
     memory::Arena,
     topology::any_shared,
     watch::{Settings, VerdictHandler, Watchdog},
@@ -112,8 +113,7 @@ impl RuntimeBuilder {
         *world.steps_to_failure.lock() = self.simulated_device.failing_step;
         let rank = world.index();
         let backend = self.backend.unwrap_or_else(Backend::detect);
-        let host = gethostname::gethostname().to_string_lossy().into_owned();
-        let hosts = world.vote("start", self.validate().map(|()| host))?;
+        let hosts = hosts::labels(&world.vote("start", self.validate().map(|()| Host::own()))?);
         let settings = (backend, self.heap_bytes, self.multicast, self.domain_size, self.timeout);
         world.agree("(back end, heap bytes, multicast, domain size, timeout)", settings)?;
         domains::check_placement(&hosts, self.domain_size)?;
