@@ -228,3 +228,14 @@ impl Drop for CudaGraph {
         let _ = self.context.call("destroy a graph", destroy);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{super::OLDEST_DRIVER, sys};
+
+    /// cudarc looks a function up at its first call, and panics if the driver lacks it.
+    #[test]
+    fn the_bindings_offer_nothing_that_the_oldest_driver_lacks() {
+        assert_eq!(sys::CUDA_VERSION, OLDEST_DRIVER as u32);
+    }
+}
