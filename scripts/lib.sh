@@ -2,17 +2,34 @@
 # What the scripts share: paths, installing what is missing, and launching ranks.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-export SYMHEAP_WHEELS=${SYMHEAP_WHEELS:-$root/.deps/wheels}
 
 # The oldest NVSHMEM that symheap supports, and the newest that it knows.
 oldest_nvshmem=nvidia-nvshmem-cu13==3.4.5
 newest_nvshmem=nvidia-nvshmem-cu13==3.9.1
-runtime_wheels=(
+cu13_wheels=(
   "$oldest_nvshmem" nvidia-cuda-nvrtc==13.0.88 nvidia-nvjitlink==13.0.88
   nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88 nvidia-cuda-cccl==13.0.85
 )
+cu12_wheels=(
+  "${oldest_nvshmem/cu13/cu12}" nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-nvjitlink-cu12==12.9.86
+  nvidia-cuda-runtime-cu12==12.9.79 nvidia-cuda-cccl-cu12==12.9.27
+)
+# The oldest CUDA that symheap supports.
+oldest_cuda_wheels=(
+  nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-nvjitlink-cu12==12.4.127
+  nvidia-cuda-runtime-cu12==12.4.127 nvidia-cuda-cccl-cu12==12.4.127.post1
+)
 # clang-format is pinned because its releases format differently.
 test_wheels=(nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 clang-format==19.1.7)
+
+# The wheels that this machine's driver can run. NVSHMEM's two builds cannot share a folder.
+if [[ $(nvidia-smi 2>/dev/null) == *'CUDA Version: 12.'* ]]; then
+  runtime_wheels=("${cu12_wheels[@]}")
+  export SYMHEAP_WHEELS=${SYMHEAP_WHEELS:-$root/.deps/cu12}
+else
+  runtime_wheels=("${cu13_wheels[@]}")
+  export SYMHEAP_WHEELS=${SYMHEAP_WHEELS:-$root/.deps/wheels}
+fi
 
 say() { printf '%s\n' "$*" >&2; }
 have() { command -v "$1" >/dev/null; }
@@ -108,4 +125,4 @@ local_mpirun() {
   ((EUID != 0)) || mpirun+=(--allow-run-as-root)
 }
 
-export oldest_nvshmem newest_nvshmem runtime_wheels test_wheels
+export oldest_nvshmem newest_nvshmem oldest_cuda_wheels runtime_wheels test_wheels

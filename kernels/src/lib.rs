@@ -15,7 +15,7 @@ mod spec;
 
 pub use cache::{Cache, Compiled};
 pub use collective::Collective;
-pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker};
+pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker, Toolkits};
 pub use dtype::Dtype;
 pub use epilogue::{EpilogueSpec, Quantizer};
 pub use program::Program;

@@ -28,6 +28,7 @@ const CUDA: Product = Product {
     package_folders: &[],
     wheel_prefixes: &[
         "nvidia/cu13",
+        "nvidia/cuda_cccl",
         "nvidia/cuda_nvrtc",
         "nvidia/cuda_runtime",
         "nvidia/nvjitlink",
@@ -63,7 +64,8 @@ pub struct Component {
     kind: Kind,
     /// Acceptable file names, the preferred one first.
     files: &'static [&'static str],
-    wheel: &'static str,
+    cu13_wheel: &'static str,
+    cu12_wheel: Option<&'static str>,
 }
 
 /// NVSHMEM's host library.
@@ -72,7 +74,8 @@ pub const NVSHMEM_LIBRARY: Component = Component {
     product: &NVSHMEM,
     kind: Kind::Library,
     files: &["libnvshmem_host.so.3"],
-    wheel: "nvidia-nvshmem-cu13",
+    cu13_wheel: "nvidia-nvshmem-cu13",
+    cu12_wheel: Some("nvidia-nvshmem-cu12"),
 };
 
 /// NVSHMEM's main host header.
@@ -96,7 +99,8 @@ pub const NCCL_LIBRARY: Component = Component {
     product: &NCCL,
     kind: Kind::Library,
     files: &["libnccl.so.2"],
-    wheel: "nvidia-nccl-cu13",
+    cu13_wheel: "nvidia-nccl-cu13",
+    cu12_wheel: Some("nvidia-nccl-cu12"),
 };
 
 /// The run-time compiler.
@@ -105,14 +109,16 @@ pub const NVRTC_LIBRARY: Component = Component {
     product: &CUDA,
     kind: Kind::Library,
     files: &["libnvrtc.so.13", "libnvrtc.so.12"],
-    wheel: "nvidia-cuda-nvrtc",
+    cu13_wheel: "nvidia-cuda-nvrtc",
+    cu12_wheel: Some("nvidia-cuda-nvrtc-cu12"),
 };
 
 /// The run-time linker.
 pub const NVJITLINK_LIBRARY: Component = Component {
     title: "nvJitLink",
     files: &["libnvJitLink.so.13", "libnvJitLink.so.12"],
-    wheel: "nvidia-nvjitlink",
+    cu13_wheel: "nvidia-nvjitlink",
+    cu12_wheel: Some("nvidia-nvjitlink-cu12"),
     ..NVRTC_LIBRARY
 };
 
@@ -122,7 +128,17 @@ pub const CUDA_HEADER: Component = Component {
     product: &CUDA,
     kind: Kind::Header,
     files: &["cuda_runtime.h"],
-    wheel: "nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
+    cu13_wheel: "nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
+    cu12_wheel: Some("nvidia-cuda-runtime-cu12 nvidia-cuda-cccl-cu12"),
+};
+
+/// A header of libcu++, which CUDA 13 has moved into a folder of its own.
+pub(crate) const LIBCUDACXX_HEADER: Component = Component {
+    title: "libcu++",
+    files: &["cccl/cuda/std/cstdint", "cuda/std/cstdint"],
+    cu13_wheel: "nvidia-cuda-cccl",
+    cu12_wheel: Some("nvidia-cuda-cccl-cu12"),
+    ..CUDA_HEADER
 };
 
 /// The disassembler's front end.
@@ -131,31 +147,53 @@ pub const CUOBJDUMP: Component = Component {
     product: &CUDA,
     kind: Kind::Tool,
     files: &["cuobjdump"],
-    wheel: "nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm",
+    cu13_wheel: "nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm",
+    cu12_wheel: None,
 };
 
-/// A component is in none of the places where it could be.
+/// Where to look for components.
+#[derive(Clone, Debug)]
+pub(crate) enum Places {
+    Everywhere,
+    /// Only in these folders of wheels.
+    Wheels(Vec<PathBuf>),
+}
+
+/// No usable copy of a component is in any of the places where it could be.
 #[derive(Debug, thiserror::Error)]
 pub struct NotFound {
     component: &'static Component,
     searched: Vec<PathBuf>,
+    /// The copies that would not do, each with the reason.
+    passed_over: Vec<(PathBuf, String)>,
 }
 
 impl fmt::Display for NotFound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Component { title, product, files, wheel, .. } = self.component;
-        writeln!(f, "cannot find {title} ({}). Looked in:", files.join(" or "))?;
-        for folder in &self.searched {
-            writeln!(f, "  {}", folder.display())?;
+        let Component { title, product, files, cu13_wheel, cu12_wheel, .. } = self.component;
+        if self.passed_over.is_empty() {
+            writeln!(f, "cannot find {title} ({}). Looked in:", files.join(" or "))?;
+            for folder in &self.searched {
+                writeln!(f, "  {}", folder.display())?;
+            }
+        } else {
+            writeln!(f, "cannot use any installed copy of {title}:")?;
+            for (file, reason) in &self.passed_over {
+                writeln!(f, "  {}: {}", file.display(), reason.replace('\n', "\n    "))?;
+            }
         }
-        write!(f, "Install it with `pip install {wheel}`, or set {}.", product.home_variable)
+        write!(f, "Install it with `pip install {cu13_wheel}`")?;
+        if let Some(wheel) = cu12_wheel {
+            write!(f, " (for CUDA 12, `pip install {wheel}`)")?;
+        }
+        write!(f, ", or set {}.", product.home_variable)
     }
 }
 
 impl Component {
     /// The file's path.
     pub fn find(&'static self) -> Result<PathBuf, NotFound> {
-        self.find_with(|name| env::var_os(name), python_paths)
+        self.choose(&Places::Everywhere, |file| Ok(file.into()))
     }
 
     /// The folder that holds the file.
@@ -163,35 +201,60 @@ impl Component {
         self.find().map(|file| file.with_file_name(""))
     }
 
-    fn find_with<'a>(
+    /// What `accept` makes of the first copy that it does not refuse with a reason.
+    pub(crate) fn choose<T>(
         &'static self,
+        places: &Places,
+        accept: impl FnMut(&Path) -> Result<T, String>,
+    ) -> Result<T, NotFound> {
+        match places {
+            Places::Everywhere => {
+                self.choose_in(self.all_folders(|name| env::var_os(name), python_paths), accept)
+            }
+            Places::Wheels(sites) => self.choose_in(self.in_wheels(sites), accept),
+        }
+    }
+
+    /// The same, among the copies in `folders`.
+    pub(crate) fn choose_in<T>(
+        &'static self,
+        folders: impl IntoIterator<Item = PathBuf>,
+        mut accept: impl FnMut(&Path) -> Result<T, String>,
+    ) -> Result<T, NotFound> {
+        let (mut searched, mut passed_over) = (Vec::new(), Vec::new());
+        for folder in folders {
+            if searched.contains(&folder) {
+                continue;
+            }
+            let copies = self.files.iter().map(|file| folder.join(file));
+            for file in copies.filter(|file| file.is_file()) {
+                match accept(&file) {
+                    Ok(chosen) => return Ok(chosen),
+                    Err(reason) => passed_over.push((file, reason)),
+                }
+            }
+            searched.push(folder);
+        }
+        Err(NotFound { component: self, searched, passed_over })
+    }
+
+    fn all_folders<'a>(
+        &self,
         variable: impl Fn(&str) -> Option<OsString>,
         python_paths: impl Fn() -> &'a [PathBuf],
-    ) -> Result<PathBuf, NotFound> {
+    ) -> impl Iterator<Item = PathBuf> {
         let paths = |name| -> Vec<PathBuf> {
             let list = variable(name).unwrap_or_default();
             env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
         };
         let home = paths(self.product.home_variable);
         let loader = if self.kind == Kind::Library { paths("LD_LIBRARY_PATH") } else { Vec::new() };
-        let folders = (home.iter().flat_map(|prefix| self.below(prefix)))
+        (home.into_iter().flat_map(|prefix| self.below(&prefix)))
             .chain(self.in_wheels(&paths("SYMHEAP_WHEELS")))
             .chain(loader)
             .chain(self.system_folders())
             // Last and lazily, because asking Python costs a process.
-            .chain(std::iter::once(()).flat_map(|()| self.in_wheels(python_paths())));
-
-        let mut searched = Vec::new();
-        for folder in folders {
-            let mut candidates = self.files.iter().map(|file| folder.join(file));
-            if let Some(found) = candidates.find(|path| path.is_file()) {
-                return Ok(found);
-            }
-            if !searched.contains(&folder) {
-                searched.push(folder);
-            }
-        }
-        Err(NotFound { component: self, searched })
+            .chain(std::iter::once_with(python_paths).flat_map(|sites| self.in_wheels(sites)))
     }
 
     fn below(&self, prefix: &Path) -> Vec<PathBuf> {
@@ -252,6 +315,13 @@ mod tests {
         file
     }
 
+    fn find(
+        variable: impl Fn(&str) -> Option<OsString>,
+        sites: &[PathBuf],
+    ) -> Result<PathBuf, NotFound> {
+        LIBRARY.choose_in(LIBRARY.all_folders(variable, || sites), |file| Ok(file.into()))
+    }
+
     #[test]
     fn the_home_variable_wins_over_a_wheel() {
         let root = tempfile::tempdir().unwrap();
@@ -260,20 +330,21 @@ mod tests {
         let sites = [root.path().join("site")];
         let home =
             |name: &str| (name == "NVSHMEM_HOME").then(|| root.path().join("my home").into());
-        assert_eq!(LIBRARY.find_with(home, || &sites).unwrap(), in_home);
-        assert_eq!(LIBRARY.find_with(|_| None, || &sites).unwrap(), in_wheel);
+        assert_eq!(find(home, &sites).unwrap(), in_home);
+        assert_eq!(find(|_| None, &sites).unwrap(), in_wheel);
     }
 
     #[test]
     fn a_missing_library_says_where_it_was_sought_and_how_to_get_it() {
         let home = |name: &str| (name == "NVSHMEM_HOME").then(|| "/nowhere".into());
         let sites = [PathBuf::from("/site")];
-        let message = LIBRARY.find_with(home, || &sites).unwrap_err().to_string();
+        let message = find(home, &sites).unwrap_err().to_string();
         for part in [
             "/nowhere/lib",
             "/usr/local/nvshmem/lib",
             "/site/nvidia/nvshmem/lib",
             "pip install nvidia-nvshmem-cu13",
+            "pip install nvidia-nvshmem-cu12",
             "NVSHMEM_HOME",
         ] {
             assert!(message.contains(part), "{part} is not in: {message}");

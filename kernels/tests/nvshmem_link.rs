@@ -1,11 +1,12 @@
 //! Links the kernels that cross domains with NVSHMEM's device library. No GPU is needed.
 
-use std::path::PathBuf;
+mod wheels;
 
 use symheap_kernels::{
-    Cache, Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles,
-    NvshmemLinker, Program, Protocol, Quantizer,
+    Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
+    Program, Protocol, Quantizer,
 };
+use wheels::{CU13, assert_links, assert_refused, nvshmem, succeeds};
 
 fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
     KernelSpec {
@@ -14,37 +15,16 @@ fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
     }
 }
 
-/// The files of a wheel that scripts/test has unpacked into `folder`.
-fn wheel(folder: &str, version: (i32, i32)) -> NvshmemFiles {
-    let root = PathBuf::from(env!("CARGO_MANIFEST_DIR"))
-        .join("../.deps")
-        .join(folder)
-        .join("nvidia/nvshmem");
-    assert!(
-        root.is_dir(),
-        "this test cannot run without {}; scripts/test installs it",
-        root.display()
-    );
-    NvshmemFiles {
-        include: root.join("include"),
-        archive: root.join("lib/libnvshmem_device.a"),
-        version,
-    }
+fn oldest() -> NvshmemFiles {
+    nvshmem(CU13, (3, 4))
+}
+
+fn newest() -> NvshmemFiles {
+    nvshmem("nvshmem-newest", (3, 9))
 }
 
 fn links(files: &NvshmemFiles, sm: u32, programs: impl IntoIterator<Item = Program>) {
-    let linker = NvshmemLinker::new(sm, files).unwrap_or_else(|error| panic!("{error}"));
-    for program in programs {
-        let linked = Cache::from_environment().get(&linker, &program);
-        let image = linked.unwrap_or_else(|error| panic!("{error}")).image;
-        // nvshmemx_cumodule_init looks this one up.
-        for symbol in [&program.name, "nvshmemi_device_state_d"] {
-            assert!(
-                image.windows(symbol.len()).any(|bytes| bytes == symbol.as_bytes()),
-                "{symbol}"
-            );
-        }
-    }
+    assert_links(&succeeds(NvshmemLinker::new(sm, files)), programs);
 }
 
 #[test]
@@ -56,7 +36,7 @@ fn every_protocol_links_with_the_oldest_release() {
         .collect();
     let others = Collective::all(&[Dtype::Bf16], true).into_iter().map(|own| own.program(8, true));
     links(
-        &wheel("wheels", (3, 4)),
+        &oldest(),
         90,
         specs.iter().map(KernelSpec::program).chain(others).chain([Program::network_test()]),
     );
@@ -71,7 +51,7 @@ fn the_newest_release_links_too() {
             .unwrap(),
     ];
     links(
-        &wheel("nvshmem-newest", (3, 9)),
+        &newest(),
         100,
         specs
             .iter()
@@ -81,8 +61,32 @@ fn the_newest_release_links_too() {
 }
 
 #[test]
+fn ampere_ada_and_hopper_link() {
+    for sm in [80, 86, 89, 90] {
+        links(&oldest(), sm, [Program::network_test()]);
+    }
+}
+
+#[test]
+fn every_blackwell_but_thor_links() {
+    for sm in [100, 103, 120, 121] {
+        links(&oldest(), sm, [Program::network_test()]);
+    }
+}
+
+#[test]
+fn orin_and_thor_are_told_that_nvshmem_has_no_code_for_them() {
+    for files in [oldest(), newest()] {
+        for sm in [87, 110] {
+            let fault = format!("no machine code that runs on sm_{sm}, only for sm_75, sm_80,");
+            assert_refused(NvshmemLinker::new(sm, &files), &[&fault, "libnvshmem_device.a"]);
+        }
+    }
+}
+
+#[test]
 fn headers_of_another_release_than_the_loaded_one_are_refused() {
-    let linker = NvshmemLinker::new(90, &wheel("wheels", (3, 9))).unwrap();
+    let linker = NvshmemLinker::new(90, &nvshmem(CU13, (3, 9))).unwrap();
     let error = linker.compile(&spec(Protocol::TwoShot, Fabric::Unicast, 2).program()).unwrap_err();
     assert!(error.to_string().contains("not those of the loaded library"), "{error}");
 }

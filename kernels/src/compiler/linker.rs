@@ -1,22 +1,9 @@
 //! Compiles kernels that cross domains, and links them with NVSHMEM's device library by nvJitLink.
 
-use std::{
-    ffi::{CString, c_char, c_int, c_void},
-    os::unix::ffi::OsStrExt,
-    path::PathBuf,
-    ptr,
-    sync::OnceLock,
-};
+use std::{ffi::CString, os::unix::ffi::OsStrExt, path::PathBuf, sync::OnceLock};
 
-use libloading::Library;
-
-use super::nvrtc::{Getter, architecture_option};
-use crate::{Compiler, Error, Nvrtc, Program, locate};
-
-type Handle = *mut c_void;
-
-const INPUT_CUBIN: c_int = 1;
-const INPUT_LIBRARY: c_int = 6;
+use super::{jit_link::JitLink, target::Target};
+use crate::{Compiler, Error, Nvrtc, Program, Toolkits};
 
 /// The files of one NVSHMEM release.
 #[derive(Clone, Debug)]
@@ -32,20 +19,25 @@ pub struct NvshmemFiles {
 impl NvshmemFiles {
     /// The installed files, for a host library of `version`.
     pub fn find(version: (i32, i32)) -> Result<Self, Error> {
-        Ok(Self {
-            include: locate::NVSHMEM_HEADER.folder()?,
-            archive: locate::NVSHMEM_ARCHIVE.find()?,
-            version,
-        })
+        Toolkits::installed().nvshmem_files(version)
     }
+}
+
+/// The parts of CUDA that a linker needs, of releases that work together.
+pub(super) struct LinkTools {
+    pub nvrtc: Nvrtc,
+    pub jit_link: JitLink,
+    /// The folders of CUDA's headers and of libcu++.
+    pub includes: [PathBuf; 2],
 }
 
 /// NVRTC and nvJitLink, set up for one architecture and one NVSHMEM. Needs no GPU.
 #[derive(Debug)]
 pub struct NvshmemLinker {
     nvrtc: Nvrtc,
-    jit_link: Library,
-    architecture: CString,
+    jit_link: JitLink,
+    version: String,
+    target: CString,
     archive: CString,
     /// arch/nvshmem.cu, which takes longer to compile than any kernel.
     glue: OnceLock<Vec<u8>>,
@@ -54,12 +46,20 @@ pub struct NvshmemLinker {
 impl NvshmemLinker {
     /// Loads the tools.
     pub fn new(sm: u32, nvshmem: &NvshmemFiles) -> Result<Self, Error> {
-        let cuda = locate::CUDA_HEADER.folder()?;
+        Toolkits::installed().linker(sm, nvshmem)
+    }
+
+    pub(super) fn with_tools(
+        tools: LinkTools,
+        target: Target,
+        nvshmem: &NvshmemFiles,
+    ) -> Result<Self, Error> {
+        let LinkTools { nvrtc, jit_link, includes: [cuda, libcudacxx] } = tools;
         let includes =
-            [&nvshmem.include, &cuda, &cuda.join("cccl")].map(|at| format!("-I{}", at.display()));
+            [&nvshmem.include, &libcudacxx, &cuda].map(|at| format!("-I{}", at.display()));
         let (major, minor) = nvshmem.version;
         let build = nvshmem.archive.metadata().map_or(0, |file| file.len());
-        let nvrtc = Nvrtc::new(sm)?.with_options(includes.into_iter().chain([
+        let nvrtc = nvrtc.with_options(includes.into_iter().chain([
             "-rdc=true".into(),
             // A callee may not need more registers than the kernels have.
             "-maxrregcount=80".into(),
@@ -67,14 +67,12 @@ impl NvshmemLinker {
             format!("-DSYMHEAP_NVSHMEM_MINOR={minor}"),
             format!("-DSYMHEAP_NVSHMEM_BUILD={build}"),
         ]));
-        // SAFETY: the file is nvJitLink.
-        let jit_link =
-            unsafe { Library::new(locate::NVJITLINK_LIBRARY.find()?) }.map_err(unusable)?;
         let c_string = |bytes: &[u8]| CString::new(bytes).map_err(unusable);
         Ok(Self {
+            version: format!("{}, nvJitLink {}", nvrtc.version(), jit_link.release),
             nvrtc,
             jit_link,
-            architecture: c_string(architecture_option(sm).as_bytes())?,
+            target: c_string(target.option().as_bytes())?,
             archive: c_string(nvshmem.archive.as_os_str().as_bytes())?,
             glue: OnceLock::new(),
         })
@@ -87,50 +85,6 @@ impl NvshmemLinker {
         let glue = self.nvrtc.compile(&Program::nvshmem_glue())?;
         Ok(self.glue.get_or_init(|| glue))
     }
-
-    /// The cubin, or the linker's messages.
-    fn link(&self, objects: [&[u8]; 2]) -> Result<Result<Vec<u8>, Vec<u8>>, libloading::Error> {
-        type Create = unsafe extern "C" fn(*mut Handle, u32, *const *const c_char) -> c_int;
-        type AddData =
-            unsafe extern "C" fn(Handle, c_int, *const u8, usize, *const c_char) -> c_int;
-        type AddFile = unsafe extern "C" fn(Handle, c_int, *const c_char) -> c_int;
-        let library = &self.jit_link;
-        // SAFETY: the types are those of nvJitLink.h, every input outlives the calls, and the handle
-        // is used only between its creation and its destruction.
-        unsafe {
-            let getter = |size: &[u8], read: &[u8]| {
-                Ok(Getter { size: *library.get(size)?, read: *library.get(read)? })
-            };
-            let cubin = getter(b"nvJitLinkGetLinkedCubinSize", b"nvJitLinkGetLinkedCubin")?;
-            let log = getter(b"nvJitLinkGetErrorLogSize", b"nvJitLinkGetErrorLog")?;
-            let add_data = library.get::<AddData>(b"nvJitLinkAddData")?;
-            let add_file = library.get::<AddFile>(b"nvJitLinkAddFile")?;
-            let complete =
-                library.get::<unsafe extern "C" fn(Handle) -> c_int>(b"nvJitLinkComplete")?;
-            let destroy =
-                library.get::<unsafe extern "C" fn(*mut Handle) -> c_int>(b"nvJitLinkDestroy")?;
-
-            let mut handle = ptr::null_mut();
-            let status = library.get::<Create>(b"nvJitLinkCreate")?(
-                &mut handle,
-                1,
-                &self.architecture.as_ptr(),
-            );
-            if status != 0 {
-                return Ok(Err(format!("nvJitLinkCreate returned {status}").into()));
-            }
-            let add = |object: &&[u8]| {
-                add_data(handle, INPUT_CUBIN, object.as_ptr(), object.len(), c"object".as_ptr())
-                    == 0
-            };
-            let linked = objects.iter().all(add)
-                && add_file(handle, INPUT_LIBRARY, self.archive.as_ptr()) == 0
-                && complete(handle) == 0;
-            let result = if linked { Ok(cubin.get(handle)) } else { Err(log.get(handle)) };
-            destroy(&mut handle);
-            Ok(result)
-        }
-    }
 }
 
 fn unusable(cause: impl ToString) -> Error {
@@ -139,7 +93,7 @@ fn unusable(cause: impl ToString) -> Error {
 
 impl Compiler for NvshmemLinker {
     fn version(&self) -> &str {
-        self.nvrtc.version()
+        &self.version
     }
 
     fn options(&self) -> &[String] {
@@ -151,7 +105,8 @@ impl Compiler for NvshmemLinker {
     }
 
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
-        let linked = self.link([&self.nvrtc.compile(program)?, self.glue()?]).map_err(unusable)?;
+        let objects = [&self.nvrtc.compile(program)?, self.glue()?];
+        let linked = self.jit_link.link(&self.target, objects, &self.archive).map_err(unusable)?;
         linked.map_err(|log| Error::Compile {
             name: program.name.clone(),
             log: String::from_utf8_lossy(&log).trim_matches('\0').into(),

@@ -1,12 +1,18 @@
 //! The compilers that take the same source.
 
+mod archive;
 mod host;
+mod jit_link;
 mod linker;
 mod nvrtc;
+mod target;
+mod toolkits;
+mod version;
 
 pub use host::HostCompiler;
 pub use linker::{NvshmemFiles, NvshmemLinker};
 pub use nvrtc::Nvrtc;
+pub use toolkits::Toolkits;
 
 use crate::{Error, Program};
 

@@ -10,7 +10,8 @@ use std::{
 
 use libloading::Library;
 
-use crate::{Compiler, Error, Program, locate};
+use super::{target::Target, version::CudaVersion};
+use crate::{Compiler, Error, Program, Toolkits};
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -25,6 +26,7 @@ type Create = unsafe extern "C" fn(
 type Compile = unsafe extern "C" fn(Handle, c_int, Strings) -> c_int;
 type Destroy = unsafe extern "C" fn(*mut Handle) -> c_int;
 type Version = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
 
 /// A pair of functions that gives one of a program's outputs.
 #[derive(Debug)]
@@ -41,6 +43,8 @@ pub struct Nvrtc {
     destroy: Destroy,
     log: Getter,
     cubin: Getter,
+    release: CudaVersion,
+    architectures: Vec<c_int>,
     version: String,
     options: Vec<String>,
     _libraries: (Library, Option<Library>),
@@ -49,12 +53,15 @@ pub struct Nvrtc {
 impl Nvrtc {
     /// Loads NVRTC to compile for `sm`: 90 for compute capability 9.0. Needs no GPU.
     pub fn new(sm: u32) -> Result<Self, Error> {
-        let path = locate::NVRTC_LIBRARY.find()?;
-        // SAFETY: the file is NVRTC.
-        unsafe { Self::load(&path, sm) }.map_err(|cause| Error::Tool {
-            tool: path.display().to_string(),
-            cause: cause.to_string(),
-        })
+        Toolkits::installed().nvrtc(sm)
+    }
+
+    pub(super) fn release(&self) -> CudaVersion {
+        self.release
+    }
+
+    pub(super) fn knows(&self, sm: u32) -> bool {
+        self.architectures.contains(&(sm as c_int))
     }
 
     pub(super) fn with_options(mut self, more: impl IntoIterator<Item = String>) -> Self {
@@ -64,14 +71,19 @@ impl Nvrtc {
 
     /// # Safety
     /// `path` must be NVRTC.
-    unsafe fn load(path: &Path, sm: u32) -> Result<Self, libloading::Error> {
+    pub(super) unsafe fn load(path: &Path, target: Target) -> Result<Self, libloading::Error> {
         // SAFETY: the types are those of nvrtc.h, and `Self` keeps the library loaded.
         unsafe {
             let library = Library::new(path)?;
             let (mut major, mut minor) = (0, 0);
             library.get::<Version>(b"nvrtcVersion")?(&mut major, &mut minor);
+            let release = CudaVersion { major: major as u32, minor: minor as u32 };
+            let mut count = 0;
+            library.get::<Query>(b"nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut architectures = vec![0; count as usize];
+            library.get::<Query>(b"nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             // NVRTC opens this one by name. Loading it first makes that work from a wheel.
-            let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+            let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{release}"));
             let builtins = Library::new(&builtins).ok();
             // NVRTC does not tell its patch level; the size of the file stands in for it.
             let build = path.metadata().map_or(0, |file| file.len());
@@ -88,19 +100,16 @@ impl Nvrtc {
                     size: *library.get(b"nvrtcGetCUBINSize")?,
                     read: *library.get(b"nvrtcGetCUBIN")?,
                 },
-                version: format!("NVRTC {major}.{minor}"),
+                release,
+                architectures,
+                version: format!("NVRTC {release}"),
                 options: (options.into_iter().map(String::from))
-                    .chain([architecture_option(sm), format!("-DSYMHEAP_NVRTC_BUILD={build}")])
+                    .chain([target.option(), format!("-DSYMHEAP_NVRTC_BUILD={build}")])
                     .collect(),
                 _libraries: (library, builtins),
             })
         }
     }
-}
-
-/// Blackwell converts to FP4 only in code for its exact architecture.
-pub(super) fn architecture_option(sm: u32) -> String {
-    format!("-arch=sm_{sm}{}", if sm >= 100 { "a" } else { "" })
 }
 
 impl Getter {
