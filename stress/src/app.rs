@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, Write},
+    sync::atomic::{AtomicU8, Ordering},
     thread,
     time::Duration,
 };
@@ -11,19 +12,22 @@ use symheap::Error;
 
 use crate::{
     apply, barrier, bench, check,
-    cli::{Cli, Command},
+    cli::{Cli, Command, Common},
     console::Console,
     failure::{Failure, Outcome, Status, USAGE_EXIT_CODE},
     gather, info,
     job::{self, Job},
+    launcher::Launch,
     session::Session,
     summary, sweep, tune,
 };
 
 const SETTLING_TIME: Duration = Duration::from_secs(10);
+/// Launchers end a job when one process fails, which must not be before another has said why.
+const REFUSAL_GRACE: Duration = Duration::from_secs(2);
 
 pub fn run() -> u8 {
-    exit_when_signalled();
+    exit_when_signalled(Status::Interrupted.exit_code());
     let cli = Cli::from_words(std::env::args_os());
     // Shells run this as they start, so it must not wait for MPI.
     if let Ok(Cli { command: Command::Completions { shell }, .. }) = cli {
@@ -35,10 +39,7 @@ pub fn run() -> u8 {
         && !matches!(command, Command::Report(_))
         && job::is_first_rank()
     {
-        let reports = common.json.iter().chain(&common.junit);
-        reports
-            .filter(|path| path.symlink_metadata().is_ok_and(|file| file.is_file()))
-            .for_each(|path| drop(fs::remove_file(path)));
+        remove_reports(common);
     }
     let job = match Job::join() {
         Ok(job) => job,
@@ -65,6 +66,9 @@ pub fn run() -> u8 {
             .inspect_err(|failure| console.error(failure))
             .unwrap_or_else(|f| f.exit_code());
     }
+    if let Some(launch) = job.broken_launch() {
+        return refuse(&job, launch, &cli.common);
+    }
     let mut session = Session::new(&job, &cli);
     let outcome = session.write_report().and_then(|()| dispatch(&cli.command, &mut session));
     match outcome.and_then(|()| session.pass()) {
@@ -74,6 +78,23 @@ pub fn run() -> u8 {
         }
         Err(failure) => fail(&job, session, failure),
     }
+}
+
+fn remove_reports(common: &Common) {
+    let reports = common.json.iter().chain(&common.junit);
+    reports
+        .filter(|path| path.symlink_metadata().is_ok_and(|file| file.is_file()))
+        .for_each(|path| drop(fs::remove_file(path)));
+}
+
+/// Each process would test only itself, and pass. They cannot agree on a report, so none is left.
+fn refuse(job: &Job, launch: &Launch, common: &Common) -> u8 {
+    exit_when_signalled(USAGE_EXIT_CODE);
+    remove_reports(common);
+    Console::new(launch.speaks_for_all()).error(launch.complaint());
+    thread::sleep(REFUSAL_GRACE);
+    job.leave();
+    USAGE_EXIT_CODE
 }
 
 fn dispatch(command: &Command, session: &mut Session) -> Outcome {
@@ -117,12 +138,14 @@ fn fail(job: &Job, mut session: Session, failure: Failure) -> u8 {
     code
 }
 
-/// The report on disk already says "interrupted", so only the exit code is left to set.
-fn exit_when_signalled() {
+/// What is on disk is always fit to be left, so only the exit code remains to be set.
+fn exit_when_signalled(code: u8) {
+    static CODE: AtomicU8 = AtomicU8::new(0);
     extern "C" fn exit(_signal: libc::c_int) {
         // SAFETY: `_exit` may be called from a signal handler.
-        unsafe { libc::_exit(Status::Interrupted.exit_code().into()) }
+        unsafe { libc::_exit(CODE.load(Ordering::Relaxed).into()) }
     }
+    CODE.store(code, Ordering::Relaxed);
     for signal in [libc::SIGINT, libc::SIGTERM] {
         // SAFETY: the handler does nothing but exit.
         unsafe { libc::signal(signal, exit as *const () as libc::sighandler_t) };

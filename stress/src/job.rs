@@ -1,16 +1,14 @@
 //! The ranks that the launcher started.
 
 use std::{
-    env, thread,
+    thread,
     time::{Duration, Instant},
 };
 
 use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap};
 
-use crate::{console::Console, failure::Status};
+use crate::{console::Console, failure::Status, launcher::Launch};
 
-/// Set by Open MPI, by MPICH and its kin, and by Slurm's PMI plug-ins.
-const LAUNCHER_VARIABLES: &[&str] = &["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"];
 /// The runtime takes channels from the bottom.
 const ROLL_CALL_CHANNEL: u16 = 32_767;
 const ROLL_CALL_TIME: Duration = Duration::from_millis(1500);
@@ -22,12 +20,12 @@ const LEAVING_TIME: Duration = Duration::from_secs(120);
 pub struct Job(Option<MpiBootstrap>);
 
 pub fn is_launched() -> bool {
-    LAUNCHER_VARIABLES.iter().any(|name| env::var_os(name).is_some())
+    Launch::own().is_some_and(|launch| launch.offers_mpi)
 }
 
 /// Known before MPI has started.
 pub fn is_first_rank() -> bool {
-    LAUNCHER_VARIABLES.iter().filter_map(env::var_os).all(|rank| rank == "0")
+    Launch::own().and_then(|launch| launch.rank).is_none_or(|rank| rank == 0)
 }
 
 impl Job {
@@ -41,6 +39,11 @@ impl Job {
 
     pub fn size(&self) -> usize {
         self.0.as_ref().map_or(1, Bootstrap::world_size)
+    }
+
+    /// The launch, if it started other processes that MPI has not joined this one to.
+    pub fn broken_launch(&self) -> Option<&'static Launch> {
+        Launch::own().filter(|launch| self.size() == 1 && launch.has_others())
     }
 
     pub fn mpi(&self) -> Option<MpiBootstrap> {

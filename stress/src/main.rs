@@ -14,6 +14,7 @@ mod gather;
 mod info;
 mod job;
 mod junit;
+mod launcher;
 mod libraries;
 mod oracle;
 mod publisher;

@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod fused;
 mod harness;
+mod launchers;
 mod nightly;
 mod scale_out;
 mod sessions;
