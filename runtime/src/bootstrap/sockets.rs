@@ -11,7 +11,8 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Bootstrap, Error, Result,
-    sockets::{Channel, Event, random_token},
+    hosts::Host,
+    sockets::{Channel, Event, Unreachable, random_token},
 };
 
 /// Messages travel in parts of this size, each followed by its channel and whether it is the last.
@@ -42,39 +43,59 @@ struct State {
     /// By their sender.
     unfinished: HashMap<usize, Vec<u8>>,
     received: HashMap<(usize, u16), VecDeque<Vec<u8>>>,
+    unreachable: HashMap<usize, Unreachable>,
 }
 
 impl SocketBootstrap {
-    /// Collective. `all_gather` is called twice, and gives every rank's bytes in rank order; its
-    /// waits are the caller's to bound. Across hosts, `SYMHEAP_SOCKET_IFNAME` names the interface.
+    /// Collective. `all_gather` is called three times, and gives every rank's bytes in rank order;
+    /// its waits are the caller's to bound. If a rank cannot reach the next, all fail.
+    ///
+    /// Across hosts, the first that is set of `SYMHEAP_SOCKET_IFNAME`,
+    /// `NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME` and `NCCL_SOCKET_IFNAME` chooses the interfaces, in
+    /// NCCL's syntax.
     pub fn connect(
         rank: usize,
         mut all_gather: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
     ) -> Result<Self> {
-        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        let host = Host::own();
         let hosts = exchange(rank, &mut all_gather, &host)?;
 
         let bind = || {
-            let (sockets, _) = Channel::bind(rank, hosts.iter().any(|other| *other != host))?;
-            Ok(((sockets.address()?, random_token()?), sockets))
+            let spans_hosts = hosts.iter().any(|other| *other != host);
+            let (sockets, contact, _) = Channel::bind(rank, spans_hosts)?;
+            Ok(((contact, random_token()?), sockets))
         };
-        let bound = bind().map_err(|cause: io::Error| cause.to_string());
-        let own = bound.as_ref().map(|(own, _)| *own).map_err(String::clone);
-        let failed = |rank, cause| Error::Setup { rank, step: "listen on a socket".into(), cause };
-        let all = exchange(rank, &mut all_gather, &own)?.into_iter().enumerate();
-        let all = all
-            .map(|(rank, own)| own.map_err(|cause| failed(rank, cause)))
-            .collect::<Result<Vec<_>>>()?;
+        let bound = bind().map_err(|cause: io::Error| Error::System(cause.to_string()));
+        let own = bound.as_ref().map(|(own, _)| own.clone()).map_err(Error::clone);
+        let (contacts, tokens): (Vec<_>, Vec<_>) =
+            vote(rank, &mut all_gather, "listen on a socket", own)?.into_iter().unzip();
 
-        let (_, mut sockets) = bound.map_err(|cause| failed(rank, cause))?;
-        sockets.join(all[0].1, all.iter().map(|&(address, _)| address).collect());
-        let (unsent, unfinished, received) = Default::default();
+        let (_, mut sockets) = bound?;
+        sockets.join(tokens[0], contacts);
+        sockets
+            .close_ring(|own| vote(rank, &mut all_gather, "connect its sockets", own).map(drop))?;
+        let (unsent, unfinished, received, unreachable) = Default::default();
         Ok(Self {
             rank,
-            world_size: all.len(),
-            state: State { sockets, unsent, unfinished, received }.into(),
+            world_size: hosts.len(),
+            state: State { sockets, unsent, unfinished, received, unreachable }.into(),
         })
     }
+}
+
+/// Gives every rank all the values, or every rank the first failure.
+fn vote<T: Serialize + DeserializeOwned>(
+    rank: usize,
+    all_gather: &mut impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
+    step: &str,
+    own: Result<T>,
+) -> Result<Vec<T>> {
+    let all = exchange(rank, all_gather, &own.map_err(|cause| cause.to_string()))?;
+    let failed = |rank, cause| Error::Setup { rank, step: step.into(), cause };
+    all.into_iter()
+        .enumerate()
+        .map(|(rank, own)| own.map_err(|cause| failed(rank, cause)))
+        .collect()
 }
 
 fn exchange<T: Serialize + DeserializeOwned>(
@@ -96,10 +117,18 @@ fn exchange<T: Serialize + DeserializeOwned>(
 }
 
 impl State {
-    /// A closed connection is no error here: the runtime's deadlines say who is missing.
+    /// Until a first message has come, no rank can have left, so one that cannot be reached is an
+    /// error. After that the watchdog and the runtime's deadlines say who is missing, and why.
     fn pump(&mut self) {
         for event in self.sockets.poll(Duration::ZERO) {
-            let Event::Message(from, part) = event else { continue };
+            let (from, part) = match event {
+                Event::Message(from, part) => (from, part),
+                Event::Unreachable(peer) if self.received.is_empty() => {
+                    self.unreachable.insert(peer.rank, peer);
+                    continue;
+                }
+                Event::Unreachable(_) | Event::Closed(_) => continue,
+            };
             let Some((bytes, &[low, high, is_last])) = part.split_last_chunk() else { continue };
             let message = self.unfinished.entry(from).or_default();
             message.extend(bytes);
@@ -141,7 +170,11 @@ impl Bootstrap for SocketBootstrap {
     fn try_receive(&self, from: usize, channel: u16) -> Result<Option<Vec<u8>>> {
         let mut state = self.state.lock();
         state.pump();
-        Ok(state.received.get_mut(&(from, channel)).and_then(VecDeque::pop_front))
+        let message = state.received.get_mut(&(from, channel)).and_then(VecDeque::pop_front);
+        match (message, state.unreachable.get(&from)) {
+            (None, Some(peer)) => Err(Error::System(peer.to_string())),
+            (message, _) => Ok(message),
+        }
     }
 
     fn try_flush(&self) -> Result<bool> {

@@ -2,13 +2,21 @@
 //!
 //! A connection is made when first needed, and must open with the job's token.
 
+mod dial;
+mod interfaces;
+mod ring;
+
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     io::{self, Read, Write},
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    iter,
+    net::{IpAddr, Ipv4Addr},
     time::{Duration, Instant},
 };
 
+use dial::Dial;
+pub(crate) use dial::{Contact, Refusal, Unreachable};
+use interfaces::Filter;
 use mio::{
     Events, Interest, Poll, Token, Waker,
     net::{TcpListener, TcpStream},
@@ -16,19 +24,22 @@ use mio::{
 
 pub(crate) type JobToken = [u8; 16];
 
-const LISTENER: Token = Token(0);
+const LISTENERS: Token = Token(0);
 const WAKER: Token = Token(1);
+const DIALS: Token = Token(2);
 const LENGTH_BYTES: usize = size_of::<u32>();
-/// The token, then the caller's rank.
-const GREETING_BYTES: usize = size_of::<JobToken>() + size_of::<u32>();
+/// The token, then the caller's rank, then the rank that it wants.
+const GREETING_BYTES: usize = size_of::<JobToken>() + 2 * size_of::<u32>();
 const MAX_MESSAGE_BYTES: usize = 4 << 20;
 const GREETING_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Event {
     Message(usize, Vec<u8>),
-    /// The other side closed the connection, or its host refused one.
+    /// The other side closed the connection.
     Closed(usize),
+    /// Every address of a rank has failed, and what was sent to it is lost.
+    Unreachable(Unreachable),
 }
 
 struct Connection {
@@ -43,10 +54,13 @@ struct Connection {
 pub(crate) struct Channel {
     poll: Poll,
     events: Events,
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     rank: usize,
     token: JobToken,
-    addresses: Vec<SocketAddr>,
+    contacts: Vec<Contact>,
+    /// The addresses at which a host has taken a connection from here.
+    reached: HashSet<IpAddr>,
+    dials: HashMap<usize, Dial>,
     connections: HashMap<Token, Connection>,
     by_rank: HashMap<usize, Token>,
     next_token: usize,
@@ -59,53 +73,49 @@ pub(crate) fn random_token() -> io::Result<JobToken> {
     Ok(token)
 }
 
-/// The address at which other hosts can reach this one.
-fn outward_address() -> io::Result<IpAddr> {
-    let wanted = std::env::var("SYMHEAP_SOCKET_IFNAME").ok().filter(|name| !name.is_empty());
-    let suits = |interface: &if_addrs::Interface| match &wanted {
-        Some(name) => interface.name.starts_with(name),
-        None => {
-            !interface.is_loopback()
-                && !["docker", "virbr", "br-"].iter().any(|p| interface.name.starts_with(p))
-        }
-    };
-    let usable = if_addrs::get_if_addrs()?.into_iter().filter(|i| suits(i) && !i.is_link_local());
-    let best = usable
-        .min_by_key(|interface| (interface.ip().is_ipv6(), !interface.name.starts_with("ib")));
-    best.map(|interface| interface.ip()).ok_or_else(|| {
-        io::Error::other("no network interface suits; SYMHEAP_SOCKET_IFNAME names one")
-    })
+/// Passes over addresses that cannot be bound, such as tentative ones, unless none can.
+fn listen(addresses: Vec<IpAddr>) -> io::Result<Vec<TcpListener>> {
+    let (bound, failed): (Vec<_>, Vec<_>) =
+        addresses.into_iter().map(|ip| TcpListener::bind((ip, 0).into())).partition(Result::is_ok);
+    if bound.is_empty() { failed } else { bound }.into_iter().collect()
 }
 
 impl Channel {
     /// Listens only on loopback, unless the job spans hosts.
-    pub fn bind(rank: usize, spans_hosts: bool) -> io::Result<(Self, Waker)> {
-        let address = if spans_hosts { outward_address()? } else { Ipv4Addr::LOCALHOST.into() };
+    pub fn bind(rank: usize, spans_hosts: bool) -> io::Result<(Self, Contact, Waker)> {
+        let filter = Filter::from_environment().filter(|_| spans_hosts);
+        let mut listeners = listen(match spans_hosts {
+            true => interfaces::outward_addresses(filter.as_ref())?,
+            false => vec![Ipv4Addr::LOCALHOST.into()],
+        })?;
+        let contact = Contact {
+            addresses: listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?,
+            chosen_by: filter.map(|filter| filter.setting),
+        };
         let poll = Poll::new()?;
-        let mut listener = TcpListener::bind((address, 0).into())?;
-        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        for listener in &mut listeners {
+            poll.registry().register(listener, LISTENERS, Interest::READABLE)?;
+        }
         let waker = Waker::new(poll.registry(), WAKER)?;
         let channel = Self {
             poll,
             events: Events::with_capacity(256),
-            listener,
+            listeners,
             rank,
             token: JobToken::default(),
-            addresses: Vec::new(),
+            contacts: Vec::new(),
+            reached: HashSet::new(),
+            dials: HashMap::new(),
             connections: HashMap::new(),
             by_rank: HashMap::new(),
-            next_token: 2,
+            next_token: DIALS.0 + 1,
             pending: Vec::new(),
         };
-        Ok((channel, waker))
+        Ok((channel, contact, waker))
     }
 
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
-    }
-
-    pub fn join(&mut self, token: JobToken, addresses: Vec<SocketAddr>) {
-        (self.token, self.addresses) = (token, addresses);
+    pub fn join(&mut self, token: JobToken, contacts: Vec<Contact>) {
+        (self.token, self.contacts) = (token, contacts);
     }
 
     /// The ranks with which a connection is open.
@@ -116,7 +126,13 @@ impl Channel {
     /// Whether all that was sent to `rank` has left this process, or never will.
     pub fn is_flushed(&self, rank: usize) -> bool {
         let connection = self.by_rank.get(&rank).and_then(|token| self.connections.get(token));
-        connection.is_none_or(|connection| connection.unsent.is_empty())
+        !self.dials.contains_key(&rank) && connection.is_none_or(|own| own.unsent.is_empty())
+    }
+
+    /// How the connection to `rank` stands, if it is still being made.
+    pub fn unreached(&self, rank: usize) -> Option<Unreachable> {
+        let is_known = |ip| self.reached.contains(&ip) || self.contacts[self.rank].includes(ip);
+        Some(self.dials.get(&rank)?.outcome(rank, &self.contacts[rank], is_known))
     }
 
     /// A message to this rank itself comes back from the next [`poll`](Self::poll).
@@ -124,15 +140,15 @@ impl Channel {
         if to == self.rank {
             return self.pending.push(Event::Message(to, message.into()));
         }
-        let Some(token) = self.by_rank.get(&to).copied().or_else(|| self.connect(to)) else {
-            return;
-        };
-        let Some(connection) = self.connections.get_mut(&token) else { return };
-        // A rank that has stopped reading must not make us grow for ever.
-        if connection.unsent.len() < MAX_MESSAGE_BYTES {
-            frame(&mut connection.unsent, message);
+        if let Some(&token) = self.by_rank.get(&to) {
+            let Some(connection) = self.connections.get_mut(&token) else { return };
+            queue(&mut connection.unsent, message);
+            self.serve(token);
+        } else {
+            let dial = || Dial::new(&self.contacts[self.rank], &self.contacts[to]);
+            queue(&mut self.dials.entry(to).or_insert_with(dial).unsent, message);
+            self.advance_dial(to);
         }
-        self.serve(token);
     }
 
     /// Waits up to `timeout` for something to happen.
@@ -141,27 +157,42 @@ impl Channel {
         // An interrupted wait only makes this tick shorter.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         let mut ready: Vec<Token> = self.events.iter().map(mio::event::Event::token).collect();
-        while let Ok((stream, _)) = self.listener.accept() {
-            ready.extend(self.adopt(stream, None));
+        let callers = self.listeners.iter().flat_map(|own| iter::from_fn(|| own.accept().ok()));
+        for (stream, _) in callers.collect::<Vec<_>>() {
+            ready.extend(self.adopt(stream, None, Vec::new()));
         }
         ready.into_iter().for_each(|token| self.serve(token));
+        for rank in self.dials.keys().copied().collect::<Vec<_>>() {
+            self.advance_dial(rank);
+        }
         self.connections
             .retain(|_, own| own.rank.is_some() || own.opened.elapsed() < GREETING_TIME);
         std::mem::take(&mut self.pending)
     }
 
-    fn connect(&mut self, to: usize) -> Option<Token> {
-        let stream = TcpStream::connect(self.addresses[to])
-            .inspect_err(|error| self.failed(to, error))
-            .ok()?;
-        let token = self.adopt(stream, Some(to))?;
-        let greeting = [&self.token[..], &(self.rank as u32).to_le_bytes()].concat();
-        frame(&mut self.connections.get_mut(&token)?.unsent, &greeting);
-        self.by_rank.insert(to, token);
-        Some(token)
+    fn advance_dial(&mut self, to: usize) {
+        let Some(dial) = self.dials.get_mut(&to) else { return };
+        if let Some((address, stream)) = dial.advance(self.poll.registry()) {
+            let mut unsent = Vec::new();
+            frame(&mut unsent, &greeting(self.token, self.rank, to));
+            unsent.append(&mut dial.unsent);
+            self.dials.remove(&to);
+            self.reached.insert(address.ip());
+            if let Some(token) = self.adopt(stream, Some(to), unsent) {
+                self.serve(token);
+            }
+        } else if dial.has_failed() {
+            self.pending.extend(self.unreached(to).map(Event::Unreachable));
+            self.dials.remove(&to);
+        }
     }
 
-    fn adopt(&mut self, mut stream: TcpStream, rank: Option<usize>) -> Option<Token> {
+    fn adopt(
+        &mut self,
+        mut stream: TcpStream,
+        rank: Option<usize>,
+        unsent: Vec<u8>,
+    ) -> Option<Token> {
         let token = Token(self.next_token);
         self.next_token += 1;
         let _ = stream.set_nodelay(true);
@@ -170,7 +201,7 @@ impl Channel {
             .register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)
             .ok()?;
         let connection =
-            Connection { stream, rank, opened: Instant::now(), received: vec![], unsent: vec![] };
+            Connection { stream, rank, opened: Instant::now(), received: vec![], unsent };
         self.connections.insert(token, connection);
         Some(token)
     }
@@ -193,9 +224,8 @@ impl Channel {
 
     /// Only the other host's own word counts as a closing. Any other failure looks like silence.
     fn failed(&mut self, rank: usize, error: &io::Error) {
-        use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-        if matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof)
-        {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        if matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) {
             self.pending.push(Event::Closed(rank));
         }
     }
@@ -212,17 +242,22 @@ impl Channel {
                 match connection.rank {
                     Some(rank) => self.pending.push(Event::Message(rank, message)),
                     None => {
-                        connection.rank =
-                            Some(self.greeter(&message).ok_or(io::ErrorKind::InvalidData)?)
+                        let rank = self.greeter(&message).ok_or(io::ErrorKind::InvalidData)?;
+                        connection.rank = Some(rank);
+                        // Its call has come through before ours, which may never.
+                        connection.unsent.extend(
+                            self.dials.remove(&rank).into_iter().flat_map(|dial| dial.unsent),
+                        );
                     }
                 }
             }
         }
     }
 
-    fn greeter(&self, greeting: &[u8]) -> Option<usize> {
-        let rank = greeting.strip_prefix(&self.token)?.try_into().ok()?;
-        Some(u32::from_le_bytes(rank) as usize).filter(|&rank| rank < self.addresses.len())
+    fn greeter(&self, message: &[u8]) -> Option<usize> {
+        let rank = u32::from_le_bytes(*message.strip_prefix(&self.token)?.first_chunk()?) as usize;
+        (rank < self.contacts.len() && message == greeting(self.token, rank, self.rank))
+            .then_some(rank)
     }
 }
 
@@ -250,9 +285,18 @@ impl Connection {
 }
 
 fn unless_pending(error: io::Error) -> io::Result<()> {
-    let is_pending =
-        matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::NotConnected);
-    if is_pending { Ok(()) } else { Err(error) }
+    if error.kind() == io::ErrorKind::WouldBlock { Ok(()) } else { Err(error) }
+}
+
+fn greeting(token: JobToken, from: usize, to: usize) -> Vec<u8> {
+    [&token[..], &(from as u32).to_le_bytes(), &(to as u32).to_le_bytes()].concat()
+}
+
+/// A rank that has stopped reading must not make us grow for ever.
+fn queue(unsent: &mut Vec<u8>, message: &[u8]) {
+    if unsent.len() < MAX_MESSAGE_BYTES {
+        frame(unsent, message);
+    }
 }
 
 fn frame(buffer: &mut Vec<u8>, message: &[u8]) {

@@ -6,6 +6,7 @@
 //! the cost grows with the number of ranks, not with its square, and any rank may be the broken one.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, atomic::Ordering},
     thread,
     time::{Duration, Instant},
@@ -19,7 +20,7 @@ use super::{
     records::{Answer, Snapshot},
     verdict::{Evidence, Verdict, VerdictKind},
 };
-use crate::sockets::{Channel, Event};
+use crate::sockets::{Channel, Event, Refusal, Unreachable};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Alarms and questions are repeated this often.
@@ -33,14 +34,15 @@ const DRAINING: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 enum Message {
-    Hello,
     /// The sender is leaving of its own accord.
     Goodbye,
     Alarm,
     Death(usize),
+    /// The sender has seen this rank leave.
+    Departure(usize),
     Question,
     Snapshot(Snapshot),
-    Verdict(Verdict),
+    Verdict(Box<Verdict>),
     Drained,
     Settled,
 }
@@ -74,6 +76,8 @@ pub(super) struct Agent {
     shared: Arc<Shared>,
     channel: Channel,
     presence: Vec<Presence>,
+    /// Ranks that could not be reached, and that nobody is known to have seen end.
+    unreached: HashMap<usize, Unreachable>,
     /// Whom this rank's alarms go to, and when that rank last responded or was first tried.
     leader: Option<(usize, Instant)>,
     last_alarm: Option<Instant>,
@@ -85,12 +89,22 @@ pub(super) struct Agent {
     decided: Option<(Instant, bool)>,
 }
 
+fn ring_neighbours(rank: usize, ranks: usize) -> [usize; 2] {
+    [(rank + ranks - 1) % ranks, (rank + 1) % ranks]
+}
+
 impl Agent {
+    /// `channel` has closed its ring.
     pub fn new(shared: Arc<Shared>, channel: Channel, ranks: usize) -> Self {
+        let mut presence = vec![Presence::Assumed; ranks];
+        for neighbour in ring_neighbours(shared.rank, ranks) {
+            presence[neighbour] = Presence::Connected;
+        }
         Self {
             shared,
             channel,
-            presence: vec![Presence::Assumed; ranks],
+            presence,
+            unreached: HashMap::new(),
             leader: None,
             last_alarm: None,
             death: None,
@@ -101,7 +115,6 @@ impl Agent {
     }
 
     pub fn run(mut self) {
-        self.send((self.shared.rank + 1) % self.presence.len(), &Message::Hello);
         while !self.shared.is_stopping.load(Ordering::Acquire) {
             let events = self.channel.poll(TICK.min(self.shared.timeout / 8));
             // Messages first: a rank that wakes from a stop must read the verdict before it sees deaths.
@@ -113,6 +126,7 @@ impl Agent {
                         drop(postcard::from_bytes(&bytes).map(|m| self.receive(from, m)))
                     }
                     Event::Closed(rank) => self.lose(rank),
+                    Event::Unreachable(peer) => self.miss(peer),
                 }
             }
             if self.decided.is_some() {
@@ -142,18 +156,23 @@ impl Agent {
     }
 
     fn receive(&mut self, from: usize, message: Message) {
-        if self.presence[from] == Presence::Assumed {
+        if self.unreached.remove(&from).is_some() || self.presence[from] == Presence::Assumed {
             self.presence[from] = Presence::Connected;
         }
         match message {
-            Message::Hello => self.shared.reach(Stage::Connected),
             Message::Goodbye => self.presence[from] = Presence::Leaving,
             Message::Alarm => self.alarmed = Some(Instant::now()),
             Message::Death(rank) if rank < self.presence.len() => self.note_death(rank),
-            Message::Death(_) => {}
+            Message::Departure(rank) if rank < self.presence.len() => self.note_departure(rank),
+            Message::Death(_) | Message::Departure(_) => {}
             Message::Question => {
                 if self.leader.is_none_or(|(leader, _)| from <= leader) {
                     self.leader = Some((from, Instant::now()));
+                }
+                for neighbour in ring_neighbours(self.shared.rank, self.presence.len()) {
+                    if self.presence[neighbour] == Presence::Left {
+                        self.send(from, &Message::Departure(neighbour));
+                    }
                 }
                 self.send(from, &Message::Snapshot(self.shared.snapshot()));
             }
@@ -162,7 +181,7 @@ impl Agent {
                     (witness.asked, witness.answer) = (None, Some((Instant::now(), snapshot)));
                 }
             }
-            Message::Verdict(verdict) => self.accept(verdict),
+            Message::Verdict(verdict) => self.accept(*verdict),
             Message::Drained => {
                 self.witnesses.get_mut(from).into_iter().for_each(|w| w.is_drained = true)
             }
@@ -171,21 +190,43 @@ impl Agent {
     }
 
     fn lose(&mut self, rank: usize) {
-        // A refused connection may be to a rank that left in good order, unknown to us.
-        let is_next = rank == (self.shared.rank + 1) % self.presence.len();
         match self.presence[rank] {
             Presence::Left | Presence::Gone => {}
             Presence::Leaving => self.presence[rank] = Presence::Left,
             _ if self.shared.is_leaving.load(Ordering::Acquire) => {
                 self.presence[rank] = Presence::Gone
             }
-            Presence::Assumed if !is_next => self.presence[rank] = Presence::Left,
-            Presence::Assumed | Presence::Connected => self.note_death(rank),
+            // It may have left in good order, unknown to us. Its neighbours would tell of a death.
+            Presence::Assumed => self.presence[rank] = Presence::Left,
+            Presence::Connected => self.note_death(rank),
+        }
+    }
+
+    /// A rank that refuses connections is not waited for. Any other failure looks like silence.
+    fn miss(&mut self, peer: Unreachable) {
+        let rank = peer.rank;
+        match (peer.refusal, self.presence[rank]) {
+            (Some(Refusal::KnownHost), _) => self.lose(rank),
+            (refusal, Presence::Assumed) => {
+                if refusal.is_some() {
+                    self.presence[rank] = Presence::Left;
+                }
+                self.unreached.insert(rank, peer);
+            }
+            _ => {}
+        }
+    }
+
+    fn note_departure(&mut self, rank: usize) {
+        self.unreached.remove(&rank);
+        if self.presence[rank] == Presence::Assumed {
+            self.presence[rank] = Presence::Left;
         }
     }
 
     /// The launcher will end the other ranks within a second, so only the first death counts.
     fn note_death(&mut self, rank: usize) {
+        self.unreached.remove(&rank);
         self.presence[rank] = Presence::Gone;
         self.death.get_or_insert(rank);
         self.last_alarm = None;
@@ -228,6 +269,12 @@ impl Agent {
             return self.witnesses.clear();
         }
         self.witnesses.resize(self.presence.len(), Witness::default());
+        for rank in 0..self.presence.len() {
+            // One address may have refused while another will never answer.
+            if self.witnesses[rank].asked.is_some_and(|asked| asked.elapsed() >= PATIENCE) {
+                self.channel.unreached(rank).into_iter().for_each(|peer| self.miss(peer));
+            }
+        }
         // Diagnosis comes before new questions, so that it finds no answer outstanding.
         let answers: Option<Vec<Answer>> =
             (0..self.presence.len()).map(|rank| self.answer_of(rank)).collect();
@@ -264,14 +311,15 @@ impl Agent {
     }
 
     fn decide(&mut self, verdict: Verdict) {
-        let verdict = verdict.signed(self.shared.rank, &self.shared.places);
+        let verdict =
+            verdict.allowing_for(&self.unreached).signed(self.shared.rank, &self.shared.places);
         self.witnesses.resize(self.presence.len(), Witness::default());
         if matches!(verdict.kind, VerdictKind::Died | VerdictKind::Unresponsive) {
             verdict.culprits.iter().for_each(|&rank| self.witnesses[rank].is_drained = true);
         }
         // The reporter's handler runs first, so that the verdict is on record before any rank can exit.
         self.accept(verdict.clone());
-        self.tell_all(&Message::Verdict(verdict));
+        self.tell_all(&Message::Verdict(Box::new(verdict)));
     }
 
     fn accept(&mut self, verdict: Verdict) {

@@ -32,7 +32,6 @@ use crate::{
 
 /// A verdict comes within the timeout plus this, so other deadlines allow for it.
 pub(crate) const VERDICT_TIME: Duration = Duration::from_secs(2);
-const CONNECT_TIME: Duration = Duration::from_secs(20);
 /// A rank that has waited this long has the others questioned.
 const SUSPICION: Duration = Duration::from_millis(250);
 /// A question is answered with this many of each communicator's latest calls.
@@ -65,8 +64,7 @@ pub(crate) trait Watched: Send + Sync {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
-    Starting,
-    Connected,
+    Watching,
     Decided,
     Drained,
     Settled,
@@ -260,13 +258,16 @@ impl Watchdog {
     pub fn start(world: &Exchange, device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
         let (Settings { timeout, handler, spans_hosts, places }, rank) = (settings, world.index());
         let bind = || {
-            let (channel, waker) = Channel::bind(rank, spans_hosts)?;
-            Ok((channel.address()?, random_token()?, channel, waker))
+            let (channel, contact, waker) = Channel::bind(rank, spans_hosts)?;
+            Ok((contact, random_token()?, channel, waker))
         };
         let bound = bind().map_err(Error::system::<std::io::Error>("listen on a socket"));
-        let (address, token, mut channel, waker) = world.confirm("start its watchdog", bound)?;
-        let all = world.vote("introduce its watchdog", Ok((address, token)))?;
-        channel.join(all[0].1, all.iter().map(|&(address, _)| address).collect());
+        let (contact, token, mut channel, waker) = world.confirm("start its watchdog", bound)?;
+        let (contacts, tokens): (Vec<_>, Vec<_>) =
+            world.vote("introduce its watchdog", Ok((contact, token)))?.into_iter().unzip();
+        channel.join(tokens[0], contacts);
+        // Only once a rank has been reached can the loss of its connection mean that it died.
+        channel.close_ring(|own| world.confirm("connect its watchdog", own))?;
 
         let shared = Arc::new(Shared {
             rank,
@@ -279,23 +280,15 @@ impl Watchdog {
             compiling: 0.into(),
             progress: Mutex::new((0, Instant::now())),
             verdict: OnceLock::new(),
-            stage: Stage::Starting.into(),
+            stage: Stage::Watching.into(),
             stage_changed: Condvar::new(),
             is_leaving: false.into(),
             is_stopping: false.into(),
         });
-        let agent = agent::Agent::new(Arc::clone(&shared), channel, all.len());
+        let agent = agent::Agent::new(Arc::clone(&shared), channel, tokens.len());
         let thread = thread::Builder::new().name("symheap-watch".into()).spawn(|| agent.run());
-        let started = thread.map_err(Error::system("start a thread")).and_then(|thread| {
-            let watchdog = Self { shared, waker, thread: Some(thread).into() };
-            match watchdog.shared.wait_for(Stage::Connected, CONNECT_TIME) {
-                true => Ok(watchdog),
-                false => Err(Error::System(format!(
-                    "the rank before it did not reach {address}; SYMHEAP_SOCKET_IFNAME names the interface"
-                ))),
-            }
-        });
-        world.confirm("connect its watchdog", started)
+        let started = thread.map(|thread| Self { shared, waker, thread: Some(thread).into() });
+        world.confirm("run its watchdog", started.map_err(Error::system("start a thread")))
     }
 
     /// Ends the thread. It waits for no other rank.

@@ -1,10 +1,13 @@
 //! Verdicts: who is at fault for a hang, and why we think so.
 
-use std::fmt::{self, Write};
+use std::{
+    collections::HashMap,
+    fmt::{self, Write},
+};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Method, Operation};
+use crate::{Method, Operation, sockets::Unreachable};
 
 /// What the culprits did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +32,8 @@ pub enum VerdictKind {
     ArgumentsDiffer,
     /// The records fit none of the above.
     Unknown,
+    /// Connections to them are refused, but no rank saw them end: a firewall may be in the way.
+    Unreachable,
 }
 
 impl VerdictKind {
@@ -41,6 +46,7 @@ impl VerdictKind {
         match self {
             Self::Died => ("died", "died"),
             Self::Unresponsive => ("unresponsive", "stopped answering"),
+            Self::Unreachable => ("unreachable", "could not be reached"),
             Self::NotIssued => ("not_issued", "never issued the call"),
             Self::NotStarted => ("not_started", "queued the call, but it never started"),
             Self::CallSkipped => ("call_skipped", "skipped the call"),
@@ -78,6 +84,8 @@ pub struct Evidence {
     pub waiting: Vec<usize>,
     /// For how many seconds they had, at most.
     pub waited_s: f64,
+    /// For a culprit to which no connection could be made, the addresses tried and the cure.
+    pub connection: Option<String>,
 }
 
 /// The job's one answer to a hang. All ranks that can be reached get the same. Ranks are numbered in
@@ -131,6 +139,20 @@ impl Verdict {
         Self { kind, culprits, call, evidence, reporter: 0, places: Vec::new() }
     }
 
+    /// A rank that could not be reached is not known to have died.
+    pub(super) fn allowing_for(mut self, unreached: &HashMap<usize, Unreachable>) -> Self {
+        if self.kind == VerdictKind::Died {
+            if self.culprits.iter().all(|rank| unreached.contains_key(rank)) {
+                self.kind = VerdictKind::Unreachable;
+            } else {
+                self.culprits.retain(|rank| !unreached.contains_key(rank));
+            }
+        }
+        let first = self.culprits.iter().find_map(|rank| unreached.get(rank));
+        self.evidence.connection = first.map(Unreachable::to_string);
+        self
+    }
+
     pub(crate) fn signed(self, reporter: usize, places: &[String]) -> Self {
         let places = self.culprits.iter().take(3).map(|&rank| places[rank].clone()).collect();
         Self { reporter, places, ..self }
@@ -177,6 +199,7 @@ impl fmt::Display for Verdict {
             values,
             waiting,
             waited_s,
+            connection,
         } = &self.evidence;
         let (name, deed) = self.kind.words();
         match self.culprits.is_empty() {
@@ -206,6 +229,9 @@ impl fmt::Display for Verdict {
         if let Some(field) = field {
             let values = values.iter().map(|(value, list)| format!("{value} on {}", ranks(list)));
             write!(f, "\n  {field}: {}", values.collect::<Vec<_>>().join("; "))?;
+        }
+        if let Some(connection) = connection {
+            write!(f, "\n  {connection}")?;
         }
         if !waiting.is_empty() {
             write!(f, "\n  merely waiting, for {waited_s:.1} s: {}", ranks(waiting))?;

@@ -6,6 +6,7 @@ mod check;
 mod fused;
 mod harness;
 mod launchers;
+mod networks;
 mod nightly;
 mod scale_out;
 mod sessions;
