@@ -67,7 +67,8 @@ fn the_oldest_nvrtc_compiles_every_protocol() {
 fn the_oldest_and_the_newest_cuda_12_link() {
     for (cuda, sm) in [(OLDEST, 80), (CU12, 90)] {
         let linker = succeeds(cu12_linker(&toolkits(&[cuda]).for_driver(DRIVER_12_4), sm));
-        let all_reduce = across_domains(spec(Protocol::TwoShot, Fabric::Unicast));
+        let all_reduce =
+            across_domains(fused(spec(Protocol::TwoShot, Fabric::Unicast), Quantizer::Nvfp4));
         let barrier = Collective::Barrier.program(8, true);
         assert_links(&linker, [all_reduce, barrier, Program::network_test()]);
     }

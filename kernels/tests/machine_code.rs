@@ -3,12 +3,13 @@
 use std::{process::Command, sync::LazyLock};
 
 use symheap_kernels::{
-    Cache, Collective, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, Program, Protocol,
-    Quantizer, locate,
+    Cache, Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
+    NvshmemLinker, Program, Protocol, Quantizer, locate,
 };
 
 struct MachineCode {
     name: String,
+    target: String,
     opcodes: Vec<String>,
     resources: String,
 }
@@ -22,6 +23,10 @@ impl MachineCode {
         static COMPILERS: LazyLock<[(u32, Nvrtc); 3]> =
             LazyLock::new(|| [80, 90, 100].map(|sm| (sm, can_run(Nvrtc::new(sm)))));
         let (_, compiler) = COMPILERS.iter().find(|(own, _)| *own == sm).unwrap();
+        Self::made_by(compiler, program, sm)
+    }
+
+    fn made_by(compiler: &dyn Compiler, program: &Program, sm: u32) -> Self {
         let compiled = Cache::from_environment().get(compiler, program);
         let compiled = compiled.unwrap_or_else(|error| panic!("{error}"));
         let cubin = tempfile::NamedTempFile::new().unwrap();
@@ -41,6 +46,11 @@ impl MachineCode {
         };
         Self {
             name: format!("{} on sm_{sm}", program.name),
+            target: text
+                .lines()
+                .find_map(|line| line.trim().strip_prefix("code for "))
+                .unwrap()
+                .into(),
             opcodes: text.lines().filter_map(opcode).collect(),
             resources: text.lines().find(|line| line.contains("STACK:")).unwrap().into(),
         }
@@ -158,6 +168,20 @@ fn fused_kernels_barely_spill_and_convert_natively_where_they_can() {
             assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
         }
     }
+}
+
+#[test]
+fn across_domains_sm_103_gets_its_familys_code_and_still_converts_to_fp4() {
+    let linker =
+        can_run(NvshmemFiles::find((3, 4)).and_then(|files| NvshmemLinker::new(103, &files)));
+    let spec = KernelSpec::new(Protocol::TwoShot, Fabric::Hardware, true, Dtype::Bf16, 8);
+    let spec = KernelSpec { across_domains: true, ..spec };
+    let spec = spec.fused(EpilogueSpec { quantizer: Quantizer::Nvfp4, ragged: false }).unwrap();
+    let code = MachineCode::made_by(&linker, &spec.program(), 103);
+    // Code for sm_100a would link too, but not load.
+    assert_eq!(code.target, "sm_100");
+    assert!(code.count("F2FP", &["E2M1"]) > 0, "{} converts in software", code.name);
+    assert!(code.count("LDGMC", &[]) > 0, "{} does not use the switch", code.name);
 }
 
 #[test]

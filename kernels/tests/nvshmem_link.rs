@@ -4,7 +4,7 @@ mod wheels;
 
 use symheap_kernels::{
     Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
-    Program, Protocol, Quantizer,
+    Program, Protocol, Quantizer, abi::MAX_THREADS,
 };
 use wheels::{CU13, assert_links, assert_refused, nvshmem, succeeds};
 
@@ -13,6 +13,13 @@ fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
         across_domains: true,
         ..KernelSpec::new(protocol, fabric, true, Dtype::Bf16, ranks)
     }
+}
+
+/// The linker refuses a kernel that has fewer registers than a function that it calls.
+fn with_fewest_registers() -> Program {
+    let direct = KernelSpec { staged: false, ..spec(Protocol::TwoShot, Fabric::Unicast, 2) };
+    assert_eq!(direct.max_threads(), MAX_THREADS);
+    direct.program()
 }
 
 fn oldest() -> NvshmemFiles {
@@ -63,14 +70,14 @@ fn the_newest_release_links_too() {
 #[test]
 fn ampere_ada_and_hopper_link() {
     for sm in [80, 86, 89, 90] {
-        links(&oldest(), sm, [Program::network_test()]);
+        links(&oldest(), sm, [with_fewest_registers()]);
     }
 }
 
 #[test]
 fn every_blackwell_but_thor_links() {
     for sm in [100, 103, 120, 121] {
-        links(&oldest(), sm, [Program::network_test()]);
+        links(&oldest(), sm, [with_fewest_registers()]);
     }
 }
 

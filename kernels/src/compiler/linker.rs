@@ -61,8 +61,9 @@ impl NvshmemLinker {
         let build = nvshmem.archive.metadata().map_or(0, |file| file.len());
         let nvrtc = nvrtc.with_options(includes.into_iter().chain([
             "-rdc=true".into(),
-            // A callee may not need more registers than the kernels have.
-            "-maxrregcount=80".into(),
+            // A callee may not need more registers than the kernels with the largest blocks have.
+            // Kernels themselves follow their launch bounds instead.
+            "-maxrregcount=64".into(),
             format!("-DSYMHEAP_NVSHMEM_MAJOR={major}"),
             format!("-DSYMHEAP_NVSHMEM_MINOR={minor}"),
             format!("-DSYMHEAP_NVSHMEM_BUILD={build}"),
