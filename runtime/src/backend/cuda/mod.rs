@@ -14,7 +14,7 @@ use cudarc::driver::{
 pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
 pub(crate) use settings::why_queue_pairs_ignored;
-use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemFiles, NvshmemLinker, Program, abi};
+use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemLinker, Program, Toolkits, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{Error, Result, bootstrap::Exchange};
@@ -41,6 +41,18 @@ fn check<T>(action: &str, outcome: Result<T, result::DriverError>) -> Result<T> 
         let meaning = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
         Error::System(format!("cannot {action}: {meaning} ({:?})", error.0))
     })
+}
+
+fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the pointer is to a live local.
+    let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+    check("read the driver's version", status.result()).map(|()| version)
+}
+
+/// The installed copies of CUDA and NVSHMEM that the driver can run.
+fn toolkits() -> Result<Toolkits> {
+    Ok(Toolkits::installed().for_driver(driver_version()?))
 }
 
 /// The device's primary context, which NVSHMEM and frameworks use too. It is never released.
@@ -94,10 +106,7 @@ impl Gpu {
             return Err(Error::System("this machine has no NVIDIA driver or no GPU".into()));
         }
         check("initialise CUDA", result::init())?;
-        let mut driver_version = 0;
-        // SAFETY: the pointer is to a live local.
-        let status = unsafe { sys::cuDriverGetVersion(&mut driver_version) };
-        check("read the driver's version", status.result())?;
+        let driver_version = driver_version()?;
         if driver_version < OLDEST_DRIVER {
             return Err(Error::Unsupported("symheap needs a driver for CUDA 12.4 or later".into()));
         }
@@ -115,7 +124,7 @@ impl Gpu {
             let DeviceInfo { name, sm, .. } = info;
             return Err(Error::Unsupported(format!("{name} is sm_{sm}; sm_80 or later is needed")));
         }
-        let compiler = ManuallyDrop::new(Nvrtc::new(info.sm)?);
+        let compiler = ManuallyDrop::new(toolkits()?.nvrtc(info.sm)?);
         Ok(Self {
             context,
             info,
@@ -127,8 +136,10 @@ impl Gpu {
     }
 
     fn linker(&self) -> Result<&NvshmemLinker> {
-        let create =
-            || Ok(NvshmemLinker::new(self.info.sm, &NvshmemFiles::find(nvshmem::release()?)?)?);
+        let create = || {
+            let toolkits = toolkits()?;
+            Ok(toolkits.linker(self.info.sm, &toolkits.nvshmem_files(nvshmem::release()?)?)?)
+        };
         self.linker.get_or_init(create).as_ref().map_err(Error::clone)
     }
 
@@ -143,8 +154,11 @@ fn describe(context: Context, device: sys::CUdevice, ordinal: usize) -> Result<D
     let attribute = |name| unsafe { result::device::get_attribute(device, name).map(|n| n as u32) };
     let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
     context.call("describe the GPU", || {
+        let mut id = sys::CUuuid { bytes: [0; _] };
+        // SAFETY: the pointer is to a live local. The first version gives all MIG slices one id.
+        unsafe { sys::cuDeviceGetUuid_v2(&mut id, device) }.result()?;
         let mut uuid = String::new();
-        for byte in result::device::get_uuid(device)?.bytes {
+        for byte in id.bytes {
             let _ = write!(uuid, "{byte:02x}");
         }
         Ok(DeviceInfo {

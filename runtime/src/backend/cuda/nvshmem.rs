@@ -6,9 +6,8 @@ use std::{ffi::c_void, sync::OnceLock};
 
 use nvshmem_sys::{self as sys, Nvshmem};
 use parking_lot::{Mutex, MutexGuard};
-use symheap_kernels::locate;
 
-use super::{Context, settings};
+use super::{Context, settings, toolkits};
 use crate::{
     Error, Result,
     backend::{Heap, HeapRequest},
@@ -25,16 +24,12 @@ fn library() -> Result<MutexGuard<'static, Nvshmem>> {
             let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD;
             match libloading::os::unix::Library::open(Some("libnvshmem_host.so.3"), flags) {
                 Ok(loaded) => Nvshmem::from_library(loaded),
-                Err(_) => Nvshmem::new(locate::NVSHMEM_LIBRARY.find().map_err(not_found)?),
+                Err(_) => Nvshmem::new(toolkits()?.nvshmem_library()?),
             }
         };
         nvshmem.map(Mutex::new).map_err(Error::system("load NVSHMEM 3.4 or later"))
     });
     loaded.as_ref().map(Mutex::lock).map_err(Error::clone)
-}
-
-fn not_found(missing: locate::NotFound) -> Error {
-    Error::System(missing.to_string())
 }
 
 fn check(function: &str, status: i32) -> Result<()> {
