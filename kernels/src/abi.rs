@@ -39,6 +39,8 @@ pub const HELD_PIECES: u32 = 2;
 pub const EPILOGUE_SHARED_BYTES: u32 = 16 * MAX_RUN_PIECES;
 /// The phase of a wait for another block of the same grid: prims/wait.cuh.
 pub const OWN_BLOCKS_PHASE: usize = 13;
+/// The same for a wait for the rank's own transport.
+pub const OWN_TRANSPORT_PHASE: usize = 12;
 
 /// The shared memory of all_reduce/one_shot_tma.cuh: barriers, then seven stages.
 pub const fn pipeline_bytes(threads: u32) -> u32 {

@@ -65,6 +65,7 @@ fn host_and_device_agree_on_every_field() {
             format!("__builtin_offsetof(HeldMemory, weights) == {}", abi::EPILOGUE_SHARED_BYTES),
             format!("kHeldPieces == {}", abi::HELD_PIECES),
             format!("kMaxRunPieces == {}", abi::MAX_RUN_PIECES),
+            format!("kOwnTransport == {}", abi::OWN_TRANSPORT_PHASE),
             format!("kOwnBlocks == {}", abi::OWN_BLOCKS_PHASE),
             format!("kRailFlags == {}", abi::RAIL_FLAGS),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),

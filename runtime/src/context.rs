@@ -31,6 +31,8 @@ pub(crate) struct Context {
     /// For set-up work, which must not queue behind the caller's.
     pub service: Box<dyn Queue>,
     pub hold_kernel: Function,
+    /// A planted bug: in this header of the kernels, the first text is replaced by the second.
+    pub planted_edit: Option<[&'static str; 3]>,
     /// By source and name. Kernels stay loaded until teardown, so each is loaded once.
     pub functions: Mutex<HashMap<(String, String), Function>>,
     /// The lowest bootstrap channel that none of this rank's groups uses.
@@ -93,6 +95,8 @@ impl Context {
         if program.uses_network && self.backend == Backend::Cuda {
             self.refuse_during_capture("load an unprepared kernel that crosses domains")?;
         }
+        let edited = self.planted_edit.map(|edit| with_edit(program, edit)).transpose()?;
+        let program = edited.as_ref().unwrap_or(program);
         let function = self
             .watchdog
             .shared
@@ -137,6 +141,15 @@ impl Context {
         // SAFETY: their owners are gone, their graphs cannot run, and queued work has ended.
         blocks.iter().try_for_each(|block| unsafe { self.device.free(block.address, block.kind) })
     }
+}
+
+fn with_edit(program: &Program, [path, from, to]: [&str; 3]) -> Result<Program> {
+    let mut program = program.clone();
+    let header = program.headers.iter_mut().find(|(own, text)| own == path && text.contains(from));
+    let (_, text) =
+        header.ok_or_else(|| Error::invalid("edit", format!("{path} lacks `{from}`")))?;
+    *text = text.replacen(from, to, 1);
+    Ok(program)
 }
 
 /// Memory outside the symmetric heap.

@@ -60,8 +60,23 @@ pub(crate) fn rail(domains: &[usize], rank: usize) -> Result<Vec<usize>> {
     Ok(members.values().map(|members| members[place]).collect())
 }
 
+/// For each rank, the lowest that has the same key.
+pub(crate) fn first_alike<K: Ord>(keys: &[K]) -> Vec<usize> {
+    let mut firsts = BTreeMap::new();
+    keys.iter().enumerate().map(|(rank, key)| *firsts.entry(key).or_insert(rank)).collect()
+}
+
+/// Each rank's place when they are sorted by their keys. Ranks with one key keep their order.
+pub(crate) fn number_in_order<K: Ord>(keys: impl IntoIterator<Item = K>) -> Vec<usize> {
+    let mut sorted: Vec<(K, usize)> = keys.into_iter().zip(0..).collect();
+    sorted.sort();
+    let mut places = vec![0; sorted.len()];
+    sorted.iter().enumerate().for_each(|(place, &(_, rank))| places[rank] = place);
+    places
+}
+
 /// How many ranks have each key, which must be the same for all.
-fn equal_sizes<K: Ord>(keys: &[K], name: impl Fn(&K) -> String) -> Result<usize> {
+pub(crate) fn equal_sizes<K: Ord>(keys: &[K], name: impl Fn(&K) -> String) -> Result<usize> {
     let mut sizes: BTreeMap<&K, usize> = BTreeMap::new();
     keys.iter().for_each(|key| *sizes.entry(key).or_default() += 1);
     let (first, size) = (&keys[0], sizes[&keys[0]]);

@@ -173,11 +173,20 @@ impl Group {
     /// `name`. The source may include `symheap.cuh`, and sees the ranks of [`domain`](Self::domain).
     /// Local to this rank.
     pub fn kernel(&self, source: &str, name: &str) -> Result<Kernel> {
+        self.load_kernel(source, name, false)
+    }
+
+    pub(crate) fn load_kernel(
+        &self,
+        source: &str,
+        name: &str,
+        uses_network: bool,
+    ) -> Result<Kernel> {
         let fabric =
             if self.multicast_base().is_some() { Fabric::Hardware } else { Fabric::Emulated };
         // Not named for the kernel, so that all kernels of one source share a compilation.
         let program = Program::new("own_source", source, self.domain().size(), fabric);
-        let function = self.context().load(&program, name)?;
+        let function = self.context().load(&Program { uses_network, ..program }, name)?;
         Ok(Kernel::new(Arc::clone(self.context()), function))
     }
 

@@ -52,8 +52,8 @@ pub use backend::{Backend, DeviceInfo};
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
 pub use communicator::{
-    BarrierMode, Communicator, CommunicatorBuilder, Gathered, Pending, RuleSource, Session,
-    SessionBuffer,
+    BarrierMode, Communicator, CommunicatorBuilder, Gathered, Pending, Rounding, RuleSource,
+    Session, SessionBuffer,
 };
 pub use epilogue::{Epilogue, Format, MAX_HIDDEN, Pattern, Scale, ScaleLayout};
 pub use error::{Error, ExpiredWait, Result};
@@ -65,7 +65,7 @@ pub use plan::{MAX_MESSAGE_BYTES, Machine, Method, Plan, Rule, Rules, Tuning};
 pub use runtime::{MAX_HEAP_BYTES, Runtime, RuntimeBuilder};
 pub use stream::{Event, Graph, Hold, Stream};
 pub use symheap_kernels::Dtype;
-pub use topology::{Multicast, MulticastMode, RankInfo, Topology};
+pub use topology::{Multicast, MulticastMode, Network, RankInfo, Topology};
 pub use watch::{
     CallRecord, CommunicatorState, Evidence, Operation, Straggler, Verdict, VerdictHandler,
     VerdictKind, Wait, WaitMatrix,

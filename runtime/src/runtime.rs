@@ -8,17 +8,12 @@ use symheap_kernels::{Cache, Program};
 use crate::{
     Backend, Bootstrap, DeviceBuffer, DeviceInfo, Error, Event, Group, MulticastMode, RankInfo,
     Result, Stream, Topology,
-    backend::{
-        Device, Heap, HeapRequest,
-        cuda::{self, Gpu},
-        sim,
-    },
+    backend::{Device, Heap, HeapRequest, Setup, cuda::Gpu, sim},
     bootstrap::Exchange,
     context::Context,
     domains,
     hosts::{self, Host},
     memory::Arena,
-    topology::any_shared,
     watch::{Settings, VerdictHandler, Watchdog},
 };
 
@@ -141,49 +136,39 @@ impl RuntimeBuilder {
         world.watched_by(Arc::clone(&watchdog.shared));
 
         let arena = Arena::new(self.heap_bytes);
-        let shared_gpu = any_shared(devices.iter());
         let request = HeapRequest {
             bytes: arena.capacity(),
             hosts: &hosts,
-            shared_gpu,
+            devices: &devices,
+            multicast: self.multicast,
             queue_pairs: self.queue_pairs,
         };
         let heap = world
             .inside_library("set up the symmetric heap", || device.open_heap(&world, &request))?;
-        let queue_pairs_ignored = match backend {
-            Backend::Cuda => cuda::why_queue_pairs_ignored(&request),
-            Backend::Sim => self.queue_pairs.map(|_| "the simulator has none".into()),
-        };
-        let places = self.find_domains(&world, &*heap).inspect_err(|error| {
+        let topology = self.find_topology(&world, &*heap, hosts, devices).inspect_err(|error| {
             if !matches!(error, Error::RanksMissing { .. } | Error::Verdict(_)) {
                 let _ = heap.close();
             }
         })?;
-        let ranks = (hosts.into_iter().zip(devices).zip(places)).map(
-            |((host, device), (domain, multicast))| RankInfo { host, device, domain, multicast },
-        );
 
         let context = Arc::new(Context {
             backend,
             device,
             heap,
             arena: arena.into(),
-            topology: Topology::new(ranks.collect()),
+            topology,
             cache,
             timeout: self.timeout,
             multicast_mode: self.multicast,
             service,
             hold_kernel,
+            planted_edit: self.simulated_device.edit,
             functions: Default::default(),
             next_channel: 1.into(),
             lifetimes: Default::default(),
             watchdog,
         });
-        Ok(Runtime {
-            world: Group::new(Arc::clone(&context), world)?,
-            context,
-            queue_pairs_ignored,
-        })
+        Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })
     }
 
     fn validate(&self) -> Result<()> {
@@ -209,21 +194,32 @@ impl RuntimeBuilder {
         })
     }
 
-    /// Each rank's domain, and whether it has multicast.
-    fn find_domains(&self, world: &Exchange, heap: &dyn Heap) -> Result<Vec<(usize, bool)>> {
+    fn find_topology(
+        &self,
+        world: &Exchange,
+        heap: &dyn Heap,
+        hosts: Vec<String>,
+        devices: Vec<DeviceInfo>,
+    ) -> Result<Topology> {
         let first_mapped = (0..world.index()).find(|&rank| heap.base_of(rank).is_some());
-        let own = (first_mapped.unwrap_or(world.index()), heap.has_multicast());
+        let Setup { network, nic, has_gdrcopy, .. } = heap.setup().clone();
+        let own = (first_mapped.unwrap_or(world.index()), heap.has_multicast(), nic, has_gdrcopy);
         let places = world.vote("find its domain", Ok(own))?;
         if self.multicast == MulticastMode::Hardware
-            && let Some(rank) = places.iter().position(|&(_, multicast)| !multicast)
+            && let Some(rank) = places.iter().position(|&(_, multicast, ..)| !multicast)
         {
             return Err(Error::Unsupported(format!(
                 "hardware multicast was asked for, but rank {rank} has none: it takes two or more \
                  GPUs of sm_90 or later on an NVSwitch"
             )));
         }
-        let (leaders, multicast): (Vec<usize>, Vec<bool>) = places.into_iter().unzip();
-        Ok(domains::assign(&leaders, self.domain_size)?.into_iter().zip(multicast).collect())
+        let leaders: Vec<usize> = places.iter().map(|&(leader, ..)| leader).collect();
+        let domains = domains::assign(&leaders, self.domain_size)?;
+        let ranks = hosts.into_iter().zip(devices).zip(domains).zip(places);
+        let ranks = ranks.map(|(((host, device), domain), (_, multicast, nic, gdrcopy))| {
+            RankInfo { host, device, domain, multicast, nic, gdrcopy }
+        });
+        Ok(Topology::new(ranks.collect(), network))
     }
 }
 
@@ -246,7 +242,6 @@ impl RuntimeBuilder {
 pub struct Runtime {
     pub(crate) context: Arc<Context>,
     world: Group,
-    queue_pairs_ignored: Option<String>,
 }
 
 impl Runtime {
@@ -288,9 +283,20 @@ impl Runtime {
         [own, self.context.device.versions(), self.context.heap.versions()].concat()
     }
 
+    /// What start-up found that does not stop the job, but that its user should hear of: multicast
+    /// that cannot be set up, say, or too few cores. The same on all ranks.
+    pub fn warnings(&self) -> &[String] {
+        &self.context.heap.setup().warnings
+    }
+
+    /// The names and values of the environment variables that this rank set for NVSHMEM.
+    pub fn nvshmem_variables(&self) -> &[(String, String)] {
+        &self.context.heap.setup().variables
+    }
+
     /// Why [`RuntimeBuilder::queue_pairs`] has had no effect; nothing if it had, or was not set.
     pub fn why_queue_pairs_ignored(&self) -> Option<&str> {
-        self.queue_pairs_ignored.as_deref()
+        self.context.heap.setup().why_queue_pairs_ignored.as_deref()
     }
 
     /// A new stream.

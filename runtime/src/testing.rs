@@ -5,7 +5,7 @@ use std::any::Any;
 pub use symheap_kernels::locate;
 
 use crate::{
-    Communicator, Error, Result, Runtime, Stream, Tensor,
+    Communicator, Error, Group, Kernel, Result, Runtime, Stream, Tensor,
     backend::{cuda::NvshmemHeap, sim::Simulator},
     memory::Origin,
 };
@@ -21,6 +21,18 @@ impl Communicator {
     }
 }
 
+impl Group {
+    /// As [`kernel`](Self::kernel), for one that calls `put_signal` as another user of NVSHMEM might.
+    pub fn network_kernel(&self, source: &str, name: &str) -> Result<Kernel> {
+        self.load_kernel(source, name, true)
+    }
+
+    /// The number by which such a kernel names member `rank`.
+    pub fn pe_of(&self, rank: usize) -> usize {
+        self.context().heap.pe_of(self.members()[rank])
+    }
+}
+
 impl Runtime {
     /// What this rank's kernels send while `work` runs. On a GPU it runs nothing and gives nothing.
     pub fn count_traffic(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<Traffic>> {
@@ -29,9 +41,11 @@ impl Runtime {
             return Ok(None);
         };
         device.synchronize()?;
-        simulator.take_traffic(true);
+        let world = self.world();
+        let domain = world.domain();
+        simulator.start_counting((0..domain.size()).map(|rank| domain.pe_of(rank)).collect());
         let outcome = work().and_then(|()| device.synchronize());
-        let traffic = simulator.take_traffic(false);
+        let traffic = simulator.stop_counting();
         outcome.map(|()| traffic)
     }
 

@@ -19,17 +19,23 @@ pub struct RankInfo {
     pub domain: usize,
     /// Whether it can use hardware multicast.
     pub multicast: bool,
+    /// The NIC through which it reaches other hosts; none if it uses none, or that is unknown.
+    pub nic: Option<String>,
+    /// Whether its host has GDRCopy's kernel module.
+    #[serde(default)]
+    pub gdrcopy: bool,
 }
 
 /// The ranks of the job. It is the same on all of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Topology {
     ranks: Vec<RankInfo>,
+    network: Network,
 }
 
 impl Topology {
-    pub(crate) fn new(ranks: Vec<RankInfo>) -> Self {
-        Self { ranks }
+    pub(crate) fn new(ranks: Vec<RankInfo>, network: Network) -> Self {
+        Self { ranks, network }
     }
 
     /// The ranks, in order.
@@ -40,6 +46,22 @@ impl Topology {
     /// The number of domains.
     pub fn domains(&self) -> usize {
         self.ranks.iter().map(|rank| rank.domain + 1).max().unwrap_or(0)
+    }
+
+    /// How the domains reach each other.
+    pub fn network(&self) -> &Network {
+        if self.domains() > 1 { &self.network } else { &Network::Unused }
+    }
+
+    /// Whether `ranks` are on more than one host.
+    pub(crate) fn spans_hosts(&self, ranks: &[usize]) -> bool {
+        ranks.iter().any(|&rank| self.ranks[rank].host != self.ranks[ranks[0]].host)
+    }
+
+    /// Whether the ranks of a `domain` can open each other's handles of CUDA IPC. A domain can be a
+    /// rack, but such a handle means something only on its own host.
+    pub(crate) fn has_ipc(&self, domain: &[usize]) -> bool {
+        !self.spans_hosts(domain)
     }
 
     /// Whether any GPU runs more than one rank. Timings then say nothing about NVLink.
@@ -79,6 +101,34 @@ impl Topology {
 pub(crate) fn any_shared<'a>(devices: impl Iterator<Item = &'a DeviceInfo>) -> bool {
     let mut seen = std::collections::HashSet::new();
     !devices.into_iter().all(|device| seen.insert(&device.uuid))
+}
+
+/// What carries data between domains.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Network {
+    /// There is one domain.
+    Unused,
+    /// The simulator's.
+    Simulated,
+    /// The ranks map each other's memory, so NVSHMEM turns each put into stores.
+    Stores,
+    /// NVSHMEM's proxy thread, and a test rig that plays the NIC on the ranks' own GPU.
+    SoftwareNic,
+    /// A real one, by NVSHMEM's name for its transport: `ibrc`, `ibgda` or `libfabric`, say.
+    Transport(String),
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Unused => "unused",
+            Self::Simulated => "simulated",
+            Self::Stores => "stores",
+            Self::SoftwareNic => "software_nic",
+            Self::Transport(name) => name,
+        })
+    }
 }
 
 /// Which multicast to use.
@@ -142,18 +192,16 @@ mod tests {
         let rank = |(rank, uuid): (usize, &u32)| RankInfo {
             host: "host".into(),
             device: DeviceInfo {
-                name: "H100".into(),
-                uuid: uuid.to_string(),
-                ordinal: 0,
-                sm: 90,
                 multiprocessors: visible,
-                block_threads: 512,
                 mps_percent,
+                ..DeviceInfo::sample(&uuid.to_string())
             },
+            nic: None,
+            gdrcopy: false,
             domain: 0,
             multicast: multicast.contains(&rank),
         };
-        Topology::new(uuids.iter().enumerate().map(rank).collect())
+        Topology::new(uuids.iter().enumerate().map(rank).collect(), Network::Stores)
     }
 
     #[test]
@@ -162,6 +210,13 @@ mod tests {
         assert_eq!(gpus(&[0; 8], 14, Some(12), &[]).usable_multiprocessors(0), 14);
         assert_eq!(gpus(&[0; 8], 132, None, &[]).usable_multiprocessors(0), 16);
         assert_eq!(gpus(&[0; 4], 66, Some(50), &[]).usable_multiprocessors(0), 33);
+    }
+
+    #[test]
+    fn ipc_does_not_reach_the_other_hosts_of_a_rack() {
+        let mut rack = gpus(&[0, 1, 2], 132, None, &[]);
+        rack.ranks[2].host = "other".into();
+        assert!(rack.has_ipc(&[0, 1]) && !rack.has_ipc(&[0, 1, 2]));
     }
 
     #[test]

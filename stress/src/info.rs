@@ -2,7 +2,11 @@
 
 use symheap::{Method, RuleSource};
 
-use crate::{cli::values::show_size, failure::Outcome, session::Session};
+use crate::{
+    cli::values::show_size,
+    failure::Outcome,
+    session::{Session, count},
+};
 
 pub fn run(session: &mut Session) -> Outcome {
     let rank = session.start(0, 0)?;
@@ -11,9 +15,13 @@ pub fn run(session: &mut Session) -> Outcome {
     let texts = |cells: &[&str]| cells.iter().map(ToString::to_string).collect::<Vec<_>>();
 
     let workspace = world.communicator().workspace_bytes()?;
+    let topology = rank.runtime.topology();
+    let with_gdrcopy = topology.ranks().iter().filter(|rank| rank.gdrcopy).count();
     let settings = [
         ("back end".into(), session.backend.to_string()),
         ("multicast".into(), world.multicast().to_string()),
+        ("network".into(), topology.network().to_string()),
+        ("GDRCopy".into(), format!("on {with_gdrcopy} of {}", count(world.size(), "rank"))),
         ("workspace".into(), format!("{} a rank", show_size(workspace))),
         ("largest grid".into(), format!("{} blocks", communicator.max_blocks())),
     ];
@@ -22,8 +30,15 @@ pub fn run(session: &mut Session) -> Outcome {
         console.say(format_args!(" {name:<14}{value}"));
     }
 
+    for (name, value) in rank.runtime.nvshmem_variables() {
+        console.say(format_args!(" {:<14}{name}={value}", "symheap set"));
+    }
+    if communicator.multicast_rounding().is_some() {
+        console.say(format_args!(" {}", session.describe_multicast(communicator)));
+    }
+
     console.say("");
-    let ranks = rank.runtime.topology().ranks().iter().enumerate().map(|(number, rank)| {
+    let ranks = topology.ranks().iter().enumerate().map(|(number, rank)| {
         let device = &rank.device;
         vec![
             number.to_string(),
@@ -33,9 +48,10 @@ pub fn run(session: &mut Session) -> Outcome {
                 "{}: {}, sm_{}, {} SMs",
                 device.ordinal, device.name, device.sm, device.multiprocessors
             ),
+            rank.nic.as_deref().unwrap_or("none").into(),
         ]
     });
-    console.table(texts(&["rank", "host", "domain", "device"]), ranks.collect(), usize::MAX);
+    console.table(texts(&["rank", "host", "domain", "device", "NIC"]), ranks.collect(), usize::MAX);
 
     console.say("");
     let methods = Method::all().map(|method| {

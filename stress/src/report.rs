@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use symheap::{Backend, Dtype, Method, Pattern, RankInfo, testing::Traffic};
+use symheap::{Backend, Dtype, Method, Pattern, RankInfo, Rounding, testing::Traffic};
 
 use crate::failure::{Status, Verdict};
 
@@ -15,6 +15,7 @@ const REPORTED_VARIABLES: &[&str] = &[
     "NVSHMEM_DISABLE_CUDA_VMM",
     "NVSHMEM_DISABLE_NVLS",
     "NVSHMEM_IB_ENABLE_IBGDA",
+    "NVSHMEM_LIBFABRIC_PROVIDER",
     "NVSHMEM_REMOTE_TRANSPORT",
 ];
 
@@ -29,6 +30,11 @@ pub struct Report {
     pub shared_gpu: bool,
     /// `hardware`, `emulated` or `unused`.
     pub multicast: String,
+    /// What the switch's self-test saw.
+    pub multicast_rounding: Option<Rounding>,
+    /// How domains reached each other; none until the runtime has started.
+    pub network: Option<String>,
+    pub warnings: Vec<String>,
     pub methods_run: BTreeSet<Method>,
     pub patterns_run: BTreeSet<Pattern>,
     /// What `--method all` left out, and why.
@@ -46,8 +52,24 @@ pub struct Report {
     pub comparisons_unavailable: BTreeMap<&'static str, String>,
     pub host_cost: Option<HostCost>,
     pub versions: BTreeMap<String, String>,
-    pub ranks: Vec<RankInfo>,
+    pub ranks: Vec<RankEntry>,
     environment: BTreeMap<&'static str, String>,
+}
+
+/// A rank, with its GPU's identity beside its NIC's, where an operator looks for them.
+#[derive(Clone, Debug, Serialize)]
+pub struct RankEntry {
+    #[serde(flatten)]
+    pub info: RankInfo,
+    pci: Option<String>,
+    uuid: Option<String>,
+}
+
+impl RankEntry {
+    pub fn new(info: RankInfo) -> Self {
+        let pci = info.device.pci.clone();
+        Self { uuid: pci.is_some().then(|| info.device.uuid.clone()), pci, info }
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -100,6 +122,9 @@ impl Report {
             domains: 0,
             shared_gpu: false,
             multicast: "unused".into(),
+            multicast_rounding: None,
+            network: None,
+            warnings: Vec::new(),
             methods_run: BTreeSet::new(),
             patterns_run: BTreeSet::new(),
             methods_unsupported: BTreeMap::new(),

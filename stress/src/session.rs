@@ -3,21 +3,24 @@
 use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use symheap::{
-    Backend, Communicator, Dtype, Error, Group, Method, Multicast, Plan, RuleSource, Runtime,
-    Stream, testing::SimulatedDevice,
+    Backend, Communicator, Dtype, Error, Group, Method, Multicast, Network, Plan, Rounding,
+    RuleSource, Runtime, Stream, testing::SimulatedDevice,
 };
 
 use crate::{
-    cli::{Cli, Common, MethodChoice},
+    cli::{Cli, Common, MethodChoice, SimulatedSwitch},
     console::Console,
     failure::{Outcome, Status},
     job::Job,
     publisher::Publisher,
-    report::{Report, Straggler},
+    report::{RankEntry, Report, Straggler},
 };
 
 /// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
 pub const WORKSPACE_ROOM: usize = 128 << 20;
+/// Each graph runs this often. An odd number, so that it meets both copies of the flags and scratch
+/// space.
+pub const REPLAYS: u64 = 3;
 /// Ranks may be compiling, however short `--timeout` is.
 const LEAST_SETUP_TIME: Duration = Duration::from_secs(120);
 
@@ -41,6 +44,18 @@ pub struct Rank {
     pub runtime: Rc<Runtime>,
     pub communicator: Communicator,
     pub stream: Stream,
+}
+
+impl Rank {
+    /// Runs what `queue` puts on the stream: once, or `in_graph`, several times. It says how often.
+    pub fn run(&self, in_graph: bool, queue: impl FnOnce() -> Outcome) -> Outcome<u64> {
+        if !in_graph {
+            return queue().map(|()| 1);
+        }
+        let graph = self.stream.capture(queue)?;
+        (0..REPLAYS).try_for_each(|_| self.stream.replay(&graph))?;
+        Ok(self.communicator.synchronize(&self.stream).map(|()| REPLAYS)?)
+    }
 }
 
 impl<'a> Session<'a> {
@@ -74,10 +89,7 @@ impl<'a> Session<'a> {
             .setup_timeout(self.common.timeout.max(LEAST_SETUP_TIME))
             .queue_pairs(self.queue_pairs)
             .on_verdict(Arc::<Publisher>::clone(&self.publisher))
-            .simulated_device(SimulatedDevice {
-                network_seed: self.common.seed,
-                ..Default::default()
-            })
+            .simulated_device(self.simulated_device())
             .multicast(self.common.multicast);
         if let Some(ranks) = self.common.domain_size {
             builder = builder.domain_size(ranks as usize);
@@ -88,26 +100,43 @@ impl<'a> Session<'a> {
         let topology = runtime.topology();
         self.report.domains = topology.domains();
         self.report.shared_gpu = topology.shares_gpu();
-        self.report.ranks = topology.ranks().into();
+        self.report.ranks = topology.ranks().iter().cloned().map(RankEntry::new).collect();
+        self.report.network = Some(topology.network().to_string());
         self.report.versions = runtime.versions().into_iter().collect();
-        self.console.say(self.describe_machine());
+        self.console.say(self.describe_machine(topology.network()));
+        runtime.warnings().iter().for_each(|warning| self.warn(warning.clone()));
         self.publisher.remember(&self.report);
 
         let world = runtime.world();
         let communicator = self.communicator(&world, start_epoch)?;
         if let RuleSource::Ignored(path) = communicator.rule_source() {
-            let path = path.display();
-            self.console.complain(format_args!(
-                "warning: {path} is ignored: it was tuned on other hardware"
-            ));
+            self.warn(format!("{} is ignored: it was tuned on other hardware", path.display()));
         }
         if let Some(why) = communicator.multicast_failure() {
-            self.console.complain(format_args!(
-                "warning: auto avoids multicast, which failed its self-test: {why}"
-            ));
+            self.warn(format!("auto avoids multicast, which failed its self-test: {why}"));
         }
+        self.report.multicast_rounding = communicator.multicast_rounding();
         let stream = world.vote("create a stream", runtime.stream())?;
         Ok(Rank { runtime, communicator, stream })
+    }
+
+    fn simulated_device(&self) -> SimulatedDevice {
+        let switch = self.common.simulated_switch;
+        SimulatedDevice {
+            network_seed: self.common.seed,
+            switch: switch.is_some(),
+            switch_truncates: switch == Some(SimulatedSwitch::Truncating)
+                || (switch == Some(SimulatedSwitch::Erratic) && self.job.rank() % 2 == 1),
+            ..Default::default()
+        }
+    }
+
+    /// Says `warning` and reports it, unless that has been done.
+    pub fn warn(&mut self, warning: String) {
+        if !self.report.warnings.contains(&warning) {
+            self.console.complain(format_args!("warning: {warning}"));
+            self.report.warnings.push(warning);
+        }
     }
 
     /// With the options that the flags give. Collective over `group`.
@@ -121,20 +150,23 @@ impl<'a> Session<'a> {
         Ok(if self.common.unwatched { options.unwatched() } else { options }.create()?)
     }
 
-    fn describe_machine(&self) -> String {
+    fn describe_machine(&self, network: &Network) -> String {
         let Report { ranks, domains, shared_gpu, versions, .. } = &self.report;
         let mut line = format!("{} in {}", count(ranks.len(), "rank"), count(*domains, "domain"));
         if let Some(nvshmem) = versions.get("nvshmem") {
             let sharing = if *shared_gpu { "a shared " } else { "" };
-            line += &format!(", on {sharing}{}, with NVSHMEM {nvshmem}", ranks[0].device.name);
+            line += &format!(", on {sharing}{}, with NVSHMEM {nvshmem}", ranks[0].info.device.name);
         }
-        let one_host = ranks.iter().all(|rank| rank.host == ranks[0].host);
-        line + match (*domains > 1, self.backend) {
-            (true, Backend::Sim) => ". The network between domains is simulated.",
-            (true, _) if one_host => {
-                ". Domains talk through NVSHMEM's device API, but over no network."
+        line + &match network {
+            Network::Unused => ".".into(),
+            Network::Simulated => ". The network between domains is simulated.".into(),
+            Network::Stores => {
+                ". Domains talk through NVSHMEM's device API, but over no network.".into()
             }
-            _ => ".",
+            Network::SoftwareNic => {
+                ". Hosts talk through NVSHMEM's proxy and a software NIC, not over RDMA.".into()
+            }
+            transport => format!(". Domains talk over {transport}."),
         }
     }
 
@@ -170,12 +202,23 @@ impl<'a> Session<'a> {
             }
         }
         if methods.iter().any(|method| method.uses_multicast()) {
-            self.console.say(match communicator.group().multicast() {
-                Multicast::Hardware => "Multicast runs in hardware.",
-                _ => "Multicast is emulated over peer pointers.",
-            });
+            self.console.say(self.describe_multicast(communicator));
         }
         Ok(methods)
+    }
+
+    pub fn describe_multicast(&self, communicator: &Communicator) -> String {
+        let place = match (communicator.group().multicast(), self.backend) {
+            (Multicast::Hardware, Backend::Cuda) => "runs in hardware",
+            (Multicast::Hardware, _) => "runs through a simulated switch",
+            (Multicast::Emulated, _) => "is emulated over peer pointers",
+            _ => "is unavailable",
+        };
+        let rounding = communicator.multicast_rounding().map_or("", |rounding| match rounding {
+            Rounding::Nearest => ", which rounds 16-bit sums to nearest",
+            _ => ", which truncates 16-bit sums",
+        });
+        format!("Multicast {place}{rounding}.")
     }
 
     /// Notes that a call ran by `plan`.
@@ -183,7 +226,10 @@ impl<'a> Session<'a> {
         self.report.methods_run.insert(plan.method());
         self.report.patterns_run.insert(plan.pattern());
         if plan.method().uses_multicast() {
-            self.report.multicast = communicator.group().multicast().to_string();
+            let is_real = self.backend == Backend::Cuda;
+            let multicast =
+                if is_real { communicator.group().multicast() } else { Multicast::Emulated };
+            self.report.multicast = multicast.to_string();
         }
     }
 
@@ -191,9 +237,16 @@ impl<'a> Session<'a> {
     pub fn caveat(&self) -> &'static str {
         match (self.backend, self.report.shared_gpu) {
             (Backend::Sim, _) => " Simulated: these are not GPU timings.",
+            _ if self.is_on_software_nic() => {
+                " The ranks share a GPU and a software NIC: these are not NVLink or RDMA timings."
+            }
             (_, true) => " The ranks share a GPU: these are not NVLink timings.",
             _ => "",
         }
+    }
+
+    fn is_on_software_nic(&self) -> bool {
+        self.report.network == Some(Network::SoftwareNic.to_string())
     }
 
     /// Notes why a library cannot be compared with. Any other failure of it ends the job.
@@ -248,15 +301,17 @@ impl<'a> Session<'a> {
         self.write_report()?;
         let Report { calls_checked, methods_run, multicast, backend, command, .. } = &self.report;
         for Straggler { rank, lateness_us } in &self.report.stragglers {
-            let host = &self.report.ranks[*rank].host;
+            let host = &self.report.ranks[*rank].info.host;
             self.console.say(format_args!(
                 "Straggler: rank {rank} (host {host}) is {lateness_us:.0} us late, on average."
             ));
         }
         if *calls_checked > 0 {
             let methods: Vec<_> = methods_run.iter().map(|method| method.name()).collect();
+            let network = self.report.network.as_ref().filter(|_| self.report.domains > 1);
+            let network = network.map_or(String::new(), |name| format!("; network {name}"));
             self.console.say(format_args!(
-                "PASS: {} checked in {:.1} s ({}; back end {backend}; multicast {multicast})",
+                "PASS: {} checked in {:.1} s ({}; back end {backend}; multicast {multicast}{network})",
                 count(*calls_checked as usize, "call"),
                 self.publisher.seconds(),
                 if methods.is_empty() { command.to_string() } else { methods.join(", ") },

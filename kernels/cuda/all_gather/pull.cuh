@@ -1,7 +1,7 @@
 // All-gather through the workspace, for any operands and any number of domains.
 //
-//   1. Copy the span to the workspace. Across domains, gather along the rail, after which this rank
-//      holds a part for each domain.
+//   1. Copy the span to the staging area. Across domains, first gather along the rail, and then
+//      copy every domain's part there: only the GPU that a NIC wrote to is sure to see that data.
 //   2. Pass a barrier whose release covers that.
 //   3. Copy every part from every rank of the domain to the output.
 //
@@ -19,14 +19,18 @@ template <class Scope>
 SYMHEAP_DEVICE void gather_by_pull(const BatchArgs& args) {
   run_staged_batch(args, [&](const Round& round, const Slices& slices) {
     const u32 length = slices.vectors();
-    const Rail<Byte> rail(round, {0, args.domains * length});
-    const View parts = Scope::kCrossesNetwork ? rail.buffers() : round.scratch(round.args.staging);
-    slices.own<Byte>(slices.segment.input)
-        .send<4>({0, length}, write_to(parts.on(round.args.rank)));
+    const View parts = round.scratch(round.args.staging);
+    const Tensor<Byte> input = slices.own<Byte>(slices.segment.input);
     if constexpr (Scope::kCrossesNetwork) {
+      const Range all = {0, args.domains * length};
+      const Rail<Byte> rail(round, all);
+      input.send<4>({0, length}, StoreTo<Rail<Byte>>{rail});
       round.delay_before(kEntry);
       __syncthreads();
       if (!rail.exchange(true)) return false;
+      transform(all, rail.result(), write_to(parts.on(round.args.rank)));
+    } else {
+      input.send<4>({0, length}, write_to(parts.on(round.args.rank)));
     }
     if (!barrier<Unicast>(round, Scope::kCrossesNetwork ? kExit : kEntry)) return false;
 

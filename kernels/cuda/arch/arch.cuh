@@ -1,6 +1,8 @@
 // The machine layer. gpu.cuh and sim.cuh define the same names; nothing above them knows which ran.
 #pragma once
 
+#include "arch/errand.cuh"
+
 namespace symheap {
 
 using u8 = unsigned char;

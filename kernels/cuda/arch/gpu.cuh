@@ -14,8 +14,8 @@
 // Defined by nvshmem.cu, and linked in only where they are called.
 extern "C" __device__ void symheap_put_signal(void*, const void*, unsigned long long, void*,
                                               unsigned long long, int);
-extern "C" __device__ bool symheap_test_signal(void*, unsigned long long);
-extern "C" __device__ void symheap_complete_puts();
+extern "C" __device__ unsigned long long symheap_start_errand(symheap::Errand);
+extern "C" __device__ bool symheap_is_done(symheap::Errand, unsigned long long);
 
 namespace symheap {
 
@@ -246,8 +246,8 @@ SYMHEAP_DEVICE void fence_bulk_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// ---- Network. All addresses are this rank's own, in the symmetric heap; `pe` counts in the whole
-// job.
+// ---- Network. All addresses are this rank's own, in the symmetric heap; `pe` is NVSHMEM's number
+// for a rank.
 
 // The block sends `vectors` to `to` on `pe`, then sets `flag` there. It returns before the source
 // has been read. The block must have met since it wrote the source.
@@ -258,13 +258,18 @@ SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag,
   symheap_put_signal(to, from, vectors * sizeof(Vec), flag, value, pe);
 }
 
-// Whether `pe` has set `flag` to `value`. An acquire of the flag must follow.
+// Whether `pe` has set `flag` to `value`. An acquire of the flag, and then `Errand::kShowArrivals`,
+// must come before its data is read.
 SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 /*pe*/) {
-  return symheap_test_signal(flag, value);
+  return load_flag<Order::kRelaxed>(flag) == value;
 }
 
-// Waits until this rank's earlier puts, of any kernel, have landed. It cannot be bounded.
-SYMHEAP_DEVICE void complete_puts() { symheap_complete_puts(); }
+// Gives a ticket to poll `is_done` with. It is 0 if the errand is over already.
+SYMHEAP_DEVICE u64 start_errand(Errand errand) { return symheap_start_errand(errand); }
+
+SYMHEAP_DEVICE bool is_done(Errand errand, u64 ticket) {
+  return ticket == 0 || symheap_is_done(errand, ticket);
+}
 
 // ---- Conversions. Narrowing rounds to nearest even and turns every NaN into 0x7fff.
 

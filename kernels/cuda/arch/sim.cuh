@@ -252,7 +252,12 @@ inline bool test_signal(u64* flag, u64 value, u32 pe) {
 }
 
 // Outside a hostile run only collectives put, and their receivers wait for each.
-inline void complete_puts() { fence(sim::Fence::kPuts); }
+inline u64 start_errand(Errand errand) {
+  if (errand == Errand::kCompletePuts) fence(sim::Fence::kPuts);
+  return 0;
+}
+
+inline bool is_done(Errand, u64) { return true; }
 
 // ---- Conversions
 
@@ -330,6 +335,11 @@ inline void for_each_member(const void* address, Visit visit) {
 template <class T>
 struct Sum;
 
+// The bits of a float that each type has room for.
+constexpr u32 kept_bits(Bf16) { return ~0u << 16; }
+constexpr u32 kept_bits(F16) { return ~0u << 13; }
+constexpr u32 kept_bits(F32) { return ~0u; }
+
 template <class T>
 inline Vec multimem_load_reduce(T, const void* from, SYMHEAP_CALLER) {
   const sim::Operation how = {
@@ -337,6 +347,9 @@ inline Vec multimem_load_reduce(T, const void* from, SYMHEAP_CALLER) {
   // Negative zero is the identity of addition.
   Sum<T> sum = Sum<T>::negative_zero();
   for_each_member(from, [&](char* member) { sum.add(load_as<Vec>(member, how)); });
+#ifdef SYMHEAP_SWITCH_TRUNCATES
+  for (float& value : sum.lane) value = __uint_as_float(__float_as_uint(value) & kept_bits(T{}));
+#endif
   return sum.rounded();
 }
 

@@ -15,8 +15,8 @@ template <class Scope, bool kFlat>
 SYMHEAP_DEVICE void global_barrier(const CallArgs& args) {
   run_rounds(args, [&](const Round& round) {
     if constexpr (Scope::kCrossesNetwork) {
-      if (threadIdx.x == 0) complete_puts();
-      __syncthreads();
+      const bool have_landed = threadIdx.x != 0 || wait_for_transport(round, Errand::kCompletePuts);
+      if (!__syncthreads_and(have_landed)) return false;
     }
     if constexpr (kFlat) {
       round.delay_before(kEntry);

@@ -5,11 +5,12 @@
 // runtime/src/plan/rail.rs tests it. Each put has a flag of its own, which one sender sets to the
 // round's token. Sources are in the heap. None is overwritten until its receiver has answered:
 // within a round by the schedule's design, and two epochs later because a sum has heard from the
-// whole rail. So no quiet is needed, which could not be bounded.
+// whole rail. So no quiet is needed.
 #pragma once
 
 #include "prims/call.cuh"
 #include "prims/sum.cuh"
+#include "prims/transport.cuh"
 
 namespace symheap {
 
@@ -60,11 +61,6 @@ class Rail {
     return loaded<kLoadsInFlight / 2>([*this, sums](u32 i) { return load_vec(sums + place(i)); });
   }
 
-  // The block's buffer, on every rank of the domain.
-  SYMHEAP_DEVICE View buffers() const {
-    return round_.current(round_.args.rail.buffers).skip(blockIdx.x * round_.args.rail.scratch);
-  }
-
  private:
   template <class Summable>
   SYMHEAP_DEVICE void add(Summable, const RailStep& step) const {
@@ -78,7 +74,12 @@ class Rail {
   // Schedules that move bytes have no additions.
   SYMHEAP_DEVICE void add(Byte, const RailStep&) const {}
 
-  SYMHEAP_DEVICE Vec* at(u32 part) const { return buffers().on(round_.args.rank, part * part_); }
+  SYMHEAP_DEVICE Vec* at(u32 part) const {
+    const RailArgs& rail = round_.args.rail;
+    return round_.current(rail.buffers)
+        .skip(blockIdx.x * rail.scratch)
+        .on(round_.args.rank, part * part_);
+  }
 
   // A schedule may keep its parts rotated, so that what it sends is contiguous.
   SYMHEAP_DEVICE u32 place(u32 i) const {
@@ -92,11 +93,12 @@ class Rail {
   }
 
   SYMHEAP_DEVICE bool wait(const RailStep& step, u32 n) const {
-    return wait_until(round_.args.watch, round_.site(kNetwork, n), [&] {
+    const bool is_signalled = wait_until(round_.args.watch, round_.site(kNetwork, n), [&] {
       const bool arrived = test_signal(flag(step), round_.token(), step.pe);
       return Poll{arrived, kRanks + step.domain, round_.token(),
                   load_flag<Order::kAcquire>(flag(step))};
     });
+    return is_signalled && wait_for_transport(round_, Errand::kShowArrivals);
   }
 
   const Round& round_;

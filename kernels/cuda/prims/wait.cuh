@@ -56,8 +56,8 @@ struct Site {
   u32 round, phase, step;
 };
 
-// Phases that the diagnosis passes over: no collective of another rank is awaited in them.
-constexpr u32 kOwnBlocks = 13, kUserKernel = 14;
+// Phases in which no collective of another rank is awaited.
+constexpr u32 kOwnTransport = 12, kOwnBlocks = 13, kUserKernel = 14;
 
 // One look at the awaited memory.
 struct Poll {

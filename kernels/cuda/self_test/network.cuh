@@ -23,6 +23,10 @@ SYMHEAP_KERNEL(test_network, NetworkTestArgs, kWarpLanes) {
   if (threadIdx.x == 0) {
     idle_for(args.limit_ns, [&] { return test_signal(flag, 1, args.previous); });
     arrived = load_flag<Order::kAcquire>(flag) == 1;
+    const u64 ticket = start_errand(Errand::kShowArrivals);
+    const auto is_shown = [&] { return is_done(Errand::kShowArrivals, ticket); };
+    idle_for(args.limit_ns, is_shown);
+    arrived = arrived && is_shown();
   }
   // Read here, since the signal promises the data to this kernel, not only to a later one.
   if (!__syncthreads_and(arrived)) return;

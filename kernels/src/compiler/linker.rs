@@ -1,6 +1,11 @@
 //! Compiles kernels that cross domains, and links them with NVSHMEM's device library by nvJitLink.
 
-use std::{ffi::CString, os::unix::ffi::OsStrExt, path::PathBuf, sync::OnceLock};
+use std::{
+    ffi::CString,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    sync::{Mutex, PoisonError},
+};
 
 use super::{jit_link::JitLink, target::Target};
 use crate::{Compiler, Error, Nvrtc, Program, Toolkits};
@@ -39,8 +44,8 @@ pub struct NvshmemLinker {
     version: String,
     target: CString,
     archive: CString,
-    /// arch/nvshmem.cu, which takes longer to compile than any kernel.
-    glue: OnceLock<Vec<u8>>,
+    /// arch/nvshmem.cu, which takes longer to compile than any kernel, and what it compiled to.
+    glue: Mutex<Option<(Program, Vec<u8>)>>,
 }
 
 impl NvshmemLinker {
@@ -75,16 +80,20 @@ impl NvshmemLinker {
             jit_link,
             target: c_string(target.option().as_bytes())?,
             archive: c_string(nvshmem.archive.as_os_str().as_bytes())?,
-            glue: OnceLock::new(),
+            glue: Mutex::default(),
         })
     }
 
-    fn glue(&self) -> Result<&[u8], Error> {
-        if let Some(glue) = self.glue.get() {
-            return Ok(glue);
+    /// It comes from the headers of `program`, in which a test may have planted a bug.
+    fn glue(&self, program: &Program) -> Result<Vec<u8>, Error> {
+        let source = Program { headers: program.headers.clone(), ..Program::nvshmem_glue() };
+        match &mut *self.glue.lock().unwrap_or_else(PoisonError::into_inner) {
+            Some((known, glue)) if *known == source => Ok(glue.clone()),
+            latest => {
+                let glue = self.nvrtc.compile(&source)?;
+                Ok(latest.insert((source, glue)).1.clone())
+            }
         }
-        let glue = self.nvrtc.compile(&Program::nvshmem_glue())?;
-        Ok(self.glue.get_or_init(|| glue))
     }
 }
 
@@ -106,7 +115,7 @@ impl Compiler for NvshmemLinker {
     }
 
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
-        let objects = [&self.nvrtc.compile(program)?, self.glue()?];
+        let objects = [&self.nvrtc.compile(program)?[..], &self.glue(program)?];
         let linked = self.jit_link.link(&self.target, objects, &self.archive).map_err(unusable)?;
         linked.map_err(|log| Error::Compile {
             name: program.name.clone(),

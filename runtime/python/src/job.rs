@@ -71,6 +71,12 @@ impl Job {
         (!self.is_simulated()).then_some(self.lease.device().ordinal)
     }
 
+    /// What start-up found that the user should hear of.
+    #[getter]
+    fn warnings(&self) -> Vec<String> {
+        self.runtime.read().as_ref().map_or_else(Vec::new, |runtime| runtime.warnings().into())
+    }
+
     /// Collective. If any rank still has a tensor in the heap, that stays until the process ends.
     fn close(&self, py: Python<'_>) -> Outcome<()> {
         py.detach(|| {

@@ -66,6 +66,8 @@ def init(
     job = _native.Job(own_rank, all_gather, options)
     # The watchdog reads memory that CUDA unmaps at exit.
     atexit.register(job.abandon)
+    for warning in job.warnings if own_rank == 0 else ():
+        warnings.warn(f"symheap: {warning}", stacklevel=2)
     return Communicator(_native.Communicator(job, options))
 
 

@@ -10,7 +10,7 @@ use std::{any::Any, fmt, str::FromStr, time::Duration};
 use serde::{Deserialize, Serialize};
 use symheap_kernels::{Cache, Program};
 
-use crate::{LaunchShape, Result, bootstrap::Exchange};
+use crate::{LaunchShape, MulticastMode, Network, Result, bootstrap::Exchange};
 
 /// Where kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +58,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// The same for ranks that share a GPU, and otherwise different.
     pub uuid: String,
+    /// Its address on the host's bus, as `0000:18:00.0`. The simulator has none.
+    pub pci: Option<String>,
     /// The device's number on its host.
     pub ordinal: usize,
     /// The compute capability, as 90 for 9.0. The simulator claims 90.
@@ -68,6 +70,22 @@ pub struct DeviceInfo {
     pub block_threads: u32,
     /// The part of the GPU, in percent, to which MPS confines this rank.
     pub mps_percent: Option<u32>,
+}
+
+#[cfg(test)]
+impl DeviceInfo {
+    pub(crate) fn sample(uuid: &str) -> Self {
+        Self {
+            name: "H100".into(),
+            uuid: uuid.into(),
+            pci: None,
+            ordinal: 0,
+            sm: 90,
+            multiprocessors: 132,
+            block_threads: 512,
+            mps_percent: None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,16 +145,48 @@ pub(crate) trait Device: Any + Send + Sync {
 
 pub(crate) struct HeapRequest<'a> {
     pub bytes: usize,
-    /// Each rank's host name.
+    /// Each rank's host and device.
     pub hosts: &'a [String],
-    pub shared_gpu: bool,
+    pub devices: &'a [DeviceInfo],
+    pub multicast: MulticastMode,
     pub queue_pairs: Option<u32>,
+}
+
+impl HeapRequest<'_> {
+    pub fn spans_hosts(&self) -> bool {
+        self.hosts.iter().any(|host| *host != self.hosts[0])
+    }
+
+    pub fn shares_gpu(&self) -> bool {
+        crate::topology::any_shared(self.devices.iter())
+    }
+
+    /// The ranks on the host of `rank`, ascending, itself included.
+    pub fn neighbours(&self, rank: usize) -> impl Iterator<Item = usize> {
+        (0..self.hosts.len()).filter(move |&other| self.hosts[other] == self.hosts[rank])
+    }
+}
+
+/// What came of opening a heap, for people to read.
+#[derive(Clone, Debug)]
+pub(crate) struct Setup {
+    /// What carries a put to another domain.
+    pub network: Network,
+    pub nic: Option<String>,
+    pub has_gdrcopy: bool,
+    /// The environment variables that were set for NVSHMEM.
+    pub variables: Vec<(String, String)>,
+    pub warnings: Vec<String>,
+    pub why_queue_pairs_ignored: Option<String>,
 }
 
 /// The symmetric heap: one block of memory on every rank.
 pub(crate) trait Heap: Any + Send + Sync {
     /// Where this process maps the copy of `rank`, if it does.
     fn base_of(&self, rank: usize) -> Option<u64>;
+    /// The number by which a put names `rank`.
+    fn pe_of(&self, rank: usize) -> usize;
+    fn setup(&self) -> &Setup;
     /// Whether this rank could join a multicast group.
     fn has_multicast(&self) -> bool;
     /// The multicast address of the members' copies. Collective over them.

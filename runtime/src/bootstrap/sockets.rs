@@ -47,8 +47,8 @@ struct State {
 }
 
 impl SocketBootstrap {
-    /// Collective. `all_gather` is called three times, and gives every rank's bytes in rank order;
-    /// its waits are the caller's to bound. If a rank cannot reach the next, all fail.
+    /// Collective. `all_gather` is called twice, and gives every rank's bytes in rank order; its
+    /// waits are the caller's to bound. A rank that cannot be reached fails the first wait for it.
     ///
     /// Across hosts, the first that is set of `SYMHEAP_SOCKET_IFNAME`,
     /// `NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME` and `NCCL_SOCKET_IFNAME` chooses the interfaces, in
@@ -72,8 +72,6 @@ impl SocketBootstrap {
 
         let (_, mut sockets) = bound?;
         sockets.join(tokens[0], contacts);
-        sockets
-            .close_ring(|own| vote(rank, &mut all_gather, "connect its sockets", own).map(drop))?;
         let (unsent, unfinished, received, unreachable) = Default::default();
         Ok(Self {
             rank,

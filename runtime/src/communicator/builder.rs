@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Communicator, rails::Rails, recorder::Recorder, self_test, tuned};
+use super::{Communicator, Rounding, rails::Rails, recorder::Recorder, self_test, tuned};
 use crate::{
     Backend, DeviceSlice, Error, Group, MAX_HEAP_BYTES, Machine, Multicast, Result,
     memory::Arena,
@@ -138,14 +138,14 @@ impl CommunicatorBuilder {
             Ok((recorder, rails))
         };
         let staging = workspace.as_slice().slice(layout.staging.offset as usize..)?;
-        let prepared = group.vote("prepare a workspace", prepare()).and_then(|prepared| {
-            planner.multicast_failure = test_hardware(group, staging)?;
-            Ok(prepared)
-        });
-        let (recorder, rails) = match prepared {
+        let prepared = group
+            .vote("prepare a workspace", prepare())
+            .and_then(|prepared| Ok((prepared, test_hardware(group, staging)?)));
+        let ((recorder, rails), switch) = match prepared {
             Ok(prepared) => prepared,
             Err(error) => return workspace.free().and(Err(error)),
         };
+        planner.multicast_failure = switch.clone().and_then(Result::err);
         let own = group.members()[group.rank()];
         Ok(Communicator {
             group: group.clone(),
@@ -155,6 +155,7 @@ impl CommunicatorBuilder {
             workspace,
             recorder,
             rails,
+            multicast_rounding: switch.and_then(Result::ok),
             is_watched: self.is_watched,
             competes_for_sms: topology.usable_multiprocessors(own)
                 < topology.ranks()[own].device.multiprocessors,
@@ -166,11 +167,14 @@ impl CommunicatorBuilder {
     }
 }
 
-/// Why multicast must be avoided, if it must. A network has no substitute, so its failure is an error.
-fn test_hardware(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
-    let (context, ranks) = (group.context(), group.context().topology.ranks());
-    let spans_hosts =
-        group.members().iter().any(|&rank| ranks[rank].host != ranks[group.members()[0]].host);
+/// What the switch's self-test found, if there is one. A network has no substitute, so its failure is
+/// an error.
+fn test_hardware(
+    group: &Group,
+    memory: DeviceSlice<'_, u8>,
+) -> Result<Option<Result<Rounding, String>>> {
+    let context = group.context();
+    let spans_hosts = context.topology.spans_hosts(group.members());
     if group.shape().0 > 1
         && (spans_hosts || context.backend == Backend::Sim)
         && let Some(why) = self_test::network(group, memory)?
@@ -178,7 +182,7 @@ fn test_hardware(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<St
         return Err(Error::Unsupported(format!("the network failed its self-test: {why}")));
     }
     match group.multicast() {
-        Multicast::Hardware => self_test::multicast(group, memory),
+        Multicast::Hardware => self_test::multicast(group, memory).map(Some),
         _ => Ok(None),
     }
 }

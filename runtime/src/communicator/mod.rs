@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use rails::Rails;
 use recorder::Recorder;
 use registrar::Registrar;
+pub use self_test::Rounding;
 pub use session::{Gathered, Pending, Session, SessionBuffer};
 use symheap_kernels::abi::Watch;
 pub use tuned::RuleSource;
@@ -64,6 +65,7 @@ pub struct Communicator {
     workspace: SymmetricBuffer<u8>,
     recorder: Arc<Recorder>,
     rails: Rails,
+    multicast_rounding: Option<Rounding>,
     is_watched: bool,
     /// Whether other ranks' blocks can take the SMs that this one sees.
     competes_for_sms: bool,
@@ -106,6 +108,11 @@ impl Communicator {
     /// Why hardware multicast failed its self-test, so that `auto` avoids it; nothing if it did not.
     pub fn multicast_failure(&self) -> Option<&str> {
         self.planner.multicast_failure.as_deref()
+    }
+
+    /// How the switch rounded 16-bit sums in its self-test; nothing without working hardware multicast.
+    pub fn multicast_rounding(&self) -> Option<Rounding> {
+        self.multicast_rounding
     }
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.

@@ -67,7 +67,7 @@ impl Rails {
         let upload = |algorithm: Algorithm| {
             let mut schedule = peers.schedule(algorithm);
             for step in &mut schedule.steps {
-                step.pe = group.members()[step.pe as usize] as u32;
+                step.pe = context.heap.pe_of(group.members()[step.pe as usize]) as u32;
             }
             let steps = DeviceBuffer::holding(context, &schedule.steps)?;
             let arguments = RailArgs {

@@ -9,8 +9,8 @@ use std::{
 
 use parking_lot::Mutex;
 use symheap_kernels::abi::{
-    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, Phase, RECORDED_CALLS, RailAction, Status, Waiter,
-    Watch,
+    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, RailAction,
+    Status, Waiter, Watch,
 };
 
 use super::{call_log::CallLog, ledger::DeviceLedger, rails::Peers};
@@ -84,9 +84,11 @@ impl Recorder {
 
     pub fn expired_wait(&self) -> Option<ExpiredWait> {
         let block = self.read(offset_of!(Status, expired)).checked_sub(1)? as u32;
-        let Place { phase, is_local, peer, expected, seen, .. } =
+        let Place { phase, is_local, is_for_transport, peer, expected, seen, .. } =
             self.place(block).unwrap_or_default();
-        let name = phase.map(Phase::name).or(is_local.then_some("epilogue"));
+        let name = phase
+            .map(|phase| Wait::phase_name(phase, is_for_transport))
+            .or(is_local.then_some("epilogue"));
         Some(ExpiredWait {
             rank: self.group.rank(),
             peer: self.peer(peer),
@@ -122,10 +124,12 @@ impl Recorder {
         };
         let place = Some(field(offset_of!(Waiter, place))).filter(|&place| place != 0)?;
         let phase = (place >> 20 & 0xf) as usize - 1;
+        let is_for_transport = phase == OWN_TRANSPORT_PHASE;
         Some(Place {
+            is_for_transport,
             round: (place >> 32) as u32,
             step: (place >> 24 & 0xff) as usize,
-            phase: Phase::ALL.get(phase).copied(),
+            phase: Phase::ALL.get(phase).copied().or(is_for_transport.then_some(Phase::Network)),
             is_local: phase == OWN_BLOCKS_PHASE,
             peer: (place & 0xf_ffff) as usize,
             expected: field(offset_of!(Waiter, expected)),
@@ -133,23 +137,27 @@ impl Recorder {
         })
     }
 
-    /// None unless it is a collective's wait for another rank.
+    /// None unless it is a collective's wait for another rank, or for the transport.
     fn wait(&self, block: u32, algorithm: Option<Algorithm>) -> Option<Wait> {
-        let Place { round, step, phase, peer, expected, seen, .. } = self.place(block)?;
+        let Place { round, step, phase, is_for_transport, peer, expected, seen, .. } =
+            self.place(block)?;
         let in_job = |rank: usize| self.group.members()[rank];
-        let rail = algorithm.filter(|_| phase == Some(Phase::Network)).and_then(|algorithm| {
-            let steps = self.peers.schedule(algorithm).steps;
-            let puts =
-                steps.get(..step)?.iter().filter(|done| done.action == RailAction::Put as u32);
-            Some((
-                steps.get(step)?.flag,
-                puts.map(|put| (in_job(put.pe as usize), put.flag)).collect(),
-            ))
-        });
+        let rail = algorithm
+            .filter(|_| phase == Some(Phase::Network) && !is_for_transport)
+            .and_then(|algorithm| {
+                let steps = self.peers.schedule(algorithm).steps;
+                let puts =
+                    steps.get(..step)?.iter().filter(|done| done.action == RailAction::Put as u32);
+                Some((
+                    steps.get(step)?.flag,
+                    puts.map(|put| (in_job(put.pe as usize), put.flag)).collect(),
+                ))
+            });
         Some(Wait {
             block,
             round,
             phase: phase?,
+            is_for_transport,
             peer: in_job(self.peer(peer)),
             expected,
             seen,
@@ -166,6 +174,7 @@ struct Place {
     phase: Option<Phase>,
     /// Whether it waits for another block of its own grid.
     is_local: bool,
+    is_for_transport: bool,
     peer: usize,
     expected: u64,
     seen: u64,

@@ -21,7 +21,9 @@ impl Mapping {
     pub fn open(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<Self>> {
         let (context, exchange) = (group.context(), group.exchange());
         let _open = context.enter()?;
-        let shareable = !memory.is_empty() && memory.address().is_multiple_of(VECTOR_BYTES as u64);
+        let shareable = context.topology.has_ipc(group.domain().members())
+            && !memory.is_empty()
+            && memory.address().is_multiple_of(VECTOR_BYTES as u64);
         let export = memory.check_owner(context, "memory").map(|()| {
             (shareable.then(|| context.device.export(memory.address(), memory.len()))).flatten()
         });

@@ -41,7 +41,7 @@ impl Planner {
         // The rail's schedule, and the spans that a block keeps in the staging area.
         let (rail, spans) = match collective {
             Collective::GatherByPush | Collective::ScatterByPull(_) => (None, 0),
-            Collective::GatherByPull => (Some(Algorithm::Gather), u64::from(domains == 1)),
+            Collective::GatherByPull => (Some(Algorithm::Gather), domains),
             Collective::ScatterByPush(_) => (Some(Algorithm::Scatter), ranks * domains),
             Collective::Barrier => (Some(Algorithm::Gather), 0),
             Collective::FlatBarrier => (Some(Algorithm::Flat), 0),

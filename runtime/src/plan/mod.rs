@@ -148,6 +148,8 @@ impl Planner {
         let in_domain = match kernel.protocol {
             Protocol::DoubleTree => self.ranks.ilog2(),
             _ if kernel.stepwise => self.ranks as u32 - 1,
+            // A switch may truncate its sum, which can lose as much as two roundings.
+            _ if kernel.fabric == Fabric::Hardware && !recipe.ordered => 1,
             _ => 0,
         };
         let partial_roundings =

@@ -52,7 +52,8 @@ impl Plan {
         self.grid.rounds
     }
 
-    /// How often a term is rounded to the tensor's type before the final rounding, at most.
+    /// How often a term is rounded to the tensor's type before the final rounding, at most. A
+    /// switch may truncate its sum, and that counts as one more.
     pub fn partial_roundings(&self) -> u32 {
         self.partial_roundings
     }

@@ -245,6 +245,13 @@ impl<'a> Stall<'a> {
     }
 
     fn cause_inside_the_kernels(&self) -> Verdict {
+        // A transport that stands still also holds up all that its rank has sent.
+        if let Some((_, wait)) = self.waits().find(|(_, wait)| wait.is_for_transport) {
+            let stalled = self.ranks_where(|_, own| own.waits.iter().any(|w| w.is_for_transport));
+            let mut verdict = self.blame(VerdictKind::StuckInKernel, stalled);
+            verdict.evidence.phase = Some(wait.phase().into());
+            return verdict;
+        }
         if let Some((waiter, wait)) =
             self.waits().find(|&(waiter, wait)| self.was_sent(waiter, wait))
         {

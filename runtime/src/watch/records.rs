@@ -98,6 +98,8 @@ pub struct Wait {
     /// The chunk of the message.
     pub round: u32,
     pub(crate) phase: Phase,
+    /// Whether it waits for this rank's own transport, and so for no peer.
+    pub(crate) is_for_transport: bool,
     /// The rank that it waits for.
     pub peer: usize,
     /// The value that it waits for.
@@ -111,7 +113,11 @@ pub struct Wait {
 impl Wait {
     /// The protocol's phase.
     pub fn phase(&self) -> &'static str {
-        self.phase.name()
+        Self::phase_name(self.phase, self.is_for_transport)
+    }
+
+    pub(crate) fn phase_name(phase: Phase, is_for_transport: bool) -> &'static str {
+        if is_for_transport { "transport" } else { phase.name() }
     }
 }
 

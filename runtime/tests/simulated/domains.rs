@@ -1,9 +1,9 @@
 use symheap::{
-    AllReduce, Error, Method, bf16,
+    AllReduce, BarrierMode, Error, Method, Verdict, VerdictKind, bf16,
     testing::{SimulatedDevice, Traffic},
 };
 
-use crate::harness::{Rank, integers, job, simulator};
+use crate::harness::{Rank, SHORT_TIMEOUT, integers, job, on_threads, simulator};
 
 #[test]
 fn every_method_sums_across_domains_of_any_size_and_number() {
@@ -104,4 +104,40 @@ fn a_group_with_uneven_domains_gets_no_communicator() {
         let refused = matches!(group.communicator().create(), Err(Error::InvalidArgument { .. }));
         assert_eq!(refused, rank.number != 3);
     });
+}
+
+#[test]
+fn a_transport_that_never_answers_gets_its_own_rank_blamed_and_ends_the_kernel() {
+    let edit = Some(["prims/transport.cuh", "return is_done(errand, ticket);", "return false;"]);
+    for is_barrier in [false, true] {
+        on_threads(4, |number, bootstrap| {
+            let device =
+                SimulatedDevice { edit: edit.filter(|_| number == 2), ..Default::default() };
+            let builder =
+                simulator().domain_size(2).timeout(SHORT_TIMEOUT).simulated_device(device);
+            let runtime = builder.init(bootstrap).unwrap();
+            let (world, stream) = (runtime.world(), runtime.stream().unwrap());
+            let communicator = world.communicator().create().unwrap();
+            let rank = Rank { number, runtime, world, communicator, stream };
+            let buffer = rank.world.alloc::<f32>(64).unwrap();
+            let sum = AllReduce::in_place(&buffer).method(Method::TwoShot);
+            match is_barrier {
+                true => rank.communicator.barrier(BarrierMode::Hybrid, &rank.stream).unwrap(),
+                false => drop(rank.communicator.all_reduce(&sum, &rank.stream).unwrap()),
+            }
+            let Verdict { kind, culprits, evidence, .. } = rank.verdict();
+            assert_eq!((kind, culprits), (VerdictKind::StuckInKernel, vec![2]));
+            assert_eq!(evidence.phase.unwrap(), "transport");
+        });
+    }
+}
+
+#[test]
+fn a_flat_barriers_signals_inside_a_domain_are_no_network_traffic() {
+    let messages = job(8, simulator().domain_size(2), |rank| {
+        let barrier = || rank.communicator.barrier(BarrierMode::Flat, &rank.stream);
+        let Traffic { domain, network } = rank.runtime.count_traffic(barrier).unwrap().unwrap();
+        [domain.messages, network.messages]
+    });
+    assert_eq!(messages, [[0, 3], [1, 2]].repeat(4));
 }

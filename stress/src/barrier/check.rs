@@ -26,7 +26,7 @@ pub fn stores_arrive(
     session: &mut Session,
     rank: &Rank,
     mode: BarrierMode,
-    calls: u64,
+    (calls, in_graph): (u64, bool),
     fault: Option<Fault>,
 ) -> Outcome {
     let Rank { runtime, communicator, stream } = rank;
@@ -43,7 +43,7 @@ pub fn stores_arrive(
 
     let mut random = ChaCha8Rng::seed_from_u64(session.common.seed);
     let fault = fault.filter(|fault| fault.rank == world.rank());
-    for call in 0..calls {
+    let mut step = |call| -> Outcome {
         let (late, delay) =
             (random.random_range(0..4 * world.size()), LONGEST_DELAY.mul_f64(random.random()));
         if late == world.rank() {
@@ -66,8 +66,13 @@ pub fn stores_arrive(
                 stamps.as_slice().slice(..(call as usize % 2 + 1) * domain.size())?.as_bytes(),
             )?;
         }
-        launch(&inspect)?;
-    }
+        Ok(launch(&inspect)?)
+    };
+    let runs = rank.run(in_graph, || {
+        (0..calls).try_for_each(&mut step)?;
+        // Otherwise the next replay's first stamp could overwrite one that a peer has yet to inspect.
+        Ok(if in_graph { communicator.barrier(mode, stream) } else { Ok(()) }?)
+    })?;
     communicator.synchronize(stream)?;
     let by_rank = world.host_all_gather(stream.download(&first_wrong)?[0])?;
     if let Some(&call) = by_rank.iter().min().filter(|&&call| call != u64::MAX) {
@@ -77,7 +82,7 @@ pub fn stores_arrive(
             "lacked a peer's earlier store",
         ));
     }
-    session.report.calls_checked += calls;
+    session.report.calls_checked += runs * calls;
     Ok(stamps.free()?)
 }
 

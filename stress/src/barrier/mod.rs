@@ -41,6 +41,9 @@ pub struct BarrierArgs {
     /// Or after this time
     #[arg(long, requires = "do_pressure_test", value_parser = values::duration, value_name = "TIME")]
     duration: Option<Duration>,
+    /// Capture the checked calls in graphs, and replay each three times
+    #[arg(long, conflicts_with = "inject")]
+    graph: bool,
     #[command(flatten)]
     fault: FaultArgs,
     #[command(flatten)]
@@ -72,7 +75,7 @@ pub fn run(args: &BarrierArgs, session: &mut Session) -> Outcome {
             .say(format_args!("--num-allocated-qps {} is ignored: {why}.", args.num_allocated_qps));
     }
     rank.communicator.prepare_collectives(&[])?;
-    check::stores_arrive(session, &rank, mode, calls, fault)?;
+    check::stores_arrive(session, &rank, mode, (calls, args.graph), fault)?;
     session.record_waits(&rank.communicator)?;
     check::all_wait_for_the_last(session, &rank, mode)?;
     let timed =

@@ -15,6 +15,8 @@ use crate::{
 
 /// Calls rotate over this many sets of operands, so that none finds its data left in a cache.
 const ROTATION: usize = 4;
+/// The inputs of all sets need not be more than this, which is several times any GPU's cache.
+const ROTATED_BYTES: usize = 512 << 20;
 /// The many operands of a fused call of this size outgrow any cache by themselves.
 const UNCACHED_FUSED_BYTES: usize = 64 << 20;
 
@@ -86,7 +88,10 @@ impl Workload {
     }
 
     fn rotation(&self) -> usize {
-        if self.setting.is_some() && self.bytes() >= UNCACHED_FUSED_BYTES { 1 } else { ROTATION }
+        match self.setting {
+            Some(_) if self.bytes() >= UNCACHED_FUSED_BYTES => 1,
+            _ => (ROTATED_BYTES / self.bytes().max(1)).clamp(1, ROTATION),
+        }
     }
 
     pub fn pool_bytes(&self) -> usize {
@@ -99,5 +104,16 @@ impl Workload {
         let keys = (0..self.rotation()).map(|at| data_key(seed, (self.bytes() + at) as u64));
         keys.map(|key| Trial::carve(&mut memory, self.count, self.dtype, self.setting, key))
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_message_needs_room_for_one_input_and_one_output() {
+        let copies = |bytes: usize| Workload::plain(bytes, Dtype::Bf16).pool_bytes() / bytes;
+        assert_eq!([1 << 20, 128 << 20, 256 << 20, 8 << 30].map(copies), [8, 8, 4, 2]);
     }
 }

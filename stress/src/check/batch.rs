@@ -16,12 +16,8 @@ use crate::{
     failure::Outcome,
     faults::{Fault, Kind},
     oracle::{Tolerance, device::Oracle, judge::judge, trial::Trial},
-    session::{Rank, Session},
+    session::{REPLAYS, Rank, Session},
 };
-
-/// Each graph runs this often, on new inputs each time. An odd number, so that it meets both copies
-/// of the flags and scratch space.
-pub const REPLAYS: u64 = 3;
 
 pub struct Runner<'a> {
     pub oracle: Oracle<'a>,

@@ -9,8 +9,8 @@ mod schedule;
 
 use std::time::{Duration, Instant};
 
+use batch::Runner;
 pub use batch::data_key;
-use batch::{REPLAYS, Runner};
 use clap::{Args, value_parser};
 use pools::Pools;
 use reference::Reference;
@@ -22,7 +22,7 @@ use crate::{
     failure::{Failure, Outcome, evidence},
     faults::FaultArgs,
     oracle::{device::Oracle, trial::Data},
-    session::Session,
+    session::{REPLAYS, Session},
 };
 
 /// A planted fault's call gets at least this many elements, so that the fault must show.

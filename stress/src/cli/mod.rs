@@ -4,7 +4,7 @@ pub mod values;
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{Args, CommandFactory, Parser, Subcommand, value_parser};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use symheap::{Dtype, MulticastMode};
 pub use values::MethodChoice;
 use values::{BackendChoice, DtypeChoice};
@@ -132,6 +132,17 @@ pub struct Common {
     /// Leave out the recorder, the mismatch check and the deadlines, to measure what they cost
     #[arg(long, global = true, hide = true)]
     pub unwatched: bool,
+    /// Give the simulator a switch that rounds in this way, to test the checks themselves
+    #[arg(long, global = true, hide = true)]
+    pub simulated_switch: Option<SimulatedSwitch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum SimulatedSwitch {
+    Nearest,
+    Truncating,
+    /// It truncates for odd ranks only, so ranks that each ask for the same sum get different bits.
+    Erratic,
 }
 
 impl Common {

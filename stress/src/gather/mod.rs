@@ -46,6 +46,9 @@ pub struct GatherArgs {
     /// the library's when timed]
     #[arg(long, value_parser = values::size, value_name = "SIZE")]
     overlap_from: Option<usize>,
+    /// Capture the checked calls in graphs, and replay each three times
+    #[arg(long, conflicts_with = "inject")]
+    graph: bool,
     #[command(flatten)]
     fault: FaultArgs,
     #[command(flatten)]
@@ -125,17 +128,23 @@ pub fn run(args: &GatherArgs, session: &mut Session) -> Outcome {
     let mut progress = session.console.progress(Some(2 * args.num_stress_iterations), "schedules");
     for (iteration, scatters) in schedules() {
         let first_call = runner.next_call;
-        for steps in schedule.draw(iteration, scatters) {
-            session.publisher.remember(&session.report);
-            runner.run_session(&steps, first_call)?;
-            session.report.calls_checked +=
-                steps.iter().filter(|step| matches!(step, Step::Fetch(_))).count() as u64;
-        }
+        let sessions = schedule.draw(iteration, scatters);
+        let runs = rank.run(args.graph, || {
+            sessions.iter().try_for_each(|steps| {
+                session.publisher.remember(&session.report);
+                runner.run_session(steps, first_call)?;
+                session.report.calls_checked += fetches(steps);
+                Ok(())
+            })
+        })?;
+        session.report.calls_checked +=
+            (runs - 1) * sessions.iter().map(|own| fetches(own)).sum::<u64>();
         runner.oracle.judge(
             session,
             if scatters { "reduce_scatter" } else { "all_gather" },
             first_call,
         )?;
+        runner.next_call += (runs - 1) * (runner.next_call - first_call);
         session.record_waits(communicator)?;
         session.write_report()?;
         progress.advance(1);
@@ -147,6 +156,10 @@ pub fn run(args: &GatherArgs, session: &mut Session) -> Outcome {
     } else {
         timing::run(session, &rank, &runner.oracle, &buffer, &sizes)
     }
+}
+
+fn fetches(steps: &[Step]) -> u64 {
+    steps.iter().filter(|step| matches!(step, Step::Fetch(_))).count() as u64
 }
 
 /// Each session's end is a call too, but has no result to corrupt.

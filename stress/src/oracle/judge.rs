@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
-use symheap::Method;
+use symheap::{Method, Multicast};
 
 use super::{
     Tolerance,
@@ -21,12 +21,16 @@ use crate::{
 /// Of a larger message, only this much around the first wrong element is saved, over all ranks.
 const SAVED_BYTES: usize = 256 << 20;
 
+fn is_wrong(finding: &Finding) -> bool {
+    finding.wrong > 0 || finding.trampled > 0
+}
+
 /// The ranks at fault in one call.
 fn culprits(findings: &[Finding]) -> Vec<usize> {
     let ranks_where = |is_bad: &dyn Fn(&Finding) -> bool| -> Vec<usize> {
         (0..findings.len()).filter(|&rank| is_bad(&findings[rank])).collect()
     };
-    let wrong = ranks_where(&|finding| finding.wrong > 0 || finding.trampled > 0);
+    let wrong = ranks_where(&is_wrong);
     if !wrong.is_empty() {
         return wrong;
     }
@@ -49,7 +53,15 @@ pub fn judge(
     for (at, trial) in trials.iter().enumerate() {
         let findings: Vec<Finding> = by_rank.iter().map(|findings| findings[at]).collect();
         let culprits = culprits(&findings);
-        if let Some(&first) = culprits.first() {
+        // Each rank asks the switch for its own sum, and nothing promises them the same answer.
+        let may_differ = methods[at] == Method::OneShotMultimem
+            && communicator.group().multicast() == Multicast::Hardware;
+        if may_differ && !culprits.is_empty() && !findings.iter().any(is_wrong) {
+            session.warn(format!(
+                "under {}, ranks got different bits from the switch; all are within the bound",
+                methods[at]
+            ));
+        } else if let Some(&first) = culprits.first() {
             let wrong =
                 WrongCall { trial, method: methods[at], call: first_call + at as u64, culprits };
             return Err(wrong.explain(oracle, session, findings[first])?);

@@ -70,7 +70,11 @@ impl<'a> Comparison<'a> {
         if new_rows.is_empty() {
             return Self::Untimed;
         }
+        // Earlier releases did not report the network, and their baselines still serve.
+        let networks = (report.network.clone().zip(baseline.network.clone()))
+            .map(|(new, old)| (("network", new), ("network", old)));
         let differences: Vec<String> = std::iter::zip(hardware(report), hardware(baseline))
+            .chain(networks)
             .filter(|(new, old)| new != old)
             .map(|((name, new), (_, old))| format!("{name}: {new}, but {old} in the baseline"))
             .collect();
@@ -212,6 +216,16 @@ mod tests {
             "auto (two_shot, was one_shot) at 8K (all_reduce, bf16, symmetric buffers): \
              12.00 us, was 10.00 (+20.0%; the limit is 10.50)"
         );
+    }
+
+    #[test]
+    fn networks_must_be_the_same_where_both_reports_name_one() {
+        let on = |network: Value| report(json!({"network": network}), json!({}));
+        let (rig, real, unnamed) = (on("software_nic".into()), on("ibrc".into()), on(Value::Null));
+        assert!(
+            Comparison::new(&rig, &real).to_string().contains("network: software_nic, but ibrc")
+        );
+        assert!(Comparison::new(&real, &unnamed).took_place());
     }
 
     #[test]

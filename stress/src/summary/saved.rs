@@ -21,6 +21,7 @@ pub struct SavedReport {
     #[serde(default)]
     pub shared_gpu: bool,
     pub multicast: Option<String>,
+    pub network: Option<String>,
     #[serde(default)]
     pub methods_run: Vec<String>,
     #[serde(default)]
@@ -159,9 +160,12 @@ impl SavedReport {
     pub fn caveats(&self) -> Vec<&'static str> {
         let emulated = self.multicast.as_deref() == Some("emulated");
         let shared = self.shared_gpu && !self.is_simulated();
+        let network = self.network.as_deref();
         let caveats = [
             (self.is_simulated(), "Simulated on the CPU: these are not GPU timings."),
             (shared, "The ranks share a GPU: these are not NVLink timings."),
+            (network == Some("software_nic"), "The network was a software NIC: no RDMA ran."),
+            (network == Some("stores"), "Domains reached each other by stores, over no network."),
             (emulated, "Multicast was emulated over peer pointers."),
         ];
         caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()

@@ -97,3 +97,17 @@ fn a_failed_check_saves_inputs_that_apply_sums_to_the_expected_bits() {
     let at = 2 * evidence["index"].as_u64().unwrap() as usize;
     assert_eq!(evidence["expected"], u16::from_le_bytes([sums[at], sums[at + 1]]));
 }
+
+#[test]
+fn a_switch_may_truncate_or_answer_each_rank_differently() {
+    for (switch, rounding, warnings) in
+        [("nearest", "nearest", 0), ("truncating", "truncated", 0), ("erratic", "truncated", 1)]
+    {
+        let flags = "--method one_shot_multimem,two_shot_multimem --iters 1 --verify-hang 0";
+        let run = stress(4, &format!("{flags} --simulated-switch {switch}"));
+        let report = run.ends(0, "pass");
+        assert_eq!([&report["multicast"], &report["multicast_rounding"]], ["emulated", rounding]);
+        assert_eq!(run.stderr.matches("different bits").count(), warnings, "{}", run.stderr);
+        assert_eq!(report["warnings"].as_array().unwrap().len(), warnings);
+    }
+}

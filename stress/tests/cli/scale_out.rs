@@ -1,5 +1,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
+use serde_json::Value;
+
 use crate::harness::{Folder, SCRIPTS, stress};
 
 const QUICK: &str =
@@ -9,6 +11,7 @@ const QUICK: &str =
 fn all_methods_pass_across_domains_in_graphs() {
     let run = stress(6, &format!("--method all --domain-size 2 --graph {QUICK}"));
     assert_eq!(run.ends(0, "pass")["domains"], 3);
+    assert_eq!(run.report["network"], "simulated");
     assert!(run.stdout.contains("network between domains is simulated"), "{}", run.stdout);
 }
 
@@ -17,6 +20,22 @@ fn sixty_four_ranks_pass_in_eight_domains() {
     let run =
         stress(64, &format!("--method two_shot_multimem --domain-size 8 --max-nbytes 64K {QUICK}"));
     assert_eq!(run.ends(0, "pass")["domains"], 8);
+}
+
+#[test]
+fn info_names_the_network_and_each_ranks_nic() {
+    for (flags, network) in [("", "unused"), ("--domain-size 1", "simulated")] {
+        let run = stress(2, &format!("info {flags}"));
+        let report = run.ends(0, "pass");
+        assert_eq!(report["network"], network);
+        assert_eq!(
+            ["nic", "pci", "uuid"].map(|key| report["ranks"][1].get(key)),
+            [Some(&Value::Null); 3]
+        );
+        for part in [&format!("network       {network}"), "GDRCopy       on 0 of 2 ranks", "NIC"] {
+            assert!(run.stdout.contains(part), "{}", run.stdout);
+        }
+    }
 }
 
 #[test]

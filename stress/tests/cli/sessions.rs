@@ -21,6 +21,17 @@ fn tensors_larger_than_the_workspace_and_batches_larger_than_a_launch_pass() {
 }
 
 #[test]
+fn gathers_and_barriers_pass_in_graphs_across_domains() {
+    let checked = |flags: &str| {
+        let run = stress(4, &format!("{flags} --domain-size 2"));
+        run.ends(0, "pass")["calls_checked"].as_u64().unwrap()
+    };
+    let gather = "all-gather --no-bench --num-ops 12 --num-stress-iterations 1";
+    assert_eq!(checked(&format!("{gather} --graph")), 3 * checked(gather));
+    assert_eq!(checked("barrier --iters 9 --graph"), 3 * 9 + 4);
+}
+
+#[test]
 fn the_barrier_passes_in_each_mode_and_says_its_shape() {
     for (ranks, flags, shape) in [
         (2, "", "1 x 2. The barrier is hybrid"),

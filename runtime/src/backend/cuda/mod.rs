@@ -2,10 +2,17 @@
 
 mod ipc;
 mod nvshmem;
+mod preflight;
 mod queue;
-mod settings;
+mod teams;
+mod transport;
 
-use std::{ffi::CString, fmt::Write, mem::ManuallyDrop, ptr, sync::OnceLock};
+use std::{
+    ffi::{CStr, CString},
+    mem::ManuallyDrop,
+    ptr,
+    sync::OnceLock,
+};
 
 use cudarc::driver::{
     result,
@@ -13,7 +20,6 @@ use cudarc::driver::{
 };
 pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
-pub(crate) use settings::why_queue_pairs_ignored;
 use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemLinker, Program, Toolkits, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
@@ -89,6 +95,7 @@ impl Context {
 
 pub(crate) struct Gpu {
     context: Context,
+    device: sys::CUdevice,
     info: DeviceInfo,
     driver_version: i32,
     /// Unloading NVRTC at exit races with its own destructors.
@@ -127,6 +134,7 @@ impl Gpu {
         let compiler = ManuallyDrop::new(toolkits()?.nvrtc(info.sm)?);
         Ok(Self {
             context,
+            device,
             info,
             driver_version,
             compiler,
@@ -154,16 +162,10 @@ fn describe(context: Context, device: sys::CUdevice, ordinal: usize) -> Result<D
     let attribute = |name| unsafe { result::device::get_attribute(device, name).map(|n| n as u32) };
     let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok();
     context.call("describe the GPU", || {
-        let mut id = sys::CUuuid { bytes: [0; _] };
-        // SAFETY: the pointer is to a live local. The first version gives all MIG slices one id.
-        unsafe { sys::cuDeviceGetUuid_v2(&mut id, device) }.result()?;
-        let mut uuid = String::new();
-        for byte in id.bytes {
-            let _ = write!(uuid, "{byte:02x}");
-        }
         Ok(DeviceInfo {
             name: result::device::get_name(device)?,
-            uuid,
+            uuid: uuid_of(device)?,
+            pci: Some(pci_address_of(device)?),
             ordinal,
             sm: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
@@ -172,6 +174,24 @@ fn describe(context: Context, device: sys::CUdevice, ordinal: usize) -> Result<D
             mps_percent: percent.and_then(|text| text.parse::<f32>().ok()).map(|p| p.ceil() as u32),
         })
     })
+}
+
+fn uuid_of(device: sys::CUdevice) -> Result<String, result::DriverError> {
+    let mut id = sys::CUuuid { bytes: [0; _] };
+    // SAFETY: the pointer is to a live local. The first version gives all MIG slices one id.
+    unsafe { sys::cuDeviceGetUuid_v2(&mut id, device) }.result()?;
+    Ok(id.bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+/// In lower case, as the kernel has it.
+fn pci_address_of(device: sys::CUdevice) -> Result<String, result::DriverError> {
+    let mut text = [0; 32];
+    // SAFETY: the driver writes a C string of at most that length.
+    let address = unsafe {
+        sys::cuDeviceGetPCIBusId(text.as_mut_ptr(), text.len() as i32, device).result()?;
+        CStr::from_ptr(text.as_ptr())
+    };
+    Ok(address.to_string_lossy().to_lowercase())
 }
 
 impl Device for Gpu {
@@ -267,7 +287,7 @@ impl Device for Gpu {
     }
 
     fn open_heap(&self, world: &Exchange, request: &HeapRequest) -> Result<Box<dyn Heap>> {
-        Ok(Box::new(NvshmemHeap::open(self.context, world, request)?))
+        Ok(Box::new(NvshmemHeap::open(self, world, request)?))
     }
 
     unsafe fn unload_all(&self) -> Result<()> {

@@ -2,15 +2,20 @@
 //!
 //! NVSHMEM exits the process on most misuse, so each step is checked and voted on before the next.
 
-use std::{ffi::c_void, sync::OnceLock};
+use std::{collections::BTreeSet, ffi::c_void, sync::OnceLock};
 
 use nvshmem_sys::{self as sys, Nvshmem};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Context, settings, toolkits};
+use super::{
+    Context, Gpu,
+    preflight::{self, environment},
+    teams::Teams,
+    toolkits, transport,
+};
 use crate::{
-    Error, Result,
-    backend::{Heap, HeapRequest},
+    Error, Network, Result,
+    backend::{Heap, HeapRequest, Setup},
     bootstrap::Exchange,
 };
 
@@ -43,27 +48,34 @@ fn check(function: &str, status: i32) -> Result<()> {
 
 pub(crate) struct NvshmemHeap {
     context: Context,
+    /// These two are by rank.
     bases: Vec<Option<u64>>,
+    pes: Vec<usize>,
     local: u64,
-    has_multicast: bool,
     version: String,
-    teams: Mutex<Vec<sys::nvshmem_team_t>>,
+    teams: Mutex<Teams>,
+    setup: Setup,
 }
 
 impl NvshmemHeap {
-    pub(super) fn open(context: Context, world: &Exchange, request: &HeapRequest) -> Result<Self> {
+    pub(super) fn open(gpu: &Gpu, world: &Exchange, request: &HeapRequest) -> Result<Self> {
+        let context = gpu.context;
         let nvshmem =
             world.confirm("load NVSHMEM", context.call("use the GPU", || Ok(())).and(library()))?;
         let version = version(&nvshmem).map(|number| number.to_string()).join(".");
         world.agree("NVSHMEM's version", version.clone())?;
         let is_running = is_ready(&nvshmem);
         world.agree("whether NVSHMEM is already running", is_running)?;
+        let (mut variables, mut warnings) = Default::default();
         if !is_running {
-            world.confirm("find a network transport", settings::check_transport(request))?;
-            settings::set_defaults(request);
-            initialise(&nvshmem, world)?;
+            let start = preflight::run(gpu, world, request)?;
+            (variables, warnings) = (environment::apply(&start.variables), start.warnings);
+            initialise(&nvshmem, world, start.pes[world.index()], &warnings)?;
         }
-        world.confirm("join NVSHMEM", check_numbering(&nvshmem, world))?;
+        let pes = world.vote("join NVSHMEM", own_pe(&nvshmem, world))?;
+        if BTreeSet::from_iter(&pes).len() < pes.len() {
+            return Err(Error::System("these ranks belong to different running NVSHMEMs".into()));
+        }
         if is_running {
             // NVSHMEM counts its users, so the one that started it cannot take the heap away.
             let mut attributes = sys::nvshmemx_init_attr_t::initializer();
@@ -79,47 +91,64 @@ impl NvshmemHeap {
             false => Ok(()),
         };
         world.confirm("reserve the symmetric heap", reserved)?;
-        let address = |pointer: *mut c_void| (!pointer.is_null()).then_some(pointer as u64);
-        // SAFETY: `local` is in the heap, and the ranks and teams exist.
-        let (bases, has_multicast) = unsafe {
-            let ranks = 0..world.members().len() as i32;
-            let teams = [sys::NVSHMEM_TEAM_SHARED, sys::NVSHMEMX_TEAM_NODE];
-            (
-                ranks.map(|rank| address(nvshmem.nvshmem_ptr(local, rank))).collect(),
-                teams.iter().any(|&team| !nvshmem.nvshmemx_mc_ptr(team, local).is_null()),
-            )
+        // SAFETY: `local` is in the heap, and the PEs exist.
+        let base_of = |&pe: &usize| unsafe { nvshmem.nvshmem_ptr(local, pe as i32) } as u64;
+        let bases: Vec<_> =
+            pes.iter().map(base_of).map(|base| (base != 0).then_some(base)).collect();
+        let (network, nic) = match bases.contains(&None) {
+            true => transport::find(request, world.index()),
+            false => (Network::Stores, None),
         };
-        let (local, teams) = (local as u64, Mutex::default());
-        Ok(Self { context, bases, local, has_multicast, version, teams })
+        let ignored = |asked| environment::why_queue_pairs_ignored(asked, request.spans_hosts());
+        let setup = Setup {
+            network,
+            nic,
+            has_gdrcopy: preflight::has_gdrcopy(),
+            variables: variables.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            warnings,
+            why_queue_pairs_ignored: request.queue_pairs.and_then(ignored),
+        };
+        let teams = Teams::new(multicast_teams(&nvshmem, local)).into();
+        Ok(Self { context, bases, pes, local: local as u64, version, teams, setup })
     }
 
     fn enter(&self) -> Result<MutexGuard<'static, Nvshmem>> {
         self.context.call("use the GPU", || Ok(())).and(library())
     }
+}
 
-    /// A team of exactly `members`. Collective over them.
-    fn team_of(&self, nvshmem: &Nvshmem, members: &Exchange) -> Result<sys::nvshmem_team_t> {
-        let size = members.members().len();
-        if size == self.bases.len() {
-            return Ok(sys::NVSHMEM_TEAM_WORLD);
-        }
-        let mut config = sys::nvshmem_team_config_t::initializer();
-        let status = match members.index() {
-            // SAFETY: the pointer is to a live local.
-            0 => unsafe { nvshmem.nvshmemx_team_get_uniqueid(&mut config.uniqueid) },
-            _ => 0,
+/// Those of NVSHMEM's own teams that have a multicast address for `heap`, with their PEs.
+fn multicast_teams(nvshmem: &Nvshmem, heap: *mut c_void) -> Vec<(sys::nvshmem_team_t, Vec<usize>)> {
+    let world = sys::NVSHMEM_TEAM_WORLD;
+    let newer = (version(nvshmem) >= [3, 7, 0]).then_some(sys::NVSHMEM_TEAM_MC_SHARED);
+    let teams = [world, sys::NVSHMEM_TEAM_SHARED, sys::NVSHMEMX_TEAM_NODE].into_iter().chain(newer);
+    // SAFETY: NVSHMEM is ready and has these teams, and the address is in its heap.
+    unsafe {
+        let pes_of = |team| {
+            let in_world = |pe| nvshmem.nvshmem_team_translate_pe(team, pe, world) as usize;
+            (0..nvshmem.nvshmem_team_n_pes(team)).map(in_world).collect()
         };
-        let id = check("nvshmemx_team_get_uniqueid", status).map(|()| config.uniqueid);
-        config.uniqueid = members.vote("name a multicast team", id)?[0];
-        let (mut team, mask) = (sys::NVSHMEM_TEAM_INVALID, sys::NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
-        let (size, index) = (size as i32, members.index() as i32);
-        // SAFETY: the pointers are to live locals, and every member makes this call.
-        let status =
-            unsafe { nvshmem.nvshmemx_team_init(&mut team, &mut config, mask.into(), size, index) };
-        members.confirm("create a multicast team", check("nvshmemx_team_init", status))?;
-        self.teams.lock().push(team);
-        Ok(team)
+        let with_address = teams.filter(|&team| !nvshmem.nvshmemx_mc_ptr(team, heap).is_null());
+        with_address.map(|team| (team, pes_of(team))).collect()
     }
+}
+
+/// Collective over the `members`.
+fn make_team(nvshmem: &Nvshmem, members: &Exchange) -> Result<sys::nvshmem_team_t> {
+    let mut config = sys::nvshmem_team_config_t::initializer();
+    let status = match members.index() {
+        // SAFETY: the pointer is to a live local.
+        0 => unsafe { nvshmem.nvshmemx_team_get_uniqueid(&mut config.uniqueid) },
+        _ => 0,
+    };
+    let id = check("nvshmemx_team_get_uniqueid", status).map(|()| config.uniqueid);
+    config.uniqueid = members.vote("name a multicast team", id)?[0];
+    let (mut team, mask) = (sys::NVSHMEM_TEAM_INVALID, sys::NVSHMEM_TEAM_CONFIG_MASK_UNIQUEID);
+    let (size, index) = (members.members().len() as i32, members.index() as i32);
+    // SAFETY: the pointers are to live locals, and every member makes this call.
+    let status =
+        unsafe { nvshmem.nvshmemx_team_init(&mut team, &mut config, mask.into(), size, index) };
+    members.confirm("create a multicast team", check("nvshmemx_team_init", status)).map(|()| team)
 }
 
 #[cfg(feature = "testing")]
@@ -170,13 +199,22 @@ impl Heap for NvshmemHeap {
         self.bases[rank]
     }
 
+    fn pe_of(&self, rank: usize) -> usize {
+        self.pes[rank]
+    }
+
+    fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
     fn has_multicast(&self) -> bool {
-        self.has_multicast
+        self.teams.lock().has_multicast()
     }
 
     fn map_multicast(&self, members: &Exchange) -> Result<u64> {
         let nvshmem = members.confirm("use NVSHMEM", self.enter())?;
-        let team = self.team_of(&nvshmem, members)?;
+        let pes = members.members().iter().map(|&rank| self.pes[rank]).collect();
+        let team = self.teams.lock().of(pes, || make_team(&nvshmem, members))?;
         // SAFETY: the team exists, and the address is in the heap.
         let address = match unsafe { nvshmem.nvshmemx_mc_ptr(team, self.local as _) } as u64 {
             0 => Err(Error::System("NVSHMEM gave the team no multicast address".into())),
@@ -193,7 +231,7 @@ impl Heap for NvshmemHeap {
         let nvshmem = self.enter()?;
         // SAFETY: all ranks are here with idle devices, and the runtime closes its heap only once.
         unsafe {
-            self.teams.lock().drain(..).for_each(|team| nvshmem.nvshmem_team_destroy(team));
+            self.teams.lock().take_made().for_each(|team| nvshmem.nvshmem_team_destroy(team));
             nvshmem.nvshmem_free(self.local as _);
             nvshmem.nvshmemx_hostlib_finalize();
         }
@@ -236,7 +274,8 @@ fn is_ready(nvshmem: &Nvshmem) -> bool {
     unsafe { nvshmem.nvshmemx_init_status() >= sys::NVSHMEM_STATUS_IS_INITIALIZED as i32 }
 }
 
-fn initialise(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
+/// Rank 0, which makes the id, is always PE 0. A failure repeats the `warnings`, which may explain it.
+fn initialise(nvshmem: &Nvshmem, world: &Exchange, pe: usize, warnings: &[String]) -> Result<()> {
     let mut id = sys::nvshmemx_uniqueid_t::initializer();
     let status = match world.index() {
         // SAFETY: the pointer is to a live local.
@@ -247,10 +286,10 @@ fn initialise(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
     id.internal.copy_from_slice(&world.vote("create NVSHMEM's job id", own)?[0]);
 
     let mut attributes = sys::nvshmemx_init_attr_t::initializer();
-    let (rank, ranks) = (world.index() as i32, world.members().len() as i32);
+    let (pe, pes) = (pe as i32, world.members().len() as i32);
     // SAFETY: `attributes` points to `id`, and both outlive the initialisation.
     let started = unsafe {
-        let status = nvshmem.nvshmemx_set_attr_uniqueid_args(rank, ranks, &id, &mut attributes);
+        let status = nvshmem.nvshmemx_set_attr_uniqueid_args(pe, pes, &id, &mut attributes);
         check("nvshmemx_set_attr_uniqueid_args", status).and_then(|()| {
             let flags = sys::NVSHMEMX_INIT_WITH_UNIQUEID as u32;
             let status = nvshmem.nvshmemx_hostlib_init_attr(flags, &mut attributes);
@@ -264,16 +303,19 @@ fn initialise(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
             Err(Error::System("its GPU or transport failed; NVSHMEM_DEBUG=INFO says why".into()))
         }
     });
-    world.confirm("initialise NVSHMEM", ready)
+    let explained = |error| {
+        let notes = warnings.iter().map(|warning| format!(". Note that {warning}"));
+        Error::System(format!("{error}{}", String::from_iter(notes)))
+    };
+    world.confirm("initialise NVSHMEM", ready.map_err(explained))
 }
 
-/// A running NVSHMEM, or one whose bootstrap outlived an earlier job, may number ranks otherwise.
-fn check_numbering(nvshmem: &Nvshmem, world: &Exchange) -> Result<()> {
+/// A running NVSHMEM, or one whose bootstrap outlived an earlier job, may span other ranks.
+fn own_pe(nvshmem: &Nvshmem, world: &Exchange) -> Result<usize> {
     // SAFETY: NVSHMEM is ready.
     let (pe, pes) = unsafe { (nvshmem.nvshmem_my_pe() as usize, nvshmem.nvshmem_n_pes() as usize) };
-    let (rank, ranks) = (world.index(), world.members().len());
-    if (pe, pes) == (rank, ranks) {
-        return Ok(());
+    match world.members().len() {
+        ranks if ranks == pes => Ok(pe),
+        ranks => Err(Error::System(format!("it has {pes} PEs, but this job has {ranks} ranks"))),
     }
-    Err(Error::System(format!("it is PE {pe} of {pes} there, but rank {rank} of {ranks} here")))
 }

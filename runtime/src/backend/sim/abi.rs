@@ -162,8 +162,11 @@ extern "C" fn put(lane: &Lane, put: &Put, line: &Line) {
     let steps = lane.history.network_steps.get() + 1;
     lane.machine().with_network(|network| network.put(*put, steps));
     lane.machine().count(|traffic| {
-        traffic.network.bytes += put.bytes;
-        traffic.network.messages += 1;
+        let is_near =
+            lane.machine().domain.get().is_some_and(|pes| pes.contains(&(put.pe as usize)));
+        let link = if is_near { &mut traffic.domain } else { &mut traffic.network };
+        link.bytes += put.bytes;
+        link.messages += 1;
     });
 }
 

@@ -5,14 +5,17 @@ use std::{io, sync::Arc};
 use super::{Machine, SimulatedDevice, network::Network};
 use crate::{
     Error, Result,
-    backend::{Export, Heap, HeapRequest},
+    backend::{Export, Heap, HeapRequest, Setup},
     bootstrap::Exchange,
+    domains,
 };
 
 pub(super) struct SimHeap {
     machine: Arc<Machine>,
     bases: Vec<Option<u64>>,
+    pes: Vec<usize>,
     has_switch: bool,
+    setup: Setup,
 }
 
 impl SimHeap {
@@ -23,7 +26,7 @@ impl SimHeap {
         model: SimulatedDevice,
     ) -> Result<Self> {
         let own_host = &request.hosts[world.index()];
-        let neighbours = request.hosts.iter().filter(|host| *host == own_host).count();
+        let neighbours = request.neighbours(world.index()).count();
         let own = machine.memory.create(request.bytes, neighbours);
         let own = world.confirm(
             "reserve the symmetric heap",
@@ -42,18 +45,41 @@ impl SimHeap {
         let bases: io::Result<Vec<_>> = exports.into_iter().enumerate().map(map).collect();
         let bases = bases.map_err(Error::system("map a peer's shared memory"));
         let bases = world.confirm("map the symmetric heap", bases)?;
+        // Host by host, as on a GPU, so that a rank that is taken for a PE shows here too.
+        let pes = domains::number_in_order(domains::first_alike(request.hosts));
         // SAFETY: `close` removes the network before it unmaps the heap.
         let network = unsafe {
-            Network::new(world.bootstrap(), own..own + request.bytes as u64, model.network_seed)
+            Network::new(
+                world.bootstrap(),
+                &pes,
+                own..own + request.bytes as u64,
+                model.network_seed,
+            )
         };
         *machine.network.lock() = Some(network);
-        Ok(Self { machine, bases, has_switch: model.switch })
+        let setup = Setup {
+            network: crate::Network::Simulated,
+            nic: None,
+            has_gdrcopy: false,
+            variables: Vec::new(),
+            warnings: Vec::new(),
+            why_queue_pairs_ignored: request.queue_pairs.map(|_| "the simulator has none".into()),
+        };
+        Ok(Self { machine, bases, pes, has_switch: model.switch, setup })
     }
 }
 
 impl Heap for SimHeap {
     fn base_of(&self, rank: usize) -> Option<u64> {
         self.bases[rank]
+    }
+
+    fn pe_of(&self, rank: usize) -> usize {
+        self.pes[rank]
+    }
+
+    fn setup(&self) -> &Setup {
+        &self.setup
     }
 
     fn has_multicast(&self) -> bool {

@@ -39,9 +39,12 @@ pub struct SimulatedDevice {
     pub block_threads: u32,
     /// Whether `multimem` instructions work, through a simulated switch.
     pub switch: bool,
+    /// Whether that switch truncates its 16-bit sums, instead of rounding them to nearest.
+    pub switch_truncates: bool,
     /// Fixes the order in which the network delivers puts.
     pub network_seed: u64,
-    /// A planted bug: in this header of the kernels, the first text is replaced by the second.
+    /// A planted bug: in this header of the kernels, the first text is replaced by the second. It
+    /// applies on a GPU too.
     pub edit: Option<[&'static str; 3]>,
     /// A planted fault: this rank fails its collective step with this number, from 0.
     pub failing_step: Option<usize>,
@@ -54,6 +57,7 @@ impl Default for SimulatedDevice {
             multiprocessors: 3,
             block_threads: 64,
             switch: false,
+            switch_truncates: false,
             network_seed: 0,
             edit: None,
             failing_step: None,
@@ -71,6 +75,8 @@ struct Machine {
     network: Mutex<Option<network::Network>>,
     /// Present while someone is counting.
     traffic: Mutex<Option<Traffic>>,
+    /// The PEs of this rank's domain, to which NVSHMEM would turn a put into stores.
+    domain: OnceLock<Vec<usize>>,
     /// Work that is queued or running, on any stream.
     pending: Mutex<usize>,
     idle: Condvar,
@@ -117,10 +123,16 @@ pub(crate) struct Simulator {
 }
 
 impl Simulator {
-    /// Starts counting traffic afresh, or stops, and gives what had been counted.
+    /// Counts afresh, for a rank whose domain has these PEs.
     #[cfg(feature = "testing")]
-    pub fn take_traffic(&self, go_on: bool) -> Option<Traffic> {
-        std::mem::replace(&mut self.machine.traffic.lock(), go_on.then(Traffic::default))
+    pub fn start_counting(&self, domain: Vec<usize>) {
+        self.machine.domain.get_or_init(|| domain);
+        *self.machine.traffic.lock() = Some(Traffic::default());
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn stop_counting(&self) -> Option<Traffic> {
+        self.machine.traffic.lock().take()
     }
 
     pub fn open(model: SimulatedDevice, rank: usize) -> Result<Self> {
@@ -133,6 +145,7 @@ impl Device for Simulator {
         DeviceInfo {
             name: "simulator".into(),
             uuid: format!("sim-{}", self.rank),
+            pci: None,
             ordinal: 0,
             sm: 90,
             multiprocessors: self.model.multiprocessors,
@@ -147,12 +160,8 @@ impl Device for Simulator {
 
     fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
         let mut program = program.clone();
-        if let Some([path, from, to]) = self.model.edit.filter(|_| name != "hold") {
-            let header =
-                program.headers.iter_mut().find(|(own, text)| own == path && text.contains(from));
-            let (_, text) =
-                header.ok_or_else(|| Error::invalid("edit", format!("{path} lacks `{from}`")))?;
-            *text = text.replacen(from, to, 1);
+        if self.model.switch_truncates {
+            program.source.insert_str(0, "#define SYMHEAP_SWITCH_TRUNCATES\n");
         }
         let compiled = cache.get(&self.compiler, &program)?;
         // SAFETY: the file is our compiler's output, where SYMHEAP_KERNEL gives the symbols these

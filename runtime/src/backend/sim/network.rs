@@ -31,7 +31,7 @@ pub(super) struct Put {
     pub bytes: u64,
     pub flag: u64,
     pub value: u64,
-    pub rank: u64,
+    pub pe: u64,
 }
 
 /// Offset of the data, offset of the flag, its value, and the serial steps behind the put.
@@ -45,6 +45,8 @@ struct Pending {
 
 pub(super) struct Network {
     bootstrap: Arc<dyn Bootstrap>,
+    /// By PE.
+    ranks: Vec<usize>,
     heap: Range<u64>,
     random: ChaCha8Rng,
     pending: Vec<Pending>,
@@ -56,11 +58,19 @@ pub(super) struct Network {
 impl Network {
     /// # Safety
     /// `heap` must stay mapped for as long as the network lives.
-    pub unsafe fn new(bootstrap: Arc<dyn Bootstrap>, heap: Range<u64>, seed: u64) -> Self {
+    pub unsafe fn new(
+        bootstrap: Arc<dyn Bootstrap>,
+        pes: &[usize],
+        heap: Range<u64>,
+        seed: u64,
+    ) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(bootstrap.rank() as u64);
+        let mut ranks: Vec<usize> = (0..pes.len()).collect();
+        ranks.sort_by_key(|&rank| pes[rank]);
         Self {
             bootstrap,
+            ranks,
             heap,
             random,
             pending: Vec::new(),
@@ -76,8 +86,8 @@ impl Network {
     /// `steps` counts the puts that had to land one after another for this one to start, and itself.
     pub fn put(&mut self, put: Put, steps: u64) -> Result<()> {
         self.offset("target", put.to, put.bytes).and(self.offset("signal", put.flag, 8))?;
-        if put.rank as usize >= self.bootstrap.world_size() {
-            return Err(Error::System(format!("a kernel sent a put to rank {}", put.rank)));
+        if put.pe as usize >= self.ranks.len() {
+            return Err(Error::System(format!("a kernel sent a put to PE {}", put.pe)));
         }
         let checksum = checksum(self.source(&put)?);
         self.pending.push(Pending { put, steps, checksum });
@@ -98,16 +108,16 @@ impl Network {
             let header: Header =
                 [put.to - self.heap.start, put.flag - self.heap.start, put.value, steps];
             let message = [bytemuck::bytes_of(&header), source].concat();
-            self.bootstrap.send(put.rank as usize, CHANNEL, &message)?;
+            self.bootstrap.send(self.ranks[put.pe as usize], CHANNEL, &message)?;
             self.is_flushed = false;
         }
         self.is_flushed = self.is_flushed || self.bootstrap.try_flush()?;
         Ok(!self.is_flushed || !self.pending.is_empty())
     }
 
-    /// Lands what `sender` has sent. If `flag` then holds `value`, gives the serial steps behind it.
+    /// Lands what PE `sender` has sent. If `flag` then holds `value`, gives the serial steps behind it.
     pub fn test(&mut self, flag: u64, value: u64, sender: usize) -> Result<Option<u64>> {
-        while let Some(message) = self.bootstrap.try_receive(sender, CHANNEL)? {
+        while let Some(message) = self.bootstrap.try_receive(self.ranks[sender], CHANNEL)? {
             let (header, data) = message.split_at(size_of::<Header>());
             let [to, signal, value, steps]: Header = bytemuck::pod_read_unaligned(header);
             let to = self.heap.start + to;
@@ -165,15 +175,16 @@ mod tests {
         let words: &[AtomicU64] = Vec::from_iter((0..64).map(AtomicU64::new)).leak();
         let start = words.as_ptr().expose_provenance() as u64;
         // SAFETY: the heap is leaked.
-        let network =
-            unsafe { Network::new(Arc::new(ThreadBootstrap::alone()), start..start + 512, 1) };
+        let network = unsafe {
+            Network::new(Arc::new(ThreadBootstrap::alone()), &[0], start..start + 512, 1)
+        };
         let put = move |from: u64, to: u64| Put {
             to: start + 8 * to,
             from: start + 8 * from,
             bytes: 8,
             flag: start + 504,
             value: 99,
-            rank: 0,
+            pe: 0,
         };
         (network, words, put)
     }

@@ -27,7 +27,16 @@ fn running() -> CommunicatorState {
 }
 
 fn waiting(phase: Phase, peer: usize) -> CommunicatorState {
-    let wait = Wait { block: 0, round: 0, phase, peer, expected: 0xab, seen: 0xaa, rail: None };
+    let wait = Wait {
+        block: 0,
+        round: 0,
+        phase,
+        is_for_transport: false,
+        peer,
+        expected: 0xab,
+        seen: 0xaa,
+        rail: None,
+    };
     CommunicatorState { waits: vec![wait], stalled_for: TIMEOUT, ..running() }
 }
 

@@ -37,6 +37,8 @@ pub(super) struct Event {
     /// Of an atomic access.
     pub reach: Option<Reach>,
     pub proxy: Proxy,
+    /// For the write of a put: the rank whose NIC made it, which alone is sure to see it.
+    pub nic_of: Option<usize>,
 }
 
 impl fmt::Display for Event {
@@ -78,6 +80,11 @@ impl Checker {
             .iter()
             .filter(|(own, past)| own & mask != 0 && (past.is_write || event.is_write))
         {
+            if !event.is_write && past.nic_of.is_some_and(|owner| owner != event.by.rank) {
+                return Err(format!(
+                    "race: {event} is of what a NIC wrote to another GPU, by {past}"
+                ));
+            }
             let is_near = |reach| reach == Reach::System || past.by.rank == event.by.rank;
             let are_atomic = past.reach.is_some_and(is_near) && event.reach.is_some_and(is_near);
             // Coherence orders a write after one that its thread has polled.

@@ -126,7 +126,10 @@ impl World {
         line: Option<Line>,
     ) -> Result<Range<u64>, String> {
         let ActorState { identity: by, time, .. } = self.actors[actor];
-        self.check(range, Event { by, time, line, is_write, reach: None, proxy: Proxy::Generic })
+        self.check(
+            range,
+            Event { by, time, line, is_write, reach: None, proxy: Proxy::Generic, nic_of: None },
+        )
     }
 
     fn check(&mut self, range: Range<u64>, event: Event) -> Result<Range<u64>, String> {
@@ -174,7 +177,8 @@ impl World {
         let is_write = matches!(access, Access::Store | Access::Post | Access::Signal);
         let atomic =
             matches!(access, Access::Poll | Access::Post | Access::Signal).then_some(reach);
-        let event = Event { by, time, line: Some(line), is_write, reach: atomic, proxy };
+        let event =
+            Event { by, time, line: Some(line), is_write, reach: atomic, proxy, nic_of: None };
         let address = self.check(address..address + bytes as u64, event)?.start;
         match access {
             Access::Probe => {}
@@ -222,9 +226,13 @@ impl World {
     fn put(&mut self, actor: Actor, put: &network::Put, line: Line) -> Result<(), String> {
         let own_heap = self.heaps[self.actors[actor].identity.rank];
         let [to, flag] =
-            [put.to, put.flag].map(|address| address - own_heap + self.heaps[put.rank as usize]);
+            [put.to, put.flag].map(|address| address - own_heap + self.heaps[put.pe as usize]);
         let from = self.touch(actor, put.from..put.from + put.bytes, false, Some(line))?;
-        let to = self.touch(actor, to..to + put.bytes, true, Some(line))?;
+        let ActorState { identity: by, time, .. } = self.actors[actor];
+        let (line, nic_of) = (Some(line), Some(put.pe as usize));
+        let write =
+            Event { by, time, line, is_write: true, reach: None, proxy: Proxy::Generic, nic_of };
+        let to = self.check(to..to + put.bytes, write)?;
         let message = self.message(actor, Order::Release, Reach::System);
         self.memory.puts.push(Put { from, to, flag, value: put.value, message });
         Ok(())

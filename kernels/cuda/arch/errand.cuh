@@ -1,0 +1,11 @@
+// What a kernel can ask of its own transport.
+#pragma once
+
+namespace symheap {
+
+enum class Errand {
+  kShowArrivals,  // make the data of the signals that this thread has seen visible on this GPU
+  kCompletePuts,  // see that the puts of this rank's earlier kernels have landed
+};
+
+}  // namespace symheap
