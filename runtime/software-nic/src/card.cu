@@ -77,7 +77,8 @@ SYMHEAP_KERNEL(serve, Args, THREADS) {
   while (true) {
     if (threadIdx.x == 0) {
       u64 waiting = 0;
-      while (waiting == 0 && now_ns() < end) waiting = load_flag<Order::kAcquire>(&ring.posted) - done;
+      while (waiting == 0 && now_ns() < end)
+        waiting = load_flag<Order::kAcquire>(&ring.posted) - done;
       count = waiting < kBatch ? waiting : kBatch;
     }
     __syncthreads();
@@ -85,7 +86,8 @@ SYMHEAP_KERNEL(serve, Args, THREADS) {
     if (taken == 0) return;
     if (threadIdx.x < 4 * taken) {
       const u64* slot = reinterpret_cast<u64*>(ring.slots + (done + threadIdx.x / 4) % RING_SLOTS);
-      reinterpret_cast<u64*>(batch)[threadIdx.x] = load_flag<Order::kRelaxed>(slot + threadIdx.x % 4);
+      reinterpret_cast<u64*>(batch)[threadIdx.x] =
+          load_flag<Order::kRelaxed>(slot + threadIdx.x % 4);
     }
     __syncthreads();
     for (u32 n = 0; n < taken; ++n) {

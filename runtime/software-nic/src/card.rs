@@ -30,7 +30,8 @@ pub struct Card<'a> {
 }
 
 fn program() -> Program {
-    let source = format!("#define RING_SLOTS {RING_SLOTS}\n#define THREADS {THREADS}\n") + include_str!("card.cu");
+    let source = format!("#define RING_SLOTS {RING_SLOTS}\n#define THREADS {THREADS}\n")
+        + include_str!("card.cu");
     Program::new("software_nic", &source, 1, Fabric::Unicast)
 }
 
@@ -56,7 +57,10 @@ impl<'a> Card<'a> {
             let kernel = result::module::get_function(module, c"serve".into())?;
             // SYMHEAP_KERNEL makes two blocks fit on an SM.
             let resident = 2 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-            ensure!(rings.len() <= resident as usize, "its share of the GPU serves {resident} ranks");
+            ensure!(
+                rings.len() <= resident as usize,
+                "its share of the GPU serves {resident} ranks"
+            );
 
             let (host, mut rings_address, mut heaps_address) = (rings.as_ptr() as _, 0, 0);
             let mapped = sys::CU_MEMHOSTREGISTER_DEVICEMAP;
@@ -70,14 +74,17 @@ impl<'a> Card<'a> {
 
     /// Maps `chunk`, in place of what an earlier start of NVSHMEM had there.
     pub fn map(&mut self, Chunk { address, bytes }: Chunk, memory: OwnedFd) -> Result<()> {
-        let overlaps = |start: u64, length: u64| start < address + bytes && address < start + length;
-        let replaced: Vec<_> = self.chunks.iter().map(|(&start, &length)| (start, length)).collect();
+        let overlaps =
+            |start: u64, length: u64| start < address + bytes && address < start + length;
+        let replaced: Vec<_> =
+            self.chunks.iter().map(|(&start, &length)| (start, length)).collect();
         let kind = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
         let (to, mut allocation) = (self.heaps_address + address, 0);
         // SAFETY: the pointers are to live locals, zero is valid for the access's fields, and no
         // kernel of ours is running.
         unsafe {
-            for (start, length) in replaced.into_iter().filter(|&(at, length)| overlaps(at, length)) {
+            for (start, length) in replaced.into_iter().filter(|&(at, length)| overlaps(at, length))
+            {
                 sys::cuMemUnmap(self.heaps_address + start, length as usize).result()?;
                 self.chunks.remove(&start);
             }

@@ -60,7 +60,8 @@ impl MeetingPlace {
         Ok(plugin.write_all(&[1])?)
     }
 
-    pub(crate) fn find() -> Result<Self> {
+    /// A rank's side: the folder of the rig that it runs on.
+    pub fn find() -> Result<Self> {
         let folder = env::var_os(Self::VARIABLE);
         folder.map(|folder| Self(folder.into())).context("run this under scripts/software-nic")
     }
@@ -73,11 +74,13 @@ impl MeetingPlace {
         card.read_exact(&mut [0]).context("the card did not map the heap")
     }
 
-    pub(crate) fn options(&self) -> Result<Options> {
+    /// The rig's flags.
+    pub fn options(&self) -> Result<Options> {
         Ok(serde_json::from_slice(&fs::read(self.options_file())?)?)
     }
 
-    pub(crate) fn rings(&self, options: &Options) -> Result<Rings> {
+    /// Maps the rings, which also hold the counts.
+    pub fn rings(&self, options: &Options) -> Result<Rings> {
         let mut shared = File::options();
         let file = shared.read(true).write(true).create(true).open(self.0.join("rings"))?;
         Ok(Rings::map(&file, options.ranks)?)

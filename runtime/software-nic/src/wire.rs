@@ -58,7 +58,8 @@ impl Wire {
             (None, _) => hold(work, Duration::ZERO),
             (Some(random), Work::Copy { to, from, bytes }) => {
                 for Range { start, end } in pieces(to, bytes, random) {
-                    let piece = Work::Copy { to: to + start, from: from + start, bytes: end - start };
+                    let piece =
+                        Work::Copy { to: to + start, from: from + start, bytes: end - start };
                     hold(piece, random.random_range(DATA_HOLD));
                 }
             }

@@ -61,7 +61,10 @@ fn status(work: impl FnOnce() -> Result<()>) -> c_int {
 
 /// # Safety
 /// `transport` must be one that NVSHMEM has connected, and has not finalised.
-unsafe fn with_port(transport: *mut Transport, work: impl FnOnce(&mut Port) -> Result<()>) -> c_int {
+unsafe fn with_port(
+    transport: *mut Transport,
+    work: impl FnOnce(&mut Port) -> Result<()>,
+) -> c_int {
     // SAFETY: the caller's promise. The lock is for puts that the host makes beside the proxy thread.
     let port = unsafe { &*(*transport).state.cast::<Mutex<Port>>() };
     status(|| work(&mut port.lock()))
@@ -94,7 +97,8 @@ unsafe extern "C" fn finalize(transport: *mut Transport) -> c_int {
         let mut outcome = 0;
         if !state.is_null() {
             // Peers may still be waiting for the signals of NVSHMEM's last barrier.
-            outcome = with_port(transport, |port| (0..pes).try_for_each(|pe| port.complete(pe as _)));
+            outcome =
+                with_port(transport, |port| (0..pes).try_for_each(|pe| port.complete(pe as _)));
             drop(Box::from_raw(state.cast::<Mutex<Port>>()));
         }
         drop(Box::from_raw(transport));

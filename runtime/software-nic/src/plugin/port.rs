@@ -132,9 +132,8 @@ mod tests {
         rings[3].rank.store(3, Relaxed);
         // The slow rail keeps everything on the wire, where the test can see it.
         let mut port = Port::new(options, rings, 1, 2);
-        let messages = |to| {
-            [Work::Copy { to, from: 0, bytes: 16 }, Work::Store { to, value: 1, bytes: 8 }]
-        };
+        let messages =
+            |to| [Work::Copy { to, from: 0, bytes: 16 }, Work::Store { to, value: 1, bytes: 8 }];
         for (peer, to) in [(3, 0), (0, 1), (3, 2), (0, 3), (3, 4)] {
             let [data, signal] = messages(to);
             port.put(peer, data, 16).unwrap();
