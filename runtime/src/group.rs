@@ -1,17 +1,18 @@
-//! Groups of ranks: they allocate symmetric memory and create communicators together.
+//! Groups of ranks: who the members are, how they reach each other, and how they vote.
 
 use std::sync::{
     Arc,
     atomic::{AtomicU32, Ordering},
 };
 
-use bytemuck::Pod;
 use serde::{Serialize, de::DeserializeOwned};
-use symheap_kernels::{Fabric, Program};
 
 use crate::{
-    CommunicatorBuilder, DeviceSlice, Error, Kernel, Multicast, Registration, Result,
-    SymmetricBuffer, bootstrap::Exchange, context::Context, domains, watch::CommunicatorId,
+    bootstrap::Exchange,
+    context::Context,
+    plan::domains,
+    types::{Error, Multicast, Result},
+    watch::CommunicatorId,
 };
 
 /// MPI promises no tag above 32,767, and the last few are kept for other uses.
@@ -147,47 +148,6 @@ impl Group {
     /// Its scale-out and scale-up sizes: the number of domains, and the members in this rank's.
     pub fn shape(&self) -> (usize, usize) {
         (self.size().div_ceil(self.domain().size()), self.domain().size())
-    }
-
-    /// `len` uninitialised elements on every member, at the same place in their heaps. Collective.
-    /// Other groups may allocate other sizes meanwhile.
-    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {
-        SymmetricBuffer::new(self, len)
-    }
-
-    /// Lets the members map each other's `memory`, over CUDA IPC, so that this group's collectives
-    /// need not copy it. Collective, with the same size on all members. Multimem methods still stage it.
-    pub fn register<'a, T: Pod>(
-        &self,
-        memory: impl Into<DeviceSlice<'a, T>>,
-    ) -> Result<Registration<'a, T>> {
-        Registration::new(self, memory.into())
-    }
-
-    /// Options for a new communicator over this group.
-    pub fn communicator(&self) -> CommunicatorBuilder {
-        CommunicatorBuilder::new(self.clone())
-    }
-
-    /// Compiles the user's own CUDA C++ for this group, and loads the `SYMHEAP_KERNEL` called
-    /// `name`. The source may include `symheap.cuh`, and sees the ranks of [`domain`](Self::domain).
-    /// Local to this rank.
-    pub fn kernel(&self, source: &str, name: &str) -> Result<Kernel> {
-        self.load_kernel(source, name, false)
-    }
-
-    pub(crate) fn load_kernel(
-        &self,
-        source: &str,
-        name: &str,
-        uses_network: bool,
-    ) -> Result<Kernel> {
-        let fabric =
-            if self.multicast_base().is_some() { Fabric::Hardware } else { Fabric::Emulated };
-        // Not named for the kernel, so that all kernels of one source share a compilation.
-        let program = Program::new("own_source", source, self.domain().size(), fabric);
-        let function = self.context().load(&Program { uses_network, ..program }, name)?;
-        Ok(Kernel::new(Arc::clone(self.context()), function))
     }
 
     /// Every member's `value`, exchanged between the hosts. Collective, within the runtime's

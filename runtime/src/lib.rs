@@ -26,50 +26,39 @@
 //! }
 //! ```
 
-mod all_reduce;
 mod backend;
 mod backoff;
 mod bootstrap;
-mod communicator;
+mod collective;
 mod context;
-mod domains;
-mod epilogue;
-mod error;
 mod group;
-mod hosts;
-mod kernel;
 mod memory;
 mod plan;
 mod runtime;
-mod sockets;
 mod stream;
-mod topology;
+mod types;
 mod watch;
 
-pub use all_reduce::{AllReduce, DelayPoint};
-pub use backend::{Backend, DeviceInfo};
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
-pub use communicator::{
-    BarrierMode, Communicator, CommunicatorBuilder, Gathered, Pending, Rounding, RuleSource,
-    Session, SessionBuffer,
+pub use collective::{
+    AllReduce, BarrierMode, Communicator, CommunicatorBuilder, DelayPoint, Epilogue, Gathered,
+    Pending, Rounding, RuleSource, Scale, Session, SessionBuffer,
 };
-pub use epilogue::{Epilogue, Format, MAX_HIDDEN, Pattern, Scale, ScaleLayout};
-pub use error::{Error, ExpiredWait, Result};
 pub use group::Group;
 pub use half::{bf16, f16};
-pub use kernel::{Kernel, KernelArgs, LaunchShape};
 pub use memory::{DeviceBuffer, DeviceSlice, Element, Registration, SymmetricBuffer, Tensor};
-pub use plan::{MAX_MESSAGE_BYTES, Machine, Method, Plan, Rule, Rules, Tuning};
-pub use runtime::{MAX_HEAP_BYTES, Runtime, RuntimeBuilder};
-pub use stream::{Event, Graph, Hold, Stream};
-pub use symheap_kernels::Dtype;
-pub use topology::{Multicast, MulticastMode, Network, RankInfo, Topology};
-pub use watch::{
-    CallRecord, CommunicatorState, Evidence, Operation, Straggler, Verdict, VerdictHandler,
-    VerdictKind, Wait, WaitMatrix,
+use plan::domains;
+pub use plan::{Machine, Plan, Rule, Rules, Tuning};
+pub use runtime::{Runtime, RuntimeBuilder};
+pub use stream::{Event, Graph, Hold, Kernel, KernelArgs, Stream};
+pub use types::{
+    Backend, DeviceInfo, Dtype, Error, Evidence, ExpiredWait, Format, LaunchShape, MAX_HEAP_BYTES,
+    MAX_HIDDEN, MAX_MESSAGE_BYTES, Method, Multicast, MulticastMode, Network, Operation, Pattern,
+    RankInfo, Result, ScaleLayout, Topology, Verdict, VerdictKind,
 };
+pub use watch::{CallRecord, CommunicatorState, Straggler, VerdictHandler, Wait, WaitMatrix};
 
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -6,19 +6,21 @@ use bytemuck::Pod;
 use symheap_kernels::{Cache, Program};
 
 use crate::{
-    Backend, Bootstrap, DeviceBuffer, DeviceInfo, Error, Event, Group, MulticastMode, RankInfo,
-    Result, Stream, Topology,
     backend::{Device, Heap, HeapRequest, Setup, cuda::Gpu, sim},
-    bootstrap::Exchange,
-    context::Context,
-    domains,
-    hosts::{self, Host},
-    memory::Arena,
+    bootstrap::{
+        Bootstrap, Exchange,
+        hosts::{self, Host},
+    },
+    context::{Arena, Context, Lifetimes},
+    group::Group,
+    memory::DeviceBuffer,
+    plan::domains,
+    stream::{Event, Stream},
+    types::{
+        Backend, DeviceInfo, Error, MAX_HEAP_BYTES, MulticastMode, RankInfo, Result, Topology,
+    },
     watch::{Settings, VerdictHandler, Watchdog},
 };
-
-/// The largest symmetric heap: 1 TiB a rank.
-pub const MAX_HEAP_BYTES: usize = 1 << 40;
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
 
@@ -133,7 +135,7 @@ impl RuntimeBuilder {
             places: hosts.iter().zip(&devices).map(place).collect(),
         };
         let watchdog = Watchdog::start(&world, Arc::clone(&device), settings)?;
-        world.watched_by(Arc::clone(&watchdog.shared));
+        world.watched_by(watchdog.shared.clone());
 
         let arena = Arena::new(self.heap_bytes);
         let request = HeapRequest {
@@ -153,6 +155,7 @@ impl RuntimeBuilder {
 
         let context = Arc::new(Context {
             backend,
+            lifetimes: Lifetimes::new(Arc::clone(&device)),
             device,
             heap,
             arena: arena.into(),
@@ -165,7 +168,6 @@ impl RuntimeBuilder {
             planted_edit: self.simulated_device.edit,
             functions: Default::default(),
             next_channel: 1.into(),
-            lifetimes: Default::default(),
             watchdog,
         });
         Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })
@@ -308,7 +310,8 @@ impl Runtime {
     ///
     /// # Safety
     /// The stream must belong to this rank's device and outlive the runtime. Whatever is captured
-    /// from it other than by [`Stream::capture`] must not be replayed after its buffers are dropped.
+    /// from it other than by [`Stream::capture`] must not be replayed after its buffers or its
+    /// communicator are dropped or freed.
     pub unsafe fn stream_from_raw(&self, stream: *mut std::ffi::c_void) -> Result<Stream> {
         let gpu = (&*self.context.device as &dyn Any).downcast_ref::<Gpu>();
         let gpu =
@@ -331,9 +334,10 @@ impl Runtime {
     /// job. Handles that are left give [`Error::Closed`].
     pub fn destroy(self) -> Result<()> {
         let (context, world) = (&self.context, self.world.exchange());
-        let idle = context.close();
+        let idle = context.lifetimes.close();
         context.watchdog.shared.begin_leaving();
         let closed = world.confirm("shut down", idle).and_then(|()| {
+            context.lifetimes.release_all_exports();
             let step = "free the symmetric heap";
             world.confirm(step, world.inside_library(step, || context.heap.close()))
         });
@@ -346,7 +350,7 @@ impl Runtime {
     /// make calls, this one has died.
     pub fn abandon(self) {
         self.context.watchdog.shared.abort_all();
-        self.context.refuse_work();
+        self.context.lifetimes.refuse_work();
         self.context.watchdog.stop();
     }
 }

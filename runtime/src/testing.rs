@@ -4,14 +4,18 @@ use std::any::Any;
 
 pub use symheap_kernels::locate;
 
-use crate::{
-    Communicator, Error, Group, Kernel, Result, Runtime, Stream, Tensor,
-    backend::{cuda::NvshmemHeap, sim::Simulator},
-    memory::Origin,
-};
 pub use crate::{
     backend::sim::{Adversary, Link, SimulatedDevice, Traffic},
-    communicator::Tamper,
+    collective::Tamper,
+};
+use crate::{
+    backend::{cuda::NvshmemHeap, sim::Simulator},
+    collective::Communicator,
+    group::Group,
+    memory::{Origin, Tensor},
+    runtime::Runtime,
+    stream::{Kernel, Stream},
+    types::{Error, Result},
 };
 
 impl Communicator {
@@ -61,7 +65,7 @@ impl Runtime {
         output: Tensor<'_>,
         stream: &Stream,
     ) -> Result<()> {
-        let _open = self.context.enter()?;
+        let access = stream.access()?;
         let is_symmetric =
             |tensor: Tensor<'_>| matches!(tensor.as_bytes().origin, Origin::Symmetric { .. });
         if !is_symmetric(input)
@@ -73,8 +77,11 @@ impl Runtime {
                 "both operands must be symmetric, and of one size",
             ));
         }
-        // SAFETY: both operands are in the heap, and of one size.
-        unsafe { self.nvshmem()?.reduce(input, output, stream.as_raw()) }
+        let operands = [input.as_bytes(), output.as_bytes()];
+        access.keep(operands.iter().filter_map(|view| view.origin.token()));
+        let addresses = operands.map(|view| view.address());
+        // SAFETY: both operands are in the heap, of one size, and kept.
+        unsafe { self.nvshmem()?.reduce(addresses, input.count(), input.dtype(), stream.as_raw()) }
     }
 
     /// Queues NVSHMEM's own barrier of all ranks. Its waits have no deadline.

@@ -24,6 +24,7 @@ struct Options {
     scratch_bytes: Option<usize>,
     max_sms: Option<u32>,
     deterministic: bool,
+    pdl: bool,
 }
 
 #[pyclass(frozen, module = "symheap._native")]
@@ -127,7 +128,8 @@ impl Communicator {
 
 impl Communicator {
     fn create(py: Python<'_>, job: Py<Job>, group: Group, options: Options) -> Outcome<Self> {
-        let mut builder = group.communicator().deterministic(options.deterministic);
+        let mut builder =
+            group.communicator().deterministic(options.deterministic).pdl(options.pdl);
         if let Some(bytes) = options.scratch_bytes {
             builder = builder.scratch_bytes(bytes);
         }

@@ -29,6 +29,7 @@ def init(
     scratch_bytes: int | None = None,
     max_sms: int | None = None,
     deterministic: bool = False,
+    pdl: bool = True,
 ) -> Communicator:
     """Starts this rank, and returns a communicator over all ranks. Collective.
 
@@ -36,6 +37,7 @@ def init(
     share `store`. `device` is by default PyTorch's current one, if it has started CUDA, and
     otherwise a host's ranks take its GPUs in turn. The heap holds all symmetric tensors and
     workspaces, and never grows. `timeout` is the longest wait for a rank that makes no progress.
+    `pdl` says whether gathers, reduce-scatters and barriers use programmatic dependent launch.
     """
     sizes = {"device": device, "heap_bytes": heap_bytes, "domain_size": domain_size}
     for argument, size in (sizes | {"scratch_bytes": scratch_bytes, "max_sms": max_sms}).items():
@@ -62,6 +64,7 @@ def init(
         "scratch_bytes": scratch_bytes,
         "max_sms": max_sms,
         "deterministic": deterministic,
+        "pdl": pdl,
     }
     job = _native.Job(own_rank, all_gather, options)
     # The watchdog reads memory that CUDA unmaps at exit.

@@ -5,86 +5,21 @@
 pub(crate) mod cuda;
 pub(crate) mod sim;
 
-use std::{any::Any, fmt, str::FromStr, time::Duration};
+use std::{any::Any, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use symheap_kernels::{Cache, Program};
 
-use crate::{LaunchShape, MulticastMode, Network, Result, bootstrap::Exchange};
-
-/// Where kernels run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Backend {
-    /// An NVIDIA GPU, with NVSHMEM.
-    Cuda,
-    /// The CPU, running the same kernel source lane by lane. Its timings mean nothing.
-    Sim,
-}
+use crate::{
+    bootstrap::Exchange,
+    types::{Backend, DeviceInfo, Error, LaunchShape, MulticastMode, Network, Result, any_shared},
+};
 
 impl Backend {
     /// [`Sim`](Self::Sim) only where no NVIDIA driver or device exists. A broken GPU still gives
     /// [`Cuda`](Self::Cuda), so that set-up fails instead of passing on the simulator.
     pub fn detect() -> Self {
         if cuda::is_absent() { Self::Sim } else { Self::Cuda }
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cuda => "cuda",
-            Self::Sim => "sim",
-        })
-    }
-}
-
-impl FromStr for Backend {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        ([Self::Cuda, Self::Sim].into_iter())
-            .find(|backend| text.trim().eq_ignore_ascii_case(&backend.to_string()))
-            .ok_or_else(|| format!("unknown back end '{text}'; they are cuda and sim"))
-    }
-}
-
-/// One rank's device.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// The product name.
-    pub name: String,
-    /// The same for ranks that share a GPU, and otherwise different.
-    pub uuid: String,
-    /// Its address on the host's bus, as `0000:18:00.0`. The simulator has none.
-    pub pci: Option<String>,
-    /// The device's number on its host.
-    pub ordinal: usize,
-    /// The compute capability, as 90 for 9.0. The simulator claims 90.
-    pub sm: u32,
-    /// The SMs that this rank can see.
-    pub multiprocessors: u32,
-    /// The largest block that collectives launch.
-    pub block_threads: u32,
-    /// The part of the GPU, in percent, to which MPS confines this rank.
-    pub mps_percent: Option<u32>,
-}
-
-#[cfg(test)]
-impl DeviceInfo {
-    pub(crate) fn sample(uuid: &str) -> Self {
-        Self {
-            name: "H100".into(),
-            uuid: uuid.into(),
-            pci: None,
-            ordinal: 0,
-            sm: 90,
-            multiprocessors: 132,
-            block_threads: 512,
-            mps_percent: None,
-        }
     }
 }
 
@@ -158,7 +93,7 @@ impl HeapRequest<'_> {
     }
 
     pub fn shares_gpu(&self) -> bool {
-        crate::topology::any_shared(self.devices.iter())
+        any_shared(self.devices.iter())
     }
 
     /// The ranks on the host of `rank`, ascending, itself included.
@@ -231,5 +166,5 @@ pub(crate) trait Graph: Any + Send + Sync {}
 
 /// A back end's own type behind one of the traits above.
 fn own<'a, T: Any>(object: &'a dyn Any, argument: &str) -> Result<&'a T> {
-    object.downcast_ref().ok_or_else(|| crate::Error::invalid(argument, "it is another back end's"))
+    object.downcast_ref().ok_or_else(|| Error::invalid(argument, "it is another back end's"))
 }

@@ -4,6 +4,7 @@
 //! deadline passes it knows exactly who is missing.
 
 use std::{
+    any::Any,
     fmt::Debug,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,7 +13,21 @@ use std::{
 use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::{Bootstrap, Error, Result, backoff::Backoff, watch};
+use super::Bootstrap;
+use crate::{
+    backoff::Backoff,
+    types::{Error, Result, VERDICT_TIME},
+};
+
+/// What an exchange needs of the watchdog, which itself starts over an exchange.
+pub(crate) trait WaitWatcher: Send + Sync {
+    /// Notes a wait for other ranks, which lasts until the result is dropped. It is a hang after
+    /// `limit`, or after the timeout if a rank has stopped answering.
+    fn begin_wait(&self, step: &str, limit: Duration, is_unbounded: bool) -> Arc<dyn Any>;
+
+    /// Fails once there is a verdict.
+    fn check(&self) -> Result<()>;
+}
 
 /// What a member sends: the step that it is in, and its value or its failure.
 type Ballot = (String, Result<Vec<u8>>);
@@ -26,7 +41,7 @@ pub(crate) struct Exchange {
     index: usize,
     channel: u16,
     timeout: Duration,
-    watchdog: Option<Arc<watch::Shared>>,
+    watchdog: Option<Arc<dyn WaitWatcher>>,
     /// Set once a rank went missing: its late message would be taken for a later step's.
     broken: Mutex<Option<Error>>,
     /// A planted fault: the steps, of any exchange, that this rank passes before it fails one.
@@ -65,16 +80,14 @@ impl Exchange {
     }
 
     /// From now on a verdict ends any wait, and a wait that lasts raises the alarm.
-    pub fn watched_by(&mut self, watchdog: Arc<watch::Shared>) {
+    pub fn watched_by(&mut self, watchdog: Arc<dyn WaitWatcher>) {
         self.watchdog = Some(watchdog);
     }
 
     /// Runs a collective step of another library. It cannot be ended, but can get a verdict.
     pub fn inside_library<T>(&self, step: &str, work: impl FnOnce() -> T) -> T {
-        match &self.watchdog {
-            Some(watchdog) => watchdog.while_waiting(step, self.timeout, true, work),
-            None => work(),
-        }
+        let _wait = self.watchdog.as_ref().map(|own| own.begin_wait(step, self.timeout, true));
+        work()
     }
 
     pub fn channel(&self) -> u16 {
@@ -142,7 +155,8 @@ impl Exchange {
         let tally = match &self.watchdog {
             // The watchdogs can tell a stopped rank from a late one, so they get to speak first.
             Some(watchdog) => {
-                watchdog.while_waiting(step, timeout, false, || run(timeout + watch::VERDICT_TIME))
+                let _wait = watchdog.begin_wait(step, timeout, false);
+                run(timeout + VERDICT_TIME)
             }
             None => run(timeout),
         };

@@ -1,18 +1,20 @@
 //! How ranks find each other: host-side messages, used for set-up and teardown.
 
 mod exchange;
+pub(crate) mod hosts;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod sockets;
+pub(crate) mod tcp;
 mod threads;
 
-pub(crate) use exchange::Exchange;
+pub(crate) use exchange::{Exchange, WaitWatcher};
 pub use sockets::SocketBootstrap;
 pub use threads::ThreadBootstrap;
 
 #[cfg(feature = "mpi")]
 pub use self::mpi::MpiBootstrap;
-use crate::Result;
+use crate::types::Result;
 
 /// Ordered messages between the ranks of a job.
 ///

@@ -11,7 +11,10 @@ use mpi::{
 };
 use parking_lot::Mutex;
 
-use crate::{Bootstrap, Error, Result};
+use crate::{
+    bootstrap::Bootstrap,
+    types::{Error, Result},
+};
 
 /// A job started by `mpirun` or `srun`. Clones share one MPI session.
 ///

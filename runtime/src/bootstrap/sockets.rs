@@ -10,9 +10,12 @@ use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    Bootstrap, Error, Result,
-    hosts::Host,
-    sockets::{Channel, Event, Unreachable, random_token},
+    bootstrap::{
+        Bootstrap,
+        hosts::Host,
+        tcp::{Channel, Event, Unreachable, random_token},
+    },
+    types::{Error, Result},
 };
 
 /// Messages travel in parts of this size, each followed by its channel and whether it is the last.

@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::{Bootstrap, Result};
+use crate::{bootstrap::Bootstrap, types::Result};
 
 /// Messages by (sender, receiver, channel).
 type Mailboxes = HashMap<(usize, usize, u16), VecDeque<Vec<u8>>>;

@@ -4,11 +4,12 @@ use std::{marker::PhantomData, ops::Range, sync::Arc};
 
 use bytemuck::Pod;
 
-use super::{Arena, DeviceSlice, Origin};
+use super::{DeviceSlice, Origin};
 use crate::{
-    Backend, Error, Group, MAX_HEAP_BYTES, Result,
     backend::{MemoryKind, sim},
-    context::{Allocation, Context},
+    context::{Arena, Context, Token},
+    group::Group,
+    types::{Backend, Error, MAX_HEAP_BYTES, Result},
 };
 
 fn checked_bytes<T>(len: usize) -> Result<usize> {
@@ -18,29 +19,33 @@ fn checked_bytes<T>(len: usize) -> Result<usize> {
 
 /// Ordinary device memory, from [`Runtime::alloc`](crate::Runtime::alloc).
 ///
-/// It may be dropped while queued work or a graph uses it: it is freed once they are gone.
+/// It may be dropped while queued work, a graph or a peer uses it: it is freed once they are done.
 pub struct DeviceBuffer<T> {
-    allocation: Allocation,
+    context: Arc<Context>,
+    address: u64,
+    pub(crate) token: Token,
     len: usize,
     _element: PhantomData<T>,
 }
 
 impl<T: Pod> DeviceBuffer<T> {
     pub(crate) fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
-        let allocation = context.allocate(checked_bytes::<T>(len)?, MemoryKind::Device)?;
-        Ok(Self { allocation, len, _element: PhantomData })
+        let (address, token) =
+            context.lifetimes.allocate(checked_bytes::<T>(len)?, MemoryKind::Device)?;
+        Ok(Self { context: Arc::clone(context), address, token, len, _element: PhantomData })
     }
 
     pub(crate) fn holding(context: &Arc<Context>, values: &[T]) -> Result<Self> {
         let buffer = Self::new(context, values.len())?;
         // SAFETY: the write covers exactly the buffer, which nothing uses yet.
-        unsafe { context.service.upload(buffer.allocation.address, bytemuck::cast_slice(values)) }?;
+        unsafe { context.service.upload(buffer.address, bytemuck::cast_slice(values)) }?;
         Ok(buffer)
     }
 
     /// A view of all of it.
     pub fn as_slice(&self) -> DeviceSlice<'_, T> {
-        DeviceSlice::new(self.allocation.address, self.len, Origin::Local(&self.allocation.context))
+        let origin = Origin::Local { context: &self.context, token: Some(&self.token) };
+        DeviceSlice::new(self.address, self.len, origin)
     }
 }
 
@@ -61,15 +66,24 @@ impl<T: Pod> DeviceBuffer<T> {
 pub struct SymmetricBuffer<T> {
     group: Group,
     block: Range<usize>,
+    pub(crate) token: Token,
     len: usize,
     _element: PhantomData<T>,
 }
 
+impl Group {
+    /// `len` uninitialised elements on every member, at the same place in their heaps. Collective.
+    /// Other groups may allocate other sizes meanwhile.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<SymmetricBuffer<T>> {
+        SymmetricBuffer::new(self, len)
+    }
+}
+
 impl<T: Pod> SymmetricBuffer<T> {
-    pub(crate) fn new(group: &Group, len: usize) -> Result<Self> {
+    fn new(group: &Group, len: usize) -> Result<Self> {
         let (context, exchange) = (group.context(), group.exchange());
         let _open = context.enter()?;
-        let bytes = context.refuse_during_capture("allocate").and(checked_bytes::<T>(len));
+        let bytes = context.lifetimes.outside_capture("allocate", || checked_bytes::<T>(len));
         let bytes = exchange.confirm("allocate symmetric memory", bytes)?;
         exchange.agree("the bytes to allocate", bytes)?;
         let size = Arena::block_size(bytes);
@@ -94,7 +108,13 @@ impl<T: Pod> SymmetricBuffer<T> {
                 context.arena.lock().give_back(offset..offset + size);
             }
         };
-        let buffer = Self { group: group.clone(), block, len, _element: PhantomData };
+        let buffer = Self {
+            group: group.clone(),
+            block,
+            token: Token::default(),
+            len,
+            _element: PhantomData,
+        };
         if context.backend == Backend::Sim {
             // SAFETY: the block is this buffer's, in a heap that `_open` keeps mapped.
             let poisoned = unsafe { context.service.fill(buffer.address(), sim::POISON, size) };
@@ -105,7 +125,8 @@ impl<T: Pod> SymmetricBuffer<T> {
 
     /// A view of all of it.
     pub fn as_slice(&self) -> DeviceSlice<'_, T> {
-        let origin = Origin::Symmetric { group: &self.group, offset: self.block.start };
+        let origin =
+            Origin::Symmetric { group: &self.group, token: &self.token, offset: self.block.start };
         DeviceSlice::new(self.address(), self.len, origin)
     }
 
@@ -125,14 +146,12 @@ impl<T: Pod> SymmetricBuffer<T> {
         self.group.multicast_base().map(|base| base + self.block.start as u64)
     }
 
-    /// Waits for all members' devices, then returns the space to the heap. Collective. Graphs that
-    /// use the buffer must not be replayed afterwards.
+    /// Waits for all members' devices, then returns the space to the heap. Collective.
+    /// Replaying a graph that uses the buffer is an error afterwards.
     pub fn free(self) -> Result<()> {
         let (context, exchange) = (self.group.context(), self.group.exchange());
         let _open = context.enter()?;
-        let idle =
-            context.refuse_during_capture("free").and_then(|()| context.device.synchronize());
-        exchange.confirm("free symmetric memory", idle)?;
+        exchange.confirm("free symmetric memory", context.lifetimes.revoke(&self.token, "free"))?;
         exchange.agree("the buffer to free", self.block.clone())?;
         context.arena.lock().give_back(self.block);
         Ok(())

@@ -9,13 +9,14 @@ use std::{
 };
 
 use crate::{
-    Result,
     backend::MemoryKind,
-    context::{Allocation, Context},
+    context::{Context, Token},
+    types::Result,
 };
 
 pub(crate) struct Mapped {
-    allocation: Allocation,
+    address: u64,
+    pub token: Token,
     words: usize,
 }
 
@@ -23,15 +24,16 @@ impl Mapped {
     /// `bytes` of zeros.
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let words = bytes.div_ceil(size_of::<u64>());
-        let allocation = context.allocate(words * size_of::<u64>(), MemoryKind::Mapped)?;
-        let mapped = Self { allocation, words };
+        let (address, token) =
+            context.lifetimes.allocate(words * size_of::<u64>(), MemoryKind::Mapped)?;
+        let mapped = Self { address, token, words };
         mapped.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
         Ok(mapped)
     }
 
     /// The same on the host and on the device.
     pub fn address(&self) -> u64 {
-        self.allocation.address
+        self.address
     }
 
     /// The word at byte `offset`.

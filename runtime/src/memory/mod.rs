@@ -2,13 +2,11 @@
 //!
 //! Like a `Cell`, it is written through shared references, and the host only ever sees copies.
 
-mod arena;
 mod buffer;
 mod mapped;
 mod registered;
 mod view;
 
-pub(crate) use arena::Arena;
 pub use buffer::{DeviceBuffer, SymmetricBuffer};
 pub(crate) use mapped::Mapped;
 pub(crate) use registered::Mapping;

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use symheap_kernels::abi::VECTOR_BYTES;
 
 use super::{DeviceSlice, Origin};
-use crate::{Group, Result, backend::Export};
+use crate::{backend::Export, context::Token, group::Group, types::Result};
 
 /// Where this rank reaches the registered memory of each member in its domain.
 pub(crate) struct Mapping {
@@ -12,8 +12,10 @@ pub(crate) struct Mapping {
     /// The same on all members.
     pub id: u32,
     pub addresses: Vec<u64>,
-    /// What must be closed again.
-    imports: Vec<u64>,
+    /// A claim on the mappings, and with them on this rank's own memory.
+    pub token: Token,
+    /// A claim on that memory alone; none if it is the caller's.
+    pub memory: Option<Token>,
 }
 
 impl Mapping {
@@ -31,15 +33,21 @@ impl Mapping {
             exchange.vote("register memory", export)?.into_iter().collect();
         let Some(exports) = exports else { return Ok(None) };
 
-        let id = group.next_registration();
-        let mut mapping =
-            Self { group: group.clone(), id, addresses: Vec::new(), imports: Vec::new() };
+        let own = memory.origin.token();
+        let mut mapping = Self {
+            group: group.clone(),
+            id: group.next_registration(),
+            addresses: Vec::new(),
+            token: Token::joining(own),
+            memory: own.cloned(),
+        };
+        context.lifetimes.begin_export(&mapping.token);
         let neighbours = (0..group.domain().size()).filter_map(|at| group.rank_of_neighbour(at));
         for (rank, export) in neighbours.map(|rank| (rank, &exports[rank])) {
             if rank == group.rank() {
                 mapping.addresses.push(memory.address());
             } else if let Ok(base) = context.device.import(export) {
-                mapping.imports.push(base);
+                context.lifetimes.add_import(&mapping.token, base);
                 mapping.addresses.push(base + export.offset);
             }
         }
@@ -47,7 +55,7 @@ impl Mapping {
             .vote("map registered memory", Ok(mapping.addresses.len() == group.domain().size()))?;
         if mapped.contains(&false) {
             // SAFETY: no kernel has seen these addresses.
-            return unsafe { mapping.unmap() }.map(|()| None);
+            return unsafe { mapping.unmap(Ok(())) }.map(|()| None);
         }
         Ok(Some(mapping))
     }
@@ -56,19 +64,22 @@ impl Mapping {
     pub fn close(&self) -> Result<()> {
         let context = self.group.context();
         let _open = context.enter()?;
-        let idle =
-            context.refuse_during_capture("unregister").and_then(|()| context.device.synchronize());
-        // SAFETY: the device is idle, and the views that led here are gone.
-        self.group.vote("unregister memory", idle.and_then(|()| unsafe { self.unmap() }))
+        let revoked = context.lifetimes.revoke(&self.token, "unregister");
+        // SAFETY: once it is revoked no work uses it, and the views that led here are gone.
+        unsafe { self.unmap(revoked) }
     }
 
+    /// Collective.
+    ///
     /// # Safety
-    /// Nothing may use the addresses any more.
-    unsafe fn unmap(&self) -> Result<()> {
+    /// If `unused` is `Ok`, nothing may use the addresses any more.
+    unsafe fn unmap(&self, unused: Result<()>) -> Result<()> {
+        let lifetimes = &self.group.context().lifetimes;
         // SAFETY: the caller's promise.
-        self.imports
-            .iter()
-            .try_for_each(|&base| unsafe { self.group.context().device.close_import(base) })
+        let closed = unused.and_then(|()| unsafe { lifetimes.close_imports(self.token.id()) });
+        self.group.vote("unregister memory", closed)?;
+        lifetimes.release_export(&self.token);
+        Ok(())
     }
 
     /// `memory`, which must be what was registered, as a view that collectives do not copy.
@@ -83,14 +94,26 @@ impl Mapping {
 
 /// Ordinary memory that the other members of a group have mapped, from [`Group::register`].
 ///
-/// Dropping it waits for nobody, and so leaves the mappings in place.
+/// Dropping it waits for nobody, and so leaves the mappings in place until the runtime is
+/// destroyed. A [`DeviceBuffer`](crate::DeviceBuffer) stays allocated for that long, even if it is dropped.
 pub struct Registration<'a, T> {
     memory: DeviceSlice<'a, T>,
     mapping: Option<Mapping>,
 }
 
+impl Group {
+    /// Lets the members map each other's `memory`, over CUDA IPC, so that this group's collectives
+    /// need not copy it. Collective, with the same size on all members. Multimem methods still stage it.
+    pub fn register<'a, T: Pod>(
+        &self,
+        memory: impl Into<DeviceSlice<'a, T>>,
+    ) -> Result<Registration<'a, T>> {
+        Registration::new(self, memory.into())
+    }
+}
+
 impl<'a, T: Pod> Registration<'a, T> {
-    pub(crate) fn new(group: &Group, memory: DeviceSlice<'a, T>) -> Result<Self> {
+    fn new(group: &Group, memory: DeviceSlice<'a, T>) -> Result<Self> {
         group.exchange().agree("the bytes to register", memory.bytes())?;
         Ok(Self { memory: memory.as_ordinary(), mapping: Mapping::open(group, memory.as_bytes())? })
     }
@@ -106,9 +129,11 @@ impl<'a, T: Pod> Registration<'a, T> {
     }
 
     /// Waits for the device and removes the mappings, after which the memory may be freed. Collective.
+    /// Replaying a [`Graph`](crate::Graph) that uses the registration is an error afterwards.
     ///
     /// # Safety
-    /// Graphs that use the registration must not be replayed afterwards.
+    /// A graph that uses it, and that was captured by other means than
+    /// [`Stream::capture`](crate::Stream::capture), must not be replayed afterwards.
     pub unsafe fn unregister(self) -> Result<()> {
         self.mapping.map_or(Ok(()), |mapping| mapping.close())
     }

@@ -11,8 +11,12 @@ use half::{bf16, f16};
 use symheap_kernels::abi::VECTOR_BYTES;
 
 use super::Mapping;
+use super::{DeviceBuffer, SymmetricBuffer};
 use crate::{
-    DeviceBuffer, Dtype, Error, Group, Result, SymmetricBuffer, context::Context, plan::Shared,
+    context::{Context, Token},
+    group::Group,
+    plan::Shared,
+    types::{Dtype, Error, Result},
 };
 
 /// A Rust type that collectives can sum.
@@ -40,26 +44,34 @@ elements!(bf16 => Bf16, f16 => Fp16, f32 => Fp32);
 pub(crate) enum Origin<'a> {
     /// The caller vouches for it.
     Foreign,
-    Local(&'a Arc<Context>),
+    Local {
+        context: &'a Arc<Context>,
+        /// None if the caller vouches for it after all.
+        token: Option<&'a Token>,
+    },
     /// `offset` bytes into each member's registered memory.
-    Registered {
-        mapping: &'a Mapping,
-        offset: usize,
-    },
+    Registered { mapping: &'a Mapping, offset: usize },
     /// `offset` bytes into the heaps of `group`.
-    Symmetric {
-        group: &'a Group,
-        offset: usize,
-    },
+    Symmetric { group: &'a Group, token: &'a Token, offset: usize },
 }
 
 impl<'a> Origin<'a> {
     fn owner(self) -> Option<&'a Arc<Context>> {
         match self {
             Self::Foreign => None,
-            Self::Local(context) => Some(context),
+            Self::Local { context, .. } => Some(context),
             Self::Registered { mapping, .. } => Some(mapping.group.context()),
             Self::Symmetric { group, .. } => Some(group.context()),
+        }
+    }
+
+    /// What a graph must hold to use it.
+    pub fn token(self) -> Option<&'a Token> {
+        match self {
+            Self::Foreign => None,
+            Self::Local { token, .. } => token,
+            Self::Registered { mapping, .. } => Some(&mapping.token),
+            Self::Symmetric { token, .. } => Some(token),
         }
     }
 }
@@ -158,7 +170,12 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// The same memory, treated as ordinary. Symmetric views must cover the same range on all
     /// ranks; ordinary ones are staged, and so may lie anywhere.
     pub fn as_ordinary(self) -> Self {
-        Self { origin: self.origin.owner().map_or(Origin::Foreign, Origin::Local), ..self }
+        let token = match self.origin {
+            Origin::Registered { mapping, .. } => mapping.memory.as_ref(),
+            origin => origin.token(),
+        };
+        let local = |context| Origin::Local { context, token };
+        Self { origin: self.origin.owner().map_or(Origin::Foreign, local), ..self }
     }
 
     fn check_holds(&self, size: usize, alignment: usize) -> Result<()> {
@@ -187,7 +204,7 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// Where the members of `group` reach it with 16-byte accesses, if they can.
     pub(crate) fn shared_in(&self, group: &Group) -> Option<Shared> {
         let (registration, offset) = match self.origin {
-            Origin::Symmetric { group: owner, offset } if owner.covers(group) => (None, offset),
+            Origin::Symmetric { group: owner, offset, .. } if owner.covers(group) => (None, offset),
             Origin::Registered { mapping, offset } if mapping.group.is(group) => {
                 (Some(mapping.id), offset)
             }

@@ -7,7 +7,7 @@ use symheap_kernels::abi::{
     Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, Phase, RAIL_FLAGS,
 };
 
-use crate::MAX_HIDDEN;
+use crate::types::MAX_HIDDEN;
 
 /// Areas start on their own cache lines.
 const ALIGNMENT: u64 = 256;

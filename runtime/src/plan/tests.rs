@@ -1,11 +1,12 @@
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use symheap_kernels::{
-    Quantizer,
+    EpilogueSpec, Quantizer,
     abi::{MAX_RUN_PIECES, PIECE_STATISTICS_BYTES},
 };
 
 use super::*;
+use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Pattern};
 
 fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, 1, scratch_bytes);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::MAX_BLOCKS;
 use toml::Spanned;
 
-use crate::{Error, Method, Result};
+use crate::types::{Error, Method, Result};
 
 const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 1 << 20;

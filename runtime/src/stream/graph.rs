@@ -1,14 +1,21 @@
 //! Graphs: work that is recorded once and replayed with the same arguments.
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
-use super::{Stream, order::Share};
+use scopeguard::ScopeGuard;
+
+use super::{
+    Stream,
+    access::{Recording, Uses, cannot_be_captured},
+};
 use crate::{
-    Error, Result, backend,
-    context::{Context, GraphLife},
+    backend,
+    context::{Context, Token},
+    types::{Error, Result},
 };
 
 /// Captured work. Collectives in it keep their state on the device, so each replay is a fresh call.
+/// It keeps the buffers that it uses, so they may be dropped before it.
 ///
 /// ```
 /// # use symheap::*;
@@ -28,8 +35,7 @@ use crate::{
 pub struct Graph {
     context: Arc<Context>,
     executable: Box<dyn backend::Graph>,
-    communicators: Vec<Share>,
-    _life: Arc<GraphLife>,
+    uses: Uses,
 }
 
 impl Graph {
@@ -44,26 +50,53 @@ impl Stream {
         &self,
         work: impl FnOnce() -> Result<(), E>,
     ) -> Result<Graph, E> {
-        let _open = self.enter_blocking()?;
-        let life = self.context().begin_graph();
-        self.queue().begin_capture()?;
-        *self.0.capture.lock() = Some(Vec::new());
+        let context = self.context();
+        let _open = context.enter()?;
+        let _capture = context.lifetimes.begin_capture();
+        self.begin_recording()?;
+        let on_panic = scopeguard::guard((), |()| drop(self.end_recording()));
         let outcome = work();
-        let communicators = self.0.capture.lock().take().unwrap_or_default();
-        let executable = self.queue().end_capture();
-        life.captured.store(true, Ordering::Relaxed);
+        ScopeGuard::into_inner(on_panic);
+        let (executable, uses) = self.end_recording();
         outcome?;
-        let context = Arc::clone(self.context());
-        Ok(Graph { context, executable: executable?, communicators, _life: life })
+        Ok(Graph { context: Arc::clone(context), executable: executable?, uses })
     }
 
-    /// Queues one run of `graph`.
+    /// Queues one run of `graph`. It is an error if memory that the graph uses has been freed or
+    /// unregistered. If one of its communicators has been destroyed, it does nothing.
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        let _open = self.enter_blocking()?;
+        let access = self.access_outside_capture()?;
         self.check_owner(&graph.context)?;
-        let turns = graph.communicators.iter().map(|(order, calls)| order.take_turn(self, *calls));
+        let _unrevoked = self.context().lifetimes.hold_off_revoking();
+        let shares = || graph.uses.communicators.values();
+        if shares().any(|share| share.order.is_destroyed()) {
+            return Ok(());
+        }
+        if graph.uses.tokens.values().any(Token::is_revoked) {
+            return Err(Error::invalid("graph", "it uses memory that was freed or unregistered"));
+        }
+        let turns = shares().map(|share| share.order.take_turn(&access, share.calls));
         let _turns = turns.collect::<Result<Vec<_>>>()?;
-        // SAFETY: memory that was dropped after the capture began is kept while the graph lives.
-        unsafe { self.queue().replay(&*graph.executable) }
+        // SAFETY: the graph holds a token for all that it uses, and none is revoked.
+        unsafe { access.queue().replay(&*graph.executable) }
+    }
+
+    /// Waits for other threads' operations on the stream to end.
+    fn begin_recording(&self) -> Result<()> {
+        let (queue, mut recording) = (&self.0.queue, self.0.recording.write());
+        if recording.is_some() {
+            return Err(cannot_be_captured());
+        }
+        let start = self.context().device.event()?;
+        queue.record(&*start)?;
+        queue.begin_capture()?;
+        *recording = Some(Recording { start, uses: Default::default() });
+        Ok(())
+    }
+
+    fn end_recording(&self) -> (Result<Box<dyn backend::Graph>>, Uses) {
+        let mut recording = self.0.recording.write();
+        let uses = recording.take().map(|recording| recording.uses.into_inner());
+        (self.0.queue.end_capture(), uses.unwrap_or_default())
     }
 }

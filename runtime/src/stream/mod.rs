@@ -1,6 +1,8 @@
 //! Streams: ordered queues of device work.
 
+mod access;
 mod graph;
+mod kernel;
 mod order;
 
 use std::{
@@ -11,17 +13,20 @@ use std::{
     time::Duration,
 };
 
+pub(crate) use access::Access;
+use access::Recording;
 use bytemuck::Pod;
 pub use graph::Graph;
+pub use kernel::{Kernel, KernelArgs};
 pub(crate) use order::StreamOrder;
-use parking_lot::{Mutex, RwLockReadGuard};
+use parking_lot::RwLock;
 use symheap_kernels::abi::HoldArgs;
 
 use crate::{
-    DeviceSlice, Error, LaunchShape, Result,
     backend::{self, Queue},
     context::Context,
-    memory::Mapped,
+    memory::{DeviceSlice, Mapped},
+    types::{Error, LaunchShape, Result},
     watch::Watched,
 };
 
@@ -38,8 +43,8 @@ struct State {
     /// first use, because it may be wrapped inside a framework's capture, which forbids allocating.
     released: OnceLock<Mapped>,
     last_ticket: AtomicU64,
-    /// During [`Stream::capture`], the communicators that the graph uses.
-    capture: Mutex<Option<Vec<order::Share>>>,
+    /// Present during [`Stream::capture`]. It is read for as long as work is being queued.
+    recording: RwLock<Option<Recording>>,
 }
 
 impl State {
@@ -77,7 +82,7 @@ impl Stream {
             queue,
             is_borrowed,
             last_ticket: 0.into(),
-            capture: Mutex::default(),
+            recording: RwLock::default(),
         });
         if !is_borrowed {
             state.released()?;
@@ -88,27 +93,27 @@ impl Stream {
 
     /// The `CUstream`; null on the simulator.
     pub fn as_raw(&self) -> *mut std::ffi::c_void {
-        std::ptr::with_exposed_provenance_mut(self.queue().raw())
+        std::ptr::with_exposed_provenance_mut(self.0.queue.raw())
     }
 
     /// Copies from the host after the stream's earlier work, and waits for that.
     pub fn upload<'a, T: Pod>(&self, to: impl Into<DeviceSlice<'a, T>>, from: &[T]) -> Result<()> {
         let to = to.into();
-        let _open = self.enter_blocking()?;
+        let access = self.access_outside_capture()?;
         to.check_owner(self.context(), "to")?;
         check_lengths(to.len(), from.len())?;
         // SAFETY: the view is live, and as long as the data.
-        unsafe { self.queue().upload(to.address(), bytemuck::cast_slice(from)) }
+        unsafe { access.queue().upload(to.address(), bytemuck::cast_slice(from)) }
     }
 
     /// Copies to the host after the stream's earlier work, and waits for that.
     pub fn download<'a, T: Pod>(&self, from: impl Into<DeviceSlice<'a, T>>) -> Result<Vec<T>> {
         let from = from.into();
-        let _open = self.enter_blocking()?;
+        let access = self.access_outside_capture()?;
         from.check_owner(self.context(), "from")?;
         let mut data = vec![T::zeroed(); from.len()];
         // SAFETY: the view is live, and as long as the data.
-        unsafe { self.queue().download(bytemuck::cast_slice_mut(&mut data), from.address()) }?;
+        unsafe { access.queue().download(bytemuck::cast_slice_mut(&mut data), from.address()) }?;
         Ok(data)
     }
 
@@ -119,86 +124,77 @@ impl Stream {
         from: impl Into<DeviceSlice<'a, T>>,
     ) -> Result<()> {
         let (to, from) = (to.into(), from.into());
-        let _open = self.context().enter()?;
+        let access = self.access()?;
         to.check_owner(self.context(), "to").and(from.check_owner(self.context(), "from"))?;
         check_lengths(to.len(), from.len())?;
         if to.overlaps(&from) {
             return Err(Error::invalid("to", "it overlaps the source"));
         }
-        // SAFETY: both views are this long, and their memory outlives queued work.
-        unsafe { self.queue().copy(to.address(), from.address(), to.bytes()) }
+        access.keep([to.origin.token(), from.origin.token()].into_iter().flatten());
+        // SAFETY: both views are this long, and their memory is kept.
+        unsafe { access.queue().copy(to.address(), from.address(), to.bytes()) }
     }
 
     /// Queues setting every byte of `to` to `byte`.
     pub fn fill<'a, T: Pod>(&self, to: impl Into<DeviceSlice<'a, T>>, byte: u8) -> Result<()> {
         let to = to.into();
-        let _open = self.context().enter()?;
+        let access = self.access()?;
         to.check_owner(self.context(), "to")?;
-        // SAFETY: the view's memory outlives queued work.
-        unsafe { self.queue().fill(to.address(), byte, to.bytes()) }
+        access.keep(to.origin.token());
+        // SAFETY: the view's memory is kept.
+        unsafe { access.queue().fill(to.address(), byte, to.bytes()) }
     }
 
     /// Marks the end of the work queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
-        let _open = self.enter_blocking()?;
-        self.queue().record(&*event.0)
+        let access = self.access_outside_capture()?;
+        access.queue().record(&*event.0)
     }
 
     /// Makes later work wait for the event's latest mark.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        let _open = self.enter_blocking()?;
-        self.queue().wait(&*event.0)
+        let access = self.access_outside_capture()?;
+        access.queue().wait(&*event.0)
     }
 
     /// Waits for the queued work. It cannot tell whether a collective gave up:
     /// [`Communicator::synchronize`](crate::Communicator::synchronize) does.
     pub fn synchronize(&self) -> Result<()> {
-        let _open = self.enter_blocking()?;
-        self.queue().synchronize()
+        let access = self.access_outside_capture()?;
+        access.queue().synchronize()
     }
 
     /// Keeps later work from starting until the guard is dropped or `limit` has passed, so that
     /// calls can be queued and then run back to back. Loading a kernel may wait for the hold.
     pub fn hold(&self, limit: Duration) -> Result<Hold<'_>> {
-        let _open = self.enter_blocking()?;
+        let access = self.access_outside_capture()?;
         let ticket = self.0.last_ticket.fetch_add(1, Ordering::Relaxed) + 1;
-        self.occupy(ticket, limit)?;
+        self.occupy(&access, ticket, limit)?;
         Ok(Hold { stream: self, ticket })
     }
 
     /// Queues a kernel that idles for `duration`.
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        let _open = self.context().enter()?;
-        self.occupy(u64::MAX, duration)
+        self.occupy(&self.access()?, u64::MAX, duration)
     }
 
-    fn occupy(&self, ticket: u64, limit: Duration) -> Result<()> {
+    fn occupy(&self, access: &Access<'_>, ticket: u64, limit: Duration) -> Result<()> {
         let limit_ns = limit.as_nanos().try_into().unwrap_or(u64::MAX);
-        let arguments = [HoldArgs { released: self.0.released()?.address(), ticket, limit_ns }];
+        let released = self.0.released()?;
+        let arguments = [HoldArgs { released: released.address(), ticket, limit_ns }];
         let (function, shape) = (self.context().hold_kernel, LaunchShape::new(1, 1));
-        // SAFETY: the kernel reads only `released`, which outlives queued work.
-        unsafe { self.queue().launch(function, shape, bytemuck::cast_slice(&arguments)) }
-    }
-
-    /// For operations that have no place in a graph.
-    fn enter_blocking(&self) -> Result<RwLockReadGuard<'_, bool>> {
-        if self.0.capture.lock().is_some() {
-            return Err(Error::invalid("stream", "this cannot be captured in a graph"));
-        }
-        self.context().enter()
+        access.keep([&released.token]);
+        // SAFETY: the kernel reads only `released`, which is kept.
+        unsafe { access.queue().launch(function, shape, bytemuck::cast_slice(&arguments)) }
     }
 
     /// By anyone.
     pub(crate) fn is_capturing(&self) -> Result<bool> {
-        Ok(self.queue().capture_id()?.is_some())
+        Ok(self.0.queue.capture_id()?.is_some())
     }
 
     pub(crate) fn context(&self) -> &Arc<Context> {
         &self.0.context
-    }
-
-    pub(crate) fn queue(&self) -> &dyn Queue {
-        &*self.0.queue
     }
 
     pub(crate) fn check_owner(&self, context: &Arc<Context>) -> Result<()> {

@@ -10,31 +10,41 @@ use std::sync::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::Stream;
-use crate::{Result, backend::Event};
+use super::{Access, Stream};
+use crate::{backend::Event, context::Token, types::Result};
 
 pub(crate) struct StreamOrder {
     last: Mutex<Option<Stream>>,
     handover: Box<dyn Event>,
+    /// The claim on the communicator's workspace, which is revoked when it is destroyed.
+    workspace: Token,
     enqueued: AtomicU64,
     /// Set once someone else's capture holds a call: its replays cannot be counted.
     has_lost_count: AtomicBool,
 }
 
 /// A graph's calls on one communicator.
-pub(super) type Share = (Arc<StreamOrder>, u64);
+pub(super) struct Share {
+    pub order: Arc<StreamOrder>,
+    pub calls: u64,
+}
 
 /// Held while the work is queued.
 pub(crate) type Turn<'a> = MutexGuard<'a, Option<Stream>>;
 
 impl StreamOrder {
-    pub fn new(handover: Box<dyn Event>) -> Arc<Self> {
+    pub fn new(handover: Box<dyn Event>, workspace: Token) -> Arc<Self> {
         Arc::new(Self {
             last: Mutex::default(),
             handover,
+            workspace,
             enqueued: 0.into(),
             has_lost_count: false.into(),
         })
+    }
+
+    pub fn is_destroyed(&self) -> bool {
+        self.workspace.is_revoked()
     }
 
     pub fn enqueued(&self) -> Option<u64> {
@@ -42,31 +52,42 @@ impl StreamOrder {
             .then(|| self.enqueued.load(Ordering::Relaxed))
     }
 
-    /// Prepares `stream` for that many `calls`.
-    pub fn take_turn<'a>(self: &'a Arc<Self>, stream: &Stream, calls: u64) -> Result<Turn<'a>> {
-        let mut last = self.last.lock();
-        if let Some(shares) = &mut *stream.0.capture.lock() {
-            // Nothing runs yet; each replay will take a turn. Sorted, so that locks cannot cross.
-            match shares.binary_search_by_key(&Arc::as_ptr(self), |(order, _)| Arc::as_ptr(order)) {
-                Ok(at) => shares[at].1 += calls,
-                Err(at) => shares.insert(at, (Arc::clone(self), calls)),
-            }
+    /// Prepares a stream for that many `calls`.
+    pub fn take_turn<'a>(self: &'a Arc<Self>, access: &Access<'_>, calls: u64) -> Result<Turn<'a>> {
+        let (stream, mut last) = (access.stream, self.last.lock());
+        if let Some(recording) = &*access.recording {
+            // Nothing runs yet; each replay will take a turn.
+            let mut uses = recording.uses.lock();
+            let share = uses.communicators.entry(Arc::as_ptr(self).addr());
+            share.or_insert_with(|| Share { order: Arc::clone(self), calls: 0 }).calls += calls;
             return Ok(last);
         }
-        if stream.0.is_borrowed && stream.queue().capture_id()?.is_some() {
+        if stream.0.is_borrowed && access.queue().capture_id()?.is_some() {
             self.has_lost_count.store(true, Ordering::Relaxed);
         }
-        self.enqueued.fetch_add(calls, Ordering::Relaxed);
         match &*last {
-            Some(earlier) if Arc::ptr_eq(&earlier.0, &stream.0) => return Ok(last),
-            // Across the edge of someone else's capture no event can pass; its owner orders replays.
-            Some(earlier) if earlier.queue().capture_id()? == stream.queue().capture_id()? => {
-                earlier.queue().record(&*self.handover)?;
-                stream.queue().wait(&*self.handover)?;
+            Some(earlier) if Arc::ptr_eq(&earlier.0, &stream.0) => {}
+            earlier => {
+                if let Some(earlier) = earlier {
+                    self.hand_over(&earlier.access()?, access)?;
+                }
+                *last = Some(stream.clone());
             }
-            _ => {}
         }
-        *last = Some(stream.clone());
+        self.enqueued.fetch_add(calls, Ordering::Relaxed);
         Ok(last)
+    }
+
+    fn hand_over(&self, from: &Access<'_>, to: &Access<'_>) -> Result<()> {
+        let capture = to.queue().capture_id()?;
+        match &*from.recording {
+            Some(recording) if capture.is_none() => to.queue().wait(&*recording.start),
+            None if from.queue().capture_id()? == capture => {
+                from.queue().record(&*self.handover)?;
+                to.queue().wait(&*self.handover)
+            }
+            // Across the edge of someone else's capture no event can pass; its owner orders replays.
+            _ => Ok(()),
+        }
     }
 }

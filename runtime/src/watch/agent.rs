@@ -18,9 +18,11 @@ use super::{
     Shared, Stage,
     diagnosis::diagnose,
     records::{Answer, Snapshot},
-    verdict::{Evidence, Verdict, VerdictKind},
 };
-use crate::sockets::{Channel, Event, Refusal, Unreachable};
+use crate::{
+    bootstrap::tcp::{Channel, Event, Refusal, Unreachable},
+    types::{Evidence, Verdict, VerdictKind},
+};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Alarms and questions are repeated this often.
@@ -311,8 +313,8 @@ impl Agent {
     }
 
     fn decide(&mut self, verdict: Verdict) {
-        let verdict =
-            verdict.allowing_for(&self.unreached).signed(self.shared.rank, &self.shared.places);
+        let verdict = allow_for_unreached(verdict, &self.unreached)
+            .signed(self.shared.rank, &self.shared.places);
         self.witnesses.resize(self.presence.len(), Witness::default());
         if matches!(verdict.kind, VerdictKind::Died | VerdictKind::Unresponsive) {
             verdict.culprits.iter().for_each(|&rank| self.witnesses[rank].is_drained = true);
@@ -356,4 +358,18 @@ impl Agent {
             self.shared.reach(Stage::Settled);
         }
     }
+}
+
+/// A rank that could not be reached is not known to have died.
+fn allow_for_unreached(mut verdict: Verdict, unreached: &HashMap<usize, Unreachable>) -> Verdict {
+    if verdict.kind == VerdictKind::Died {
+        if verdict.culprits.iter().all(|rank| unreached.contains_key(rank)) {
+            verdict.kind = VerdictKind::Unreachable;
+        } else {
+            verdict.culprits.retain(|rank| !unreached.contains_key(rank));
+        }
+    }
+    let first = verdict.culprits.iter().find_map(|rank| unreached.get(rank));
+    verdict.evidence.connection = first.map(Unreachable::to_string);
+    verdict
 }

@@ -6,10 +6,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{
-    records::{Answer, CallRecord, CommunicatorId, CommunicatorState, HostWait, Snapshot, Wait},
-    verdict::{Evidence, Verdict, VerdictKind},
+use super::records::{
+    Answer, CallRecord, CommunicatorId, CommunicatorState, HostWait, Snapshot, Wait,
 };
+use crate::types::{Evidence, Verdict, VerdictKind};
 
 /// However busy the culprit is, nobody waits for more than this many timeouts.
 pub(super) const HARD_CAP: u32 = 10;

@@ -4,9 +4,9 @@ mod agent;
 mod diagnosis;
 mod records;
 mod stragglers;
-mod verdict;
 
 use std::{
+    any::Any,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -17,21 +17,19 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 pub(crate) use records::CommunicatorId;
-pub use records::{CallRecord, CommunicatorState, Operation, Wait};
+pub use records::{CallRecord, CommunicatorState, Wait};
 use records::{HostWait, Snapshot};
 pub use stragglers::{Straggler, WaitMatrix};
-pub(crate) use verdict::Awaited;
-pub use verdict::{Evidence, Verdict, VerdictKind};
 
 use crate::{
-    Error, Result,
     backend::Device,
-    bootstrap::Exchange,
-    sockets::{Channel, random_token},
+    bootstrap::{
+        Exchange, WaitWatcher,
+        tcp::{Channel, random_token},
+    },
+    types::{Error, Result, VERDICT_TIME, Verdict},
 };
 
-/// A verdict comes within the timeout plus this, so other deadlines allow for it.
-pub(crate) const VERDICT_TIME: Duration = Duration::from_secs(2);
 /// A rank that has waited this long has the others questioned.
 const SUSPICION: Duration = Duration::from_millis(250);
 /// A question is answered with this many of each communicator's latest calls.
@@ -89,6 +87,21 @@ pub(crate) struct Shared {
     is_stopping: AtomicBool,
 }
 
+impl WaitWatcher for Shared {
+    fn begin_wait(&self, step: &str, limit: Duration, is_unbounded: bool) -> Arc<dyn Any> {
+        let wait = HostWait { step: step.into(), waited: Duration::ZERO, limit, is_unbounded };
+        let wait = Arc::new((Instant::now(), wait));
+        let mut waits = self.host_waits.lock();
+        waits.retain(|wait| wait.strong_count() > 0);
+        waits.push(Arc::downgrade(&wait));
+        wait
+    }
+
+    fn check(&self) -> Result<()> {
+        self.verdict.get().map_or(Ok(()), |verdict| Err(Error::Verdict(Box::new(verdict.clone()))))
+    }
+}
+
 impl Shared {
     pub fn watch(&self, object: Weak<dyn Watched>) {
         let mut watched = self.watched.lock();
@@ -96,12 +109,7 @@ impl Shared {
         watched.push(object);
     }
 
-    /// Fails once there is a verdict.
-    pub fn check(&self) -> Result<()> {
-        self.verdict.get().map_or(Ok(()), |verdict| Err(Error::Verdict(Box::new(verdict.clone()))))
-    }
-
-    /// The same, for a rank that expects a verdict soon.
+    /// Fails if a verdict comes soon.
     pub fn await_verdict(&self) -> Result<()> {
         self.wait_for(Stage::Decided, 2 * VERDICT_TIME);
         self.check()
@@ -110,26 +118,7 @@ impl Shared {
     /// Runs `work`, during which this rank counts as making progress.
     pub fn while_compiling<T>(&self, work: impl FnOnce() -> T) -> T {
         self.compiling.fetch_add(1, Ordering::Relaxed);
-        let result = work();
-        self.compiling.fetch_sub(1, Ordering::Relaxed);
-        result
-    }
-
-    /// Runs `work`, which waits for other ranks. That is a hang after `limit`, or after the timeout if
-    /// a rank has stopped answering.
-    pub fn while_waiting<T>(
-        &self,
-        step: &str,
-        limit: Duration,
-        is_unbounded: bool,
-        work: impl FnOnce() -> T,
-    ) -> T {
-        let wait = HostWait { step: step.into(), waited: Duration::ZERO, limit, is_unbounded };
-        let wait = Arc::new((Instant::now(), wait));
-        let mut waits = self.host_waits.lock();
-        waits.retain(|wait| wait.strong_count() > 0);
-        waits.push(Arc::downgrade(&wait));
-        drop(waits);
+        scopeguard::defer! { self.compiling.fetch_sub(1, Ordering::Relaxed); }
         work()
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::Phase;
 
-use crate::{Dtype, Method, Pattern};
+use crate::types::{Dtype, Method, Operation, Pattern};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,31 +39,6 @@ pub struct CommunicatorState {
     pub stalled_for: Duration,
     /// Whether a wait has given up.
     pub expired: bool,
-}
-
-/// The kinds of collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Operation {
-    /// With or without an epilogue.
-    AllReduce,
-    /// In a session or not.
-    AllGather,
-    /// In a session or not.
-    ReduceScatter,
-    /// Also the end of a session.
-    Barrier,
-}
-
-impl Operation {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::Barrier];
-
-    /// The name used in reports.
-    pub fn name(self) -> &'static str {
-        ["all_reduce", "all_gather", "reduce_scatter", "barrier"][self as usize]
-    }
 }
 
 /// One call, as its kernel recorded it.

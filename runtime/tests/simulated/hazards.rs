@@ -110,7 +110,10 @@ fn every_method_accumulates_in_f32_or_says_that_it_does_not_whatever_was_allocat
                     .all_reduce(&AllReduce::in_place(&buffer).method(method), &rank.stream)
                     .unwrap();
                 let sum = rank.stream.download(&buffer).unwrap()[0].to_f32();
-                assert!(sum == 260.0 || plan.partial_roundings() > 0, "{method} gives {sum}");
+                // Only the tree keeps partial sums in bf16. Each of its roundings can lose a 1.
+                let roundings = if method == Method::DoubleTree { 2 } else { 0 };
+                assert_eq!(plan.partial_roundings(), roundings, "{method}");
+                assert!((sum - 260.0).abs() <= roundings as f32, "{method} gives {sum}");
             }
         }
     });

@@ -8,6 +8,7 @@ mod harness;
 mod hazards;
 mod hostile;
 mod kernels;
+mod lifetimes;
 mod registration;
 mod self_test;
 mod sessions;

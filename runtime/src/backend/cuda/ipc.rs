@@ -3,7 +3,10 @@
 use cudarc::driver::sys;
 
 use super::Context;
-use crate::{Error, Result, backend::Export};
+use crate::{
+    backend::Export,
+    types::{Error, Result},
+};
 
 /// None for memory that CUDA IPC cannot carry, such as a pool's or a virtual mapping's.
 pub(super) fn export(context: Context, address: u64, bytes: usize) -> Option<Export> {

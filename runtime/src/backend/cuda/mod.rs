@@ -23,7 +23,10 @@ use parking_lot::Mutex;
 use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemLinker, Program, Toolkits, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
-use crate::{Error, Result, bootstrap::Exchange};
+use crate::{
+    bootstrap::Exchange,
+    types::{Error, Result},
+};
 
 const OLDEST_SM: u32 = 80;
 /// `cuFuncGetParamInfo` arrived in CUDA 12.4.

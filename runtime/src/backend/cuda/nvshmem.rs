@@ -14,9 +14,9 @@ use super::{
     toolkits, transport,
 };
 use crate::{
-    Error, Network, Result,
     backend::{Heap, HeapRequest, Setup},
     bootstrap::Exchange,
+    types::{Dtype, Error, Network, Result},
 };
 
 /// The library is one to a process, is never unloaded, and takes one caller at a time.
@@ -169,22 +169,21 @@ impl NvshmemHeap {
     }
 
     /// # Safety
-    /// The operands must be in the heap and of one size, and `stream` must be live.
+    /// Both operands must be `count` elements of the heap, and `stream` must be live.
     pub unsafe fn reduce(
         &self,
-        input: crate::Tensor<'_>,
-        output: crate::Tensor<'_>,
+        [from, to]: [u64; 2],
+        count: usize,
+        dtype: Dtype,
         stream: *mut c_void,
     ) -> Result<()> {
-        let (from, to) = (input.as_bytes().address(), output.as_bytes().address());
-        let (nvshmem, all, count, stream) =
-            (self.enter()?, sys::NVSHMEM_TEAM_WORLD, input.count(), stream.cast());
+        let (nvshmem, all, stream) = (self.enter()?, sys::NVSHMEM_TEAM_WORLD, stream.cast());
         // SAFETY: the caller's promise.
         let status = unsafe {
-            match input.dtype() {
-                crate::Dtype::Bf16 => nvshmem
+            match dtype {
+                Dtype::Bf16 => nvshmem
                     .nvshmemx_bfloat16_sum_reduce_on_stream(all, to as _, from as _, count, stream),
-                crate::Dtype::Fp16 => nvshmem
+                Dtype::Fp16 => nvshmem
                     .nvshmemx_half_sum_reduce_on_stream(all, to as _, from as _, count, stream),
                 _ => nvshmem
                     .nvshmemx_float_sum_reduce_on_stream(all, to as _, from as _, count, stream),

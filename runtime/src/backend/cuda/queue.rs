@@ -6,8 +6,8 @@ use cudarc::driver::{result, sys};
 
 use super::Context;
 use crate::{
-    LaunchShape, Result,
     backend::{Event, Function, Graph, Queue, own},
+    types::{LaunchShape, Result},
 };
 
 /// Null and `CU_STREAM_LEGACY` name the same one.

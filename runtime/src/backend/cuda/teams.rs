@@ -5,7 +5,7 @@
 
 use nvshmem_sys::nvshmem_team_t as Team;
 
-use crate::Result;
+use crate::types::Result;
 
 pub(super) struct Teams {
     /// Each with its members' PEs, ascending.

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use super::preflight::{environment, nics};
-use crate::{Network, backend::HeapRequest};
+use crate::{backend::HeapRequest, types::Network};
 
 /// These take over from the proxy's transport, which stays loaded for the host's calls.
 const DRIVEN_BY_GPU: [&str; 2] = ["ibgda", "gpunetio"];

@@ -1,7 +1,7 @@
 use symheap_kernels::abi::Phase;
 
 use super::*;
-use crate::{Dtype, Method, Operation, Pattern};
+use crate::types::{Dtype, Method, Operation, Pattern};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 

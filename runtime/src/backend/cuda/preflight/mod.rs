@@ -20,7 +20,11 @@ use serde::{Deserialize, Serialize};
 pub(super) use settings::Start;
 
 use super::Gpu;
-use crate::{DeviceInfo, MulticastMode, Result, backend::HeapRequest, bootstrap::Exchange};
+use crate::{
+    backend::HeapRequest,
+    bootstrap::Exchange,
+    types::{DeviceInfo, MulticastMode, Result},
+};
 
 /// One rank's surroundings.
 #[derive(Clone, Debug, Serialize, Deserialize)]

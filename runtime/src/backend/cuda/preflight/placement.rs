@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Cluster, environment::DISABLE_MNNVL};
-use crate::{Error, Result, domains};
+use crate::{
+    plan::domains,
+    types::{Error, Result},
+};
 
 /// A rank's own thread spins while it waits for its GPU, and NVSHMEM's proxy thread always does.
 const CORES_A_RANK: usize = 2;

@@ -12,7 +12,7 @@ use super::{
     super::{Gpu, check, uuid_of},
     Rack,
 };
-use crate::{DeviceInfo, Result};
+use crate::types::{DeviceInfo, Result};
 
 /// The GPUs that this process sees, each with its UUID.
 pub(super) fn visible_gpus() -> Result<Vec<(sys::CUdevice, String)>> {

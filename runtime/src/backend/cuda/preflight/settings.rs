@@ -8,7 +8,7 @@ use super::{
     },
     nics::Adapter,
 };
-use crate::{Error, MulticastMode, Result};
+use crate::types::{Error, MulticastMode, Result};
 
 /// How one rank starts NVSHMEM.
 #[derive(Debug)]

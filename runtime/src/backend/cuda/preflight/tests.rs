@@ -1,5 +1,5 @@
 use super::{environment::*, *};
-use crate::Error;
+use crate::types::Error;
 
 /// A healthy InfiniBand cluster, which each test then changes.
 struct Job {

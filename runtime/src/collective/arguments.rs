@@ -1,0 +1,210 @@
+//! A step's places as addresses, laid out as its kernel's struct.
+
+use std::{ops::Range, time::Duration};
+
+use bytemuck::{Pod, Zeroable};
+use symheap_kernels::abi::{
+    AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase, Segment,
+};
+
+use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
+use crate::{
+    memory::{DeviceSlice, Origin},
+    plan::{Call, Grid, Label, Memory, Place, Tail},
+    types::{Error, Result},
+};
+
+/// `CallArgs`, its three windows, and the longest tail.
+const MAX_WORDS: usize = (size_of::<CallArgs>() + size_of::<BatchTail>()) / size_of::<u64>()
+    + 3 * (1 + MAX_DOMAIN_RANKS);
+
+/// On the stack, since it is filled for every call.
+pub(super) struct Arguments {
+    words: [u64; MAX_WORDS],
+    len: usize,
+}
+
+impl Arguments {
+    pub fn new() -> Self {
+        Self { words: [0; MAX_WORDS], len: 0 }
+    }
+
+    pub fn words(&self) -> &[u64] {
+        &self.words[..self.len]
+    }
+
+    fn push(&mut self, value: impl Pod) {
+        let value = [value];
+        let words: &[u64] = bytemuck::cast_slice(&value);
+        self.reserve(words.len()).copy_from_slice(words);
+    }
+
+    fn reserve(&mut self, words: usize) -> &mut [u64] {
+        self.len += words;
+        &mut self.words[self.len - words..self.len]
+    }
+
+    /// Its addresses stay null unless peers reach `memory`.
+    fn push_window(&mut self, communicator: &Communicator, memory: Option<DeviceSlice<'_, u8>>) {
+        let window = self.reserve(1 + communicator.planner.ranks);
+        match memory.map(|memory| memory.origin) {
+            Some(Origin::Symmetric { offset, .. }) => {
+                fill(window, communicator.group.window(offset))
+            }
+            Some(Origin::Registered { mapping, offset }) => {
+                fill(&mut window[1..], mapping.addresses.iter().map(|start| start + offset as u64));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn fill(words: &mut [u64], values: impl Iterator<Item = u64>) {
+    words.iter_mut().zip(values).for_each(|(word, value)| *word = value);
+}
+
+impl Communicator {
+    /// Fails if `place` reaches beyond the memory that it names.
+    pub(super) fn view<'a>(
+        &'a self,
+        place: Place,
+        of: &Submission<'a>,
+    ) -> Result<DeviceSlice<'a, u8>> {
+        let memory = match place.memory {
+            Memory::Operand(number) => of.operands[number],
+            Memory::Workspace => self.workspace.as_slice(),
+        };
+        memory.slice(place.start..place.start + place.bytes)
+    }
+
+    /// Where member `peer` has what this rank has at `place`.
+    pub(super) fn peer_address(
+        &self,
+        place: Place,
+        peer: usize,
+        of: &Submission<'_>,
+    ) -> Result<u64> {
+        let view = self.view(place, of)?;
+        let Origin::Symmetric { offset, .. } = view.origin else {
+            return Err(Error::invalid("output", "it is not symmetric"));
+        };
+        let address = self.group.window(offset).nth(1 + peer);
+        address.ok_or_else(|| Error::invalid("output", format!("rank {peer} is in another domain")))
+    }
+
+    pub(super) fn write_call(
+        &self,
+        arguments: &mut Arguments,
+        call: &Call,
+        of: &Submission<'_>,
+        options: LaunchOptions,
+        tamper: Option<Tamper>,
+    ) -> Result<()> {
+        let Call { ref grid, label, places: [input, output], is_direct, .. } = *call;
+        let views = [self.view(input, of)?, self.view(output, of)?];
+        let direct = [0, 1].map(|side| Some(views[side]).filter(|_| is_direct[side]));
+        let is_registered =
+            |view: &DeviceSlice<'_, u8>| matches!(view.origin, Origin::Registered { .. });
+        let is_skipped = tamper == Some(Tamper::Skip);
+        let (delay_phase, delay) = match options.delay {
+            Some((DelayPoint::Entry, duration)) => (Phase::Entry, duration),
+            Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
+            _ => (Phase::Entry, Duration::ZERO),
+        };
+        arguments.push(CallArgs {
+            watch: self.recorder.watch(),
+            counters: self.recorder.counters(),
+            fingerprint: call.fingerprint,
+            label: Label { operation: label.operation.filter(|_| !is_skipped), ..label }.encode(),
+            input: views[0].address(),
+            output: views[1].address(),
+            bytes: call.bytes as u64,
+            rank: self.group.domain().rank() as u32,
+            rounds: if is_skipped { 0 } else { grid.rounds },
+            span: grid.span,
+            shard: grid.shard,
+            scratch: grid.scratch.into(),
+            delay_phase: delay_phase as u32,
+            delay_us: delay.as_micros().try_into().unwrap_or(u32::MAX),
+            drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
+            completes_late: options.completes_late.into(),
+            is_registered: direct.iter().flatten().any(is_registered).into(),
+            flags: self.planner.layout.flags,
+            staging: self.planner.layout.staging,
+            inbox: self.planner.layout.inbox,
+            rail: self.rails.arguments(label.rail, grid),
+        });
+        for memory in [Some(self.workspace.as_slice()), direct[0], direct[1]] {
+            arguments.push_window(self, memory);
+        }
+        self.write_tail(arguments, call, of)
+    }
+
+    fn write_tail(
+        &self,
+        arguments: &mut Arguments,
+        call: &Call,
+        of: &Submission<'_>,
+    ) -> Result<()> {
+        match &call.tail {
+            Tail::None => {}
+            Tail::Epilogue => {
+                let Grid { batch_rows, block_pieces, step_rows, warp_pieces, .. } = call.grid;
+                let all = of.epilogue_arguments()?;
+                arguments.push(FusedTail {
+                    epilogue: EpilogueArgs {
+                        batch_rows,
+                        block_pieces,
+                        step_rows,
+                        warp_pieces,
+                        ..all
+                    },
+                    statistics: self.planner.layout.statistics,
+                });
+            }
+            Tail::Segments { segments, needs_entry } => {
+                let mut tail = BatchTail {
+                    members: self.rails.members.as_slice().address(),
+                    segment_count: segments.len() as u32,
+                    domains: self.planner.domains as u32,
+                    needs_entry: (*needs_entry).into(),
+                    ..Zeroable::zeroed()
+                };
+                for (written, planned) in tail.segments.iter_mut().zip(segments) {
+                    *written = Segment {
+                        input: self.view(planned.input, of)?.address(),
+                        output: self.view(planned.output, of)?.address(),
+                        offset: planned.offset as u64,
+                        bytes: planned.bytes as u64,
+                        first_round: planned.first_round,
+                    };
+                }
+                arguments.push(tail);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn write_epilogue(
+        &self,
+        arguments: &mut Arguments,
+        sums: Place,
+        tokens: Range<u32>,
+        batch_rows: u32,
+        of: &Submission<'_>,
+    ) -> Result<()> {
+        let all = of.epilogue_arguments()?;
+        arguments.push(AloneArgs {
+            epilogue: EpilogueArgs {
+                first_token: tokens.start,
+                end_token: tokens.end,
+                batch_rows,
+                block_pieces: batch_rows * all.row_pieces,
+                ..all
+            },
+            sums: self.view(sums, of)?.address(),
+            completes_late: of.options.completes_late.into(),
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! What a group's collectives share.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{
+    Rounding, RuleSource, Tamper,
+    all_reduce::{CachedPlan, Registrar},
+    rails::Rails,
+    recorder::Recorder,
+};
+use crate::{
+    backend::Function,
+    context::Token,
+    group::Group,
+    memory::SymmetricBuffer,
+    plan::{Machine, Plan, Planner, Spec},
+    stream::KernelArgs,
+    types::{Dtype, Method, Result},
+};
+
+/// Runs collectives over a group, in a workspace of fixed size.
+///
+/// All members must make the same calls in the same order. Calls run one after another, even when
+/// they are queued on different streams; separate communicators run concurrently.
+///
+/// Dropping it waits for nobody, and so leaves the workspace taken until the runtime is destroyed.
+///
+/// ```
+/// # use symheap::*;
+/// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+/// # let stream = runtime.stream()?;
+/// let world = runtime.world();
+/// let communicator = world.communicator().deterministic(true).create()?;
+/// let (input, output) = (runtime.alloc::<u32>(2)?, runtime.alloc::<u32>(2 * world.size())?);
+/// stream.upload(&input, &[7, 8])?;
+/// communicator.all_gather(&input, &output, &stream)?;
+/// communicator.synchronize(&stream)?;
+/// assert_eq!(stream.download(&output)?, [7, 8].repeat(world.size()));
+/// communicator.destroy()?;
+/// # Ok::<(), Error>(())
+/// ```
+pub struct Communicator {
+    pub(super) group: Group,
+    pub(super) planner: Planner,
+    pub(super) workspace: SymmetricBuffer<u8>,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) rails: Rails,
+    /// A claim on the memory of those three, which every call touches.
+    pub(super) token: Token,
+    pub(super) multicast_rounding: Option<Rounding>,
+    pub(super) is_watched: bool,
+    /// For the calls that have no such option of their own.
+    pub(super) pdl: bool,
+    /// Whether other ranks' blocks can take the SMs that this one sees.
+    pub(super) competes_for_sms: bool,
+    pub(super) kernels: Mutex<HashMap<Spec, Function>>,
+    /// Engines repeat one call for every layer.
+    pub(super) last_plan: Mutex<Option<Arc<CachedPlan>>>,
+    pub(super) machine: Machine,
+    pub(super) rule_source: RuleSource,
+    pub(super) registrar: Registrar,
+    /// For the next call.
+    pub(crate) tamper: Mutex<Option<Tamper>>,
+}
+
+impl Communicator {
+    /// The ranks that take part.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// The largest grid that is sure to be resident at once, on every member.
+    pub fn max_blocks(&self) -> u32 {
+        self.planner.max_blocks
+    }
+
+    /// The key under which a [`Tuning`](crate::Tuning) holds rules for this communicator.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Where the rules of `auto` came from.
+    pub fn rule_source(&self) -> &RuleSource {
+        &self.rule_source
+    }
+
+    /// What `auto` does, by ascending size: the largest message of each range, and its plan.
+    pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
+        self.planner.auto_plans(dtype, symmetric)
+    }
+
+    /// Why hardware multicast failed its self-test, so that `auto` avoids it; nothing if it did not.
+    pub fn multicast_failure(&self) -> Option<&str> {
+        self.planner.multicast_failure.as_deref()
+    }
+
+    /// How the switch rounded 16-bit sums in its self-test; nothing without working hardware multicast.
+    pub fn multicast_rounding(&self) -> Option<Rounding> {
+        self.multicast_rounding
+    }
+
+    /// Why `method` cannot run here, whatever the operands; nothing if it can.
+    pub fn why_unsupported(&self, method: Method) -> Option<String> {
+        self.planner.kernels(method, Dtype::Bf16).err().map(|reason| reason.to_string())
+    }
+
+    /// Waits for all members' devices, then frees the workspace. Collective. Replaying a graph
+    /// that used the communicator does nothing afterwards.
+    pub fn destroy(self) -> Result<()> {
+        self.workspace.free()?;
+        self.recorder.poison()?;
+        self.registrar.close()
+    }
+}
+
+impl KernelArgs {
+    /// A `Watch`, which bounds the kernel's waits. One that expires fails `communicator`.
+    pub fn watch(self, communicator: &Communicator) -> Self {
+        self.value(communicator.recorder.watch())
+    }
+}

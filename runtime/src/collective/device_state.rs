@@ -1,0 +1,84 @@
+//! The part of a communicator's records that lies in device memory, where kernels write it cheaply.
+
+use std::{
+    mem::offset_of,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use symheap_kernels::abi::Ledger;
+
+use crate::{
+    backend::Queue,
+    context::{Context, Token},
+    memory::DeviceBuffer,
+    types::Result,
+};
+
+const ANSWER_TIME: Duration = Duration::from_millis(200);
+const HEAD_WORDS: usize = size_of::<Ledger>() / size_of::<u64>();
+
+pub(super) struct DeviceState {
+    /// A `Ledger`, then a waiting time for each peer.
+    words: DeviceBuffer<u64>,
+    /// Its own, since every other stream may be stuck.
+    queue: Box<dyn Queue>,
+    is_being_read: AtomicBool,
+}
+
+impl DeviceState {
+    pub fn new(context: &Arc<Context>, peers: usize) -> Result<Arc<Self>> {
+        let words = DeviceBuffer::new(context, HEAD_WORDS + peers)?;
+        // SAFETY: the write covers exactly the buffer, which nothing uses yet.
+        unsafe { context.service.fill(words.as_slice().address(), 0, words.as_slice().bytes()) }?;
+        Ok(Arc::new(Self { words, queue: context.device.queue()?, is_being_read: false.into() }))
+    }
+
+    pub fn token(&self) -> &Token {
+        &self.words.token
+    }
+
+    pub fn address(&self) -> u64 {
+        self.words.as_slice().address()
+    }
+
+    /// Makes every later kernel return at once.
+    pub fn poison(&self) -> Result<()> {
+        let address = self.address() + offset_of!(Ledger, poison) as u64;
+        // SAFETY: the word is in the buffer.
+        unsafe { self.queue.upload(address, &u64::MAX.to_ne_bytes()) }
+    }
+
+    pub fn waiting_times(&self) -> Result<impl Iterator<Item = Duration>> {
+        Ok(self.read()?.into_iter().skip(HEAD_WORDS).map(Duration::from_nanos))
+    }
+
+    /// None if the device does not answer soon. A CUDA call can block behind another thread's, so
+    /// it runs on a thread that can be left behind.
+    pub fn try_read(self: &Arc<Self>) -> Option<Ledger> {
+        if self.is_being_read.swap(true, Ordering::Acquire) {
+            return None;
+        }
+        let ((sender, receiver), state) = (mpsc::channel(), Arc::clone(self));
+        let read = move || {
+            let words = state.read();
+            state.is_being_read.store(false, Ordering::Release);
+            let _ = sender.send(words);
+        };
+        thread::Builder::new().name("symheap-state".into()).spawn(read).ok()?;
+        let words = receiver.recv_timeout(ANSWER_TIME).ok()?.ok()?;
+        Some(*bytemuck::from_bytes(bytemuck::cast_slice(&words[..HEAD_WORDS])))
+    }
+
+    fn read(&self) -> Result<Vec<u64>> {
+        let mut words = vec![0; self.words.as_slice().len()];
+        // SAFETY: the buffer is this long.
+        unsafe { self.queue.download(bytemuck::cast_slice_mut(&mut words), self.address()) }?;
+        Ok(words)
+    }
+}

@@ -1,0 +1,31 @@
+//! The public calls. Each checks its arguments, has the planner make steps of them, and hands those
+//! to `submit.rs`.
+
+mod all_gather;
+mod all_reduce;
+mod arguments;
+mod barrier;
+mod builder;
+mod call_log;
+mod communicator;
+mod device_state;
+mod health;
+mod options;
+mod pair;
+mod prepare;
+mod rails;
+mod recorder;
+mod reduce_scatter;
+mod self_test;
+mod session;
+mod submit;
+mod tuned;
+
+pub use all_reduce::{AllReduce, Epilogue, Scale};
+pub use barrier::BarrierMode;
+pub use builder::CommunicatorBuilder;
+pub use communicator::Communicator;
+pub use options::{DelayPoint, Tamper};
+pub use self_test::Rounding;
+pub use session::{Gathered, Pending, Session, SessionBuffer};
+pub use tuned::RuleSource;

@@ -1,0 +1,242 @@
+//! The host's side of a communicator's flight recorder: it reads what kernels/cuda/prims/wait.cuh and
+//! call.cuh write, and sets their deadline.
+
+use std::{
+    mem::offset_of,
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use symheap_kernels::abi::{
+    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, RailAction,
+    Status, Waiter, Watch,
+};
+
+use super::{call_log::CallLog, device_state::DeviceState, rails::Peers};
+use crate::{
+    context::Token,
+    group::Group,
+    memory::{DeviceBuffer, Mapped},
+    plan::rail::Algorithm,
+    stream::StreamOrder,
+    types::{ExpiredWait, Result, VERDICT_TIME},
+    watch::{CommunicatorId, CommunicatorState, Wait, Watched},
+};
+
+pub(super) struct Recorder {
+    id: CommunicatorId,
+    group: Group,
+    /// What a wait's `peer` indexes.
+    peers: Peers,
+    pub order: Arc<StreamOrder>,
+    counters: DeviceBuffer<Counters>,
+    device_state: Arc<DeviceState>,
+    status: Mapped,
+    /// The latest calls that the host has learnt of.
+    log: Mutex<CallLog>,
+    /// The call and round in which the waits stand, and since when.
+    standing: Mutex<Option<((u64, u32), Instant)>>,
+}
+
+impl Recorder {
+    pub fn new(
+        group: &Group,
+        id: CommunicatorId,
+        start_epoch: u64,
+        workspace: &Token,
+    ) -> Result<Arc<Self>> {
+        let context = group.context();
+        let peers = Peers::of(group)?;
+        let first = [Counters { call: 0, epoch: start_epoch }; MAX_BLOCKS as usize];
+        let counters = DeviceBuffer::holding(context, &first)?;
+        let recorder = Arc::new(Self {
+            id,
+            group: group.clone(),
+            device_state: DeviceState::new(context, peers.ranks.len())?,
+            peers,
+            order: StreamOrder::new(context.device.event()?, workspace.clone()),
+            counters,
+            log: Mutex::default(),
+            status: Mapped::new(context, size_of::<Status>())?,
+            standing: Mutex::default(),
+        });
+        recorder.renew(context.timeout + VERDICT_TIME);
+        context.watchdog.shared.watch(Arc::<Self>::downgrade(&recorder));
+        Ok(recorder)
+    }
+
+    /// Of all that kernels write for it.
+    pub fn tokens(&self) -> [&Token; 3] {
+        [&self.counters.token, self.device_state.token(), &self.status.token]
+    }
+
+    pub fn counters(&self) -> u64 {
+        self.counters.as_slice().address()
+    }
+
+    pub fn watch(&self) -> Watch {
+        Watch { ledger: self.device_state.address(), status: self.status.address() }
+    }
+
+    /// Makes every later kernel return at once.
+    pub fn poison(&self) -> Result<()> {
+        self.device_state.poison()
+    }
+
+    /// The time for which this rank has waited for each member, where that is not zero.
+    pub fn waited(&self) -> Result<Vec<(usize, Duration)>> {
+        let waits = self.peers.ranks.iter().copied().zip(self.device_state.waiting_times()?);
+        Ok(waits.filter(|(_, time)| !time.is_zero()).collect())
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.read(offset_of!(Status, abort)) != 0
+    }
+
+    pub fn expired_wait(&self) -> Option<ExpiredWait> {
+        let block = self.read(offset_of!(Status, expired)).checked_sub(1)? as u32;
+        let Place { phase, is_local, is_for_transport, peer, expected, seen, .. } =
+            self.place(block).unwrap_or_default();
+        let name = phase
+            .map(|phase| Wait::phase_name(phase, is_for_transport))
+            .or(is_local.then_some("epilogue"));
+        Some(ExpiredWait {
+            rank: self.group.rank(),
+            peer: self.peer(peer),
+            call: name.and(self.known_calls(None).started().checked_sub(1)),
+            phase: name.unwrap_or("user").into(),
+            block,
+            expected,
+            seen,
+        })
+    }
+
+    fn peer(&self, index: usize) -> usize {
+        self.peers.ranks[index % self.peers.ranks.len()]
+    }
+
+    fn read(&self, offset: usize) -> u64 {
+        self.status.word(offset).load(Ordering::Acquire)
+    }
+
+    /// Adds what a waiting kernel has mirrored, and `recorded`, to what was known before.
+    fn known_calls(&self, recorded: Option<&[[u64; 4]]>) -> CallLog {
+        let mirrored = (0..RECORDED_CALLS).map(|slot| {
+            [0, 1, 2, 3].map(|word| self.read(offset_of!(Status, calls) + 8 * (4 * slot + word)))
+        });
+        let mut log = self.log.lock();
+        log.extend(mirrored.chain(recorded.unwrap_or_default().iter().copied()));
+        log.clone()
+    }
+
+    fn place(&self, block: u32) -> Option<Place> {
+        let field = |offset| {
+            self.read(offset_of!(Status, waiters) + block as usize * size_of::<Waiter>() + offset)
+        };
+        let place = Some(field(offset_of!(Waiter, place))).filter(|&place| place != 0)?;
+        let phase = (place >> 20 & 0xf) as usize - 1;
+        let is_for_transport = phase == OWN_TRANSPORT_PHASE;
+        Some(Place {
+            is_for_transport,
+            round: (place >> 32) as u32,
+            step: (place >> 24 & 0xff) as usize,
+            phase: Phase::ALL.get(phase).copied().or(is_for_transport.then_some(Phase::Network)),
+            is_local: phase == OWN_BLOCKS_PHASE,
+            peer: (place & 0xf_ffff) as usize,
+            expected: field(offset_of!(Waiter, expected)),
+            seen: field(offset_of!(Waiter, seen)),
+        })
+    }
+
+    /// None unless it is a collective's wait for another rank, or for the transport.
+    fn wait(&self, block: u32, algorithm: Option<Algorithm>) -> Option<Wait> {
+        let Place { round, step, phase, is_for_transport, peer, expected, seen, .. } =
+            self.place(block)?;
+        let in_job = |rank: usize| self.group.members()[rank];
+        let rail = algorithm
+            .filter(|_| phase == Some(Phase::Network) && !is_for_transport)
+            .and_then(|algorithm| {
+                let steps = self.peers.schedule(algorithm).steps;
+                let puts =
+                    steps.get(..step)?.iter().filter(|done| done.action == RailAction::Put as u32);
+                Some((
+                    steps.get(step)?.flag,
+                    puts.map(|put| (in_job(put.pe as usize), put.flag)).collect(),
+                ))
+            });
+        Some(Wait {
+            block,
+            round,
+            phase: phase?,
+            is_for_transport,
+            peer: in_job(self.peer(peer)),
+            expected,
+            seen,
+            rail,
+        })
+    }
+}
+
+/// One block's `Waiter`, unpacked.
+#[derive(Default)]
+struct Place {
+    round: u32,
+    step: usize,
+    phase: Option<Phase>,
+    /// Whether it waits for another block of its own grid.
+    is_local: bool,
+    is_for_transport: bool,
+    peer: usize,
+    expected: u64,
+    seen: u64,
+}
+
+impl Watched for Recorder {
+    fn abort(&self) {
+        self.status.word(offset_of!(Status, abort)).store(1, Ordering::Release);
+    }
+
+    fn state(&self, ask_device: bool) -> Option<CommunicatorState> {
+        let on_device = ask_device.then(|| self.device_state.try_read()).flatten();
+        let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.calls[..]));
+        let started = log.started();
+        let (blocks, rail) = log.last_label().map_or((1, None), |label| (label.blocks, label.rail));
+        let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block, rail)).collect();
+
+        let mut standing = self.standing.lock();
+        let place = waits.iter().map(|wait| (started, wait.round)).min();
+        *standing = place
+            .map(|place| standing.filter(|own| own.0 == place).unwrap_or((place, Instant::now())));
+        let stalled_for = standing.map_or(Duration::ZERO, |(_, since)| since.elapsed());
+        drop(standing);
+
+        let finished = match waits.is_empty() {
+            true => on_device.map(|on_device| {
+                let is_behind = |&low: &u64| low != u64::from(started as u32);
+                started.saturating_sub(
+                    on_device.finished[..blocks as usize].iter().any(is_behind).into(),
+                )
+            }),
+            false => Some(started.saturating_sub(1)),
+        };
+        let (enqueued, expired) =
+            (self.order.enqueued(), self.read(offset_of!(Status, expired)) != 0);
+        Some(CommunicatorState {
+            id: self.id,
+            group_size: self.group.size(),
+            enqueued,
+            started,
+            finished,
+            calls: log.calls(),
+            waits,
+            stalled_for,
+            expired,
+        })
+    }
+
+    fn renew(&self, deadline: Duration) {
+        let nanoseconds = deadline.as_nanos().try_into().unwrap_or(u64::MAX);
+        self.status.word(offset_of!(Status, timeout_ns)).store(nanoseconds, Ordering::Relaxed);
+    }
+}

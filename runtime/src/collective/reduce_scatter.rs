@@ -1,0 +1,46 @@
+//! The reduce-scatter.
+
+use super::{Communicator, pair::Pair, submit::Submission};
+use crate::{
+    memory::Tensor,
+    stream::Stream,
+    types::{Dtype, Error, Result},
+};
+
+impl Communicator {
+    /// Queues a sum of every member's `input`, of which `output` gets this rank's slice. Within one
+    /// domain it has the bits of an ordered all-reduce.
+    ///
+    /// `output` may be this rank's slice of `input`. A symmetric `input` must be the same range on
+    /// all ranks, and takes no copy.
+    pub fn reduce_scatter<'a>(
+        &self,
+        input: impl Into<Tensor<'a>>,
+        output: impl Into<Tensor<'a>>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (input, output) = (input.into(), output.into());
+        if input.dtype() != output.dtype() {
+            return Err(Error::invalid(
+                "output",
+                format!("it is {}, but the input is {}", output.dtype(), input.dtype()),
+            ));
+        }
+        let pair = Pair { all: input.as_bytes(), own: output.as_bytes() };
+        self.check_pair(pair, ["input", "output"])?;
+        self.scatter(input.dtype(), &[pair], stream)
+    }
+
+    /// The pairs must have been checked.
+    pub(super) fn scatter(&self, dtype: Dtype, pairs: &[Pair<'_>], stream: &Stream) -> Result<()> {
+        let (operands, tensors) = self.describe_pairs(pairs);
+        let submission = Submission {
+            name: format_args!("reduce_scatter"),
+            steps: &self.planner.reduce_scatter_steps(dtype, &tensors)?,
+            operands: &operands,
+            epilogue: None,
+            options: self.launch_options(),
+        };
+        self.submit(&submission, stream)
+    }
+}

@@ -1,0 +1,150 @@
+//! Known-answer tests of the switch and the network, which no test machine of ours has.
+//! kernels/cuda/self_test has their kernels.
+
+use std::time::Duration;
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+use symheap_kernels::{
+    Program,
+    abi::{VECTOR_BYTES, WARP_LANES},
+};
+
+use crate::{
+    group::Group,
+    memory::DeviceSlice,
+    stream::KernelArgs,
+    types::{LaunchShape, Result},
+};
+
+/// A NaN with a payload, -0, a subnormal and an ordinary value: a store must keep every bit.
+const PATTERN: [u32; 4] = [0xffff_fffe, 0x8000_0000, 0x0000_0001, 0x3f80_0000];
+const PUT_TIME: Duration = Duration::from_secs(5);
+
+/// How a switch brings a sum back to a 16-bit type. NVIDIA does not say, so the bounds admit either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Rounding {
+    /// To the nearest value.
+    Nearest,
+    /// Toward zero, in at least one type and on at least one rank.
+    Truncated,
+}
+
+/// The first element of each 16-bit type's terms, by its byte: the bits of a power of two whose
+/// neighbour above is 2 away, and of 1.5. Their sum is the neighbour if it is rounded.
+const ROUNDING_PROBES: [(usize, [u16; 2]); 2] = [
+    (0, [bf16::from_f32_const(256.0).to_bits(), bf16::from_f32_const(1.5).to_bits()]),
+    (512, [f16::from_f32_const(2048.0).to_bits(), f16::from_f32_const(1.5).to_bits()]),
+];
+
+/// How the switch rounds, or what went wrong on the first rank where something did. `memory` is
+/// symmetric. Collective.
+pub(super) fn multicast(
+    group: &Group,
+    memory: DeviceSlice<'_, u8>,
+) -> Result<Result<Rounding, String>> {
+    const PLACES: [usize; 5] = [0, 96, 192, 288, 384];
+    let (rank, ranks) = (group.domain().rank(), group.domain().size());
+    // Whole numbers whose sums are exact in every type.
+    let in_all_types = |value: &dyn Fn(usize) -> usize| -> Vec<u8> {
+        let values = |count| (0..count).map(|index| value(index) as f32);
+        (values(256).flat_map(|x| bf16::from_f32(x).to_le_bytes()))
+            .chain(values(256).flat_map(|x| f16::from_f32(x).to_le_bytes()))
+            .chain(values(128).flat_map(f32::to_le_bytes))
+            .collect()
+    };
+    let term = |rank: usize, index: usize| (rank + index) % 2 + index % 3;
+    let mut start = in_all_types(&|index| term(rank, index));
+    start.resize(PLACES[4] * VECTOR_BYTES, 0);
+    let set = |bytes: &mut [u8], at: usize, bits: u16| {
+        bytes[at..at + 2].copy_from_slice(&bits.to_le_bytes())
+    };
+    for (at, terms) in ROUNDING_PROBES {
+        set(&mut start, at, terms.get(rank).copied().unwrap_or(0));
+    }
+
+    let arguments = KernelArgs::new().value(PATTERN).value(rank as u64).window(memory)?;
+    // The struct's size is a multiple of a vector's.
+    let arguments = if ranks % 2 == 1 { arguments.value(0u64) } else { arguments };
+    let found = run(group, &Program::multicast_test(ranks), &arguments, memory, &start)?;
+    let mut sums = in_all_types(&|index| (0..ranks).map(|rank| term(rank, index)).sum());
+    let mut rounding = Rounding::Nearest;
+    for (at, [below, _]) in ROUNDING_PROBES {
+        let is_truncated = found[PLACES[1] * VECTOR_BYTES + at..].starts_with(&below.to_le_bytes());
+        set(&mut sums, at, if is_truncated { below } else { below + 1 });
+        rounding = if is_truncated { Rounding::Truncated } else { rounding };
+    }
+    let expected = [
+        ("load-reduce", sums),
+        ("store", bytemuck::cast_slice(&PATTERN).repeat(ranks)),
+        ("flag", (0..ranks as u64).flat_map(|rank| (!rank).to_le_bytes()).collect()),
+    ];
+    let wrong = expected
+        .iter()
+        .zip(&PLACES[1..])
+        .find(|((_, bytes), at)| !found[*at * VECTOR_BYTES..].starts_with(bytes));
+    let wrong = wrong.map(|((name, _), _)| format!("a multicast {name} gave a wrong answer"));
+    let failure = first_failure(group, wrong)?;
+    let roundings = group.exchange().vote("compare the switch's rounding", Ok(rounding))?;
+    Ok(failure.map_or(Ok(roundings.into_iter().fold(rounding, Ord::max)), Err))
+}
+
+/// What went wrong with a put along the rail, on the first rank where something did. Collective.
+pub(super) fn network(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
+    const BYTES: usize = 64 * VECTOR_BYTES;
+    let rail = group.rail()?;
+    let own = rail.iter().position(|&rank| rank == group.rank()).unwrap_or(0);
+    let [next, previous] =
+        [1, rail.len() - 1].map(|step| group.members()[rail[(own + step) % rail.len()]]);
+    let message =
+        |rank: usize| Vec::from_iter((0..BYTES).map(|at| (at * 7 + rank + at / 256) as u8));
+    let mut start = message(group.members()[group.rank()]);
+    start.resize(3 * BYTES + VECTOR_BYTES, 0);
+
+    let limit_ns = PUT_TIME.min(group.context().timeout).as_nanos() as u64;
+    let pes = [next, previous].map(|rank| group.context().heap.pe_of(rank) as u64);
+    let arguments = KernelArgs::new().pointer(memory).value(pes).value(limit_ns);
+    let found = run(group, &Program::network_test(), &arguments, memory, &start)?;
+    let deed = if found[3 * BYTES] == 0 { "never arrived" } else { "arrived with wrong data" };
+    let is_wrong = found[2 * BYTES..3 * BYTES] != message(previous);
+    first_failure(group, is_wrong.then(|| format!("a put from rank {previous} {deed}")))
+}
+
+/// Runs one warp on `memory`, which holds `start` on all ranks before any begins, and gives what it
+/// holds once all have ended.
+fn run(
+    group: &Group,
+    program: &Program,
+    arguments: &KernelArgs,
+    memory: DeviceSlice<'_, u8>,
+    start: &[u8],
+) -> Result<Vec<u8>> {
+    let (context, address) = (group.context(), memory.slice(..start.len())?.address());
+    let mut found = vec![0; start.len()];
+    // SAFETY: the memory is this long and unused, the kernel stays within it, and the arguments are its struct.
+    unsafe {
+        let prepared = context
+            .service
+            .upload(address, start)
+            .and_then(|()| context.load(program, &program.name));
+        let function = group.vote("prepare a self-test", prepared)?;
+        let launch =
+            || context.service.launch(function, LaunchShape::new(1, WARP_LANES), arguments.words());
+        let ran = group
+            .watched("run a self-test", || launch().and_then(|()| context.service.synchronize()));
+        group.vote("run a self-test", ran)?;
+        group.vote("read a self-test", context.service.download(&mut found, address))?;
+    }
+    Ok(found)
+}
+
+fn first_failure(group: &Group, own: Option<String>) -> Result<Option<String>> {
+    let all = group.exchange().vote("finish a self-test", Ok(own))?;
+    Ok(group
+        .members()
+        .iter()
+        .zip(all)
+        .find_map(|(rank, why)| Some(format!("on rank {rank}, {}", why?))))
+}

@@ -1,0 +1,133 @@
+//! The one path from a plan's steps to a stream.
+
+use std::{fmt, sync::LazyLock};
+
+use symheap_kernels::abi::EpilogueArgs;
+
+use super::{
+    Communicator, DelayPoint, Epilogue, Tamper, arguments::Arguments, options::LaunchOptions,
+};
+use crate::{
+    context::Token,
+    memory::{DeviceSlice, Tensor},
+    plan::{Call, Spec, Step},
+    stream::{Access, Stream},
+    types::{Error, LaunchShape, Result},
+};
+
+#[cfg(test)]
+mod tests;
+
+/// Profilers that read NVTX ranges announce themselves by this variable.
+static IS_PROFILED: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
+
+/// Steps, and all the memory that they can name. They must have been planned for that memory.
+pub(super) struct Submission<'a> {
+    /// For profilers.
+    pub name: fmt::Arguments<'a>,
+    pub steps: &'a [Step],
+    pub operands: &'a [DeviceSlice<'a, u8>],
+    /// With the tensor that takes the sum plus the residual, which is one of the operands.
+    pub epilogue: Option<(&'a Epilogue<'a>, Tensor<'a>)>,
+    pub options: LaunchOptions,
+}
+
+impl Submission<'_> {
+    pub fn epilogue_arguments(&self) -> Result<EpilogueArgs> {
+        let arguments = self.epilogue.map(|(epilogue, output)| epilogue.arguments(output));
+        arguments.ok_or_else(|| Error::invalid("call", "it has no epilogue"))
+    }
+
+    fn tokens(&self) -> impl Iterator<Item = &Token> {
+        let of_epilogue = self.epilogue.into_iter().flat_map(|(epilogue, _)| epilogue.memory());
+        let memory = self.operands.iter().copied().chain(of_epilogue.flatten());
+        memory.filter_map(|view| view.origin.token())
+    }
+}
+
+impl Communicator {
+    /// Admits the steps, orders them after the communicator's earlier calls, counts them for the
+    /// watchdog, takes the tokens of their memory, and queues them.
+    pub(super) fn submit(&self, submission: &Submission<'_>, stream: &Stream) -> Result<()> {
+        let access = self.admit(stream)?;
+        let _range = IS_PROFILED.then(|| nvtx::range!("symheap::{}", submission.name));
+        let steps = submission.steps;
+        // A kernel that fails to compile must leave nothing queued or counted.
+        steps.iter().filter_map(Step::kernel).try_for_each(|spec| self.function(spec).map(drop))?;
+
+        let calls = steps.iter().filter(|step| matches!(step, Step::Call(_))).count() as u64;
+        let _turn =
+            (calls > 0).then(|| self.recorder.order.take_turn(&access, calls)).transpose()?;
+        access.keep(submission.tokens().chain((calls > 0).then_some(&self.token)));
+        steps.iter().try_for_each(|step| self.queue(step, submission, &access))
+    }
+
+    /// Makes later work on `stream` wait for the communicator's calls so far, on any stream.
+    pub(super) fn follow_earlier_calls(&self, stream: &Stream) -> Result<()> {
+        self.recorder.order.take_turn(&self.admit(stream)?, 0).map(drop)
+    }
+
+    /// For the calls that have no options of their own.
+    pub(super) fn launch_options(&self) -> LaunchOptions {
+        LaunchOptions { pdl: self.pdl, ..LaunchOptions::default() }
+    }
+
+    fn admit<'s>(&self, stream: &'s Stream) -> Result<Access<'s>> {
+        stream.check_owner(self.group.context())?;
+        let access = stream.access()?;
+        self.poll_error().map_or(Ok(access), Err)
+    }
+
+    fn queue(&self, step: &Step, of: &Submission<'_>, access: &Access<'_>) -> Result<()> {
+        match *step {
+            Step::Call(ref call) => self.queue_call(call, of, access),
+            Step::Epilogue { ref tokens, .. } if tokens.is_empty() => Ok(()),
+            Step::Epilogue { spec, shape, sums, ref tokens, batch_rows } => {
+                let mut arguments = Arguments::new();
+                self.write_epilogue(&mut arguments, sums, tokens.clone(), batch_rows, of)?;
+                // Blocks that start early could fill a GPU whose SMs are not divided up, and keep
+                // out the peer that the sum before them waits for.
+                let pdl = of.options.pdl && !self.competes_for_sms;
+                self.launch(spec, LaunchShape { pdl, ..shape }, &arguments, access)
+            }
+            Step::Copy { from, to, peer } => {
+                let (from, to) = (self.view(from, of)?, self.peer_address(to, peer, of)?);
+                if to == from.address() {
+                    return Ok(());
+                }
+                // SAFETY: both places are this long and kept, and only this rank writes the target.
+                unsafe { access.queue().copy(to, from.address(), from.len()) }
+            }
+        }
+    }
+
+    fn queue_call(&self, call: &Call, of: &Submission<'_>, access: &Access<'_>) -> Result<()> {
+        let (mut options, mut arguments) = (of.options, Arguments::new());
+        let tamper = if cfg!(feature = "testing") { self.tamper.lock().take() } else { None };
+        if let Some(Tamper::Delay(point, duration)) = tamper {
+            options.delay = Some((point, duration));
+        }
+        self.write_call(&mut arguments, call, of, options, tamper)?;
+        if let Some((DelayPoint::Launch, duration)) = options.delay {
+            access.stream.sleep(duration)?;
+        }
+        let shape = LaunchShape { pdl: options.pdl, ..call.grid.shape };
+        self.launch(call.spec, shape, &arguments, access)
+    }
+
+    fn launch(
+        &self,
+        spec: Spec,
+        shape: LaunchShape,
+        arguments: &Arguments,
+        access: &Access<'_>,
+    ) -> Result<()> {
+        let function = self.function(spec)?;
+        let shape = LaunchShape { pdl: shape.pdl && self.planner.sm >= 90, ..shape };
+        debug_assert_eq!(size_of_val(arguments.words()), function.argument_bytes);
+        // SAFETY: the kernel stays within its step's places, which are in bounds and kept. Peers
+        // that disagree about them never get past the kernel's barrier.
+        unsafe { access.queue().launch(function, shape, arguments.words()) }
+    }
+}

@@ -1,0 +1,80 @@
+//! One rank's state, shared by every handle that the runtime gives out. Nothing is process-global.
+
+mod arena;
+mod lifetime;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicU16},
+    time::Duration,
+};
+
+pub(crate) use arena::Arena;
+pub(crate) use lifetime::{Lifetimes, Open, Token};
+use parking_lot::Mutex;
+use symheap_kernels::{Cache, Program};
+
+use crate::{
+    backend::{Device, Function, Heap, Queue},
+    types::{Backend, Error, MulticastMode, Result, Topology},
+    watch::Watchdog,
+};
+
+pub(crate) struct Context {
+    pub backend: Backend,
+    pub device: Arc<dyn Device>,
+    pub heap: Box<dyn Heap>,
+    pub arena: Mutex<Arena>,
+    pub topology: Topology,
+    pub cache: Cache,
+    pub timeout: Duration,
+    pub multicast_mode: MulticastMode,
+    /// For set-up work, which must not queue behind the caller's.
+    pub service: Box<dyn Queue>,
+    pub hold_kernel: Function,
+    /// A planted bug: in this header of the kernels, the first text is replaced by the second.
+    pub planted_edit: Option<[&'static str; 3]>,
+    /// By source and name. Kernels stay loaded until teardown, so each is loaded once.
+    pub functions: Mutex<HashMap<(String, String), Function>>,
+    /// The lowest bootstrap channel that none of this rank's groups uses.
+    pub next_channel: AtomicU16,
+    pub lifetimes: Arc<Lifetimes>,
+    pub watchdog: Watchdog,
+}
+
+impl Context {
+    /// Keeps teardown from starting while the caller queues work.
+    pub fn enter(&self) -> Result<Open<'_>> {
+        self.lifetimes.enter()
+    }
+
+    pub fn load(&self, program: &Program, name: &str) -> Result<Function> {
+        let _open = self.enter()?;
+        let key = (program.source.clone(), name.to_owned());
+        if let Some(&function) = self.functions.lock().get(&key) {
+            return Ok(function);
+        }
+        let edited = self.planted_edit.map(|edit| with_edit(program, edit)).transpose()?;
+        let program = edited.as_ref().unwrap_or(program);
+        let load = || {
+            self.watchdog.shared.while_compiling(|| self.device.load(&self.cache, program, name))
+        };
+        // Registering a module with NVSHMEM waits for the whole device.
+        let function = if program.uses_network && self.backend == Backend::Cuda {
+            self.lifetimes.outside_capture("load an unprepared kernel that crosses domains", load)
+        } else {
+            load()
+        }?;
+        self.functions.lock().insert(key, function);
+        Ok(function)
+    }
+}
+
+fn with_edit(program: &Program, [path, from, to]: [&str; 3]) -> Result<Program> {
+    let mut program = program.clone();
+    let header = program.headers.iter_mut().find(|(own, text)| own == path && text.contains(from));
+    let (_, text) =
+        header.ok_or_else(|| Error::invalid("edit", format!("{path} lacks `{from}`")))?;
+    *text = text.replacen(from, to, 1);
+    Ok(program)
+}

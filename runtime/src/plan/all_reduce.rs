@@ -1,0 +1,131 @@
+//! The steps of an all-reduce. Its operands are the input, and then the output.
+
+use std::ops::Range;
+
+use symheap_kernels::{
+    EpilogueSpec,
+    abi::{EPILOGUE_SHARED_BYTES, VECTOR_BYTES, WARP_LANES},
+};
+
+use super::{Call, Label, Place, Plan, Planner, Shared, Spec, Step, Tail};
+use crate::types::{Dtype, LaunchShape, Method, Pattern, Result};
+
+const INPUT: usize = 0;
+const OUTPUT: usize = 1;
+
+/// A block of an epilogue alone takes as many short rows as make this many pieces.
+const ALONE_PIECES: u32 = 32;
+/// Three such blocks fit on an SM, and so overlap each other's steps.
+const ALONE_THREADS: u32 = 320;
+
+/// A call's epilogue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fusion {
+    pub pattern: Pattern,
+    pub hidden: usize,
+    /// Ranks may differ in whether it is ragged, so nothing else in a plan depends on that.
+    pub spec: EpilogueSpec,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sharing {
+    pub input: Option<Shared>,
+    pub output: Option<Shared>,
+    pub in_place: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Request {
+    pub method: Method,
+    pub blocks: Option<u32>,
+    pub dtype: Dtype,
+    pub count: usize,
+    pub sharing: Sharing,
+    pub fp32_acc: bool,
+    pub fusion: Option<Fusion>,
+}
+
+impl Request {
+    /// A plain sum.
+    pub fn new(method: Method, dtype: Dtype, count: usize, sharing: Sharing) -> Self {
+        Self { method, blocks: None, dtype, count, sharing, fp32_acc: true, fusion: None }
+    }
+}
+
+impl Planner {
+    /// `plan` must be the one for `request`.
+    pub fn all_reduce_steps(&self, request: &Request, plan: &Plan) -> Result<Vec<Step>> {
+        let Some(fusion) = plan.fusion.filter(|_| plan.has_second_kernel()) else {
+            let bytes = request.count * request.dtype.size();
+            let places = [INPUT, OUTPUT].map(|operand| Place::operand(operand, 0..bytes));
+            return Ok(vec![sum(plan, request, places)]);
+        };
+        // Some rows are summed into the workspace and get their epilogue, and then the next.
+        let request = Request { method: plan.method(), ..*request };
+        let (row, tokens) = (fusion.hidden * request.dtype.size(), request.count / fusion.hidden);
+        let (rows, mut steps) = (self.rows_per_part(request.dtype, fusion.hidden), Vec::new());
+        for first in (0..tokens.max(1)).step_by(rows) {
+            let end = tokens.min(first + rows);
+            let input = Place::operand(INPUT, first * row..end * row);
+            let sums = Place::workspace(self.layout.sums.offset as usize, input.bytes);
+            steps.push(sum(&self.plan_part(&request, first)?, &request, [input, sums]));
+            steps.push(self.epilogue(fusion, request.dtype, sums, first..end));
+        }
+        Ok(steps)
+    }
+
+    /// The epilogue of `count` elements whose sums are the input.
+    pub fn epilogue_step(&self, fusion: Fusion, dtype: Dtype, count: usize) -> Step {
+        let sums = Place::operand(INPUT, 0..count * dtype.size());
+        self.epilogue(fusion, dtype, sums, 0..count / fusion.hidden)
+    }
+
+    fn epilogue(&self, fusion: Fusion, dtype: Dtype, sums: Place, tokens: Range<usize>) -> Step {
+        let row_vectors = (fusion.hidden * dtype.size()).div_ceil(VECTOR_BYTES) as u32;
+        let row_pieces = row_vectors.div_ceil(WARP_LANES);
+        let batch_rows = (ALONE_PIECES / row_pieces).max(1);
+        let threads =
+            (batch_rows * row_pieces * WARP_LANES).min(self.max_threads).min(ALONE_THREADS);
+        let blocks = (tokens.len() as u32).div_ceil(batch_rows);
+        Step::Epilogue {
+            spec: Spec::Epilogue(fusion.spec, dtype),
+            shape: LaunchShape::new(blocks, threads).shared_bytes(EPILOGUE_SHARED_BYTES),
+            sums,
+            tokens: tokens.start as u32..tokens.end as u32,
+            batch_rows,
+        }
+    }
+
+    /// The rows that pass through the workspace at once, when the epilogue is a second kernel.
+    pub fn rows_per_part(&self, dtype: Dtype, hidden: usize) -> usize {
+        self.layout.sums.stride as usize / (hidden * dtype.size())
+    }
+
+    /// The plain sum of the part from `first_row` on, into the workspace. All parts get one kernel.
+    pub fn plan_part(&self, request: &Request, first_row: usize) -> Result<Plan> {
+        let (dtype, hidden) = (request.dtype, request.fusion.map_or(1, |fusion| fusion.hidden));
+        let count =
+            (request.count - first_row * hidden).min(self.rows_per_part(dtype, hidden) * hidden);
+        let row = hidden * dtype.size();
+        let input = request.sharing.input.filter(|_| row.is_multiple_of(VECTOR_BYTES));
+        let input = input.map(|at| Shared { offset: at.offset + first_row * row, ..at });
+        let output =
+            input.map(|_| Shared { registration: None, offset: self.layout.sums.offset as usize });
+        let sharing = Sharing { input, output, in_place: false };
+        let plan = self.plan(&Request { count, sharing, fusion: None, ..*request })?;
+        Ok(Plan { fusion: request.fusion, ..plan })
+    }
+}
+
+fn sum(plan: &Plan, request: &Request, [input, output]: [Place; 2]) -> Step {
+    Step::Call(Call {
+        spec: Spec::AllReduce(plan.kernel),
+        grid: plan.grid,
+        label: Label::of(plan),
+        fingerprint: plan.fingerprint(request.count),
+        bytes: input.bytes,
+        places: [input, output],
+        is_direct: plan.direct.map(|shared| shared.is_some()),
+        tail: if plan.kernel.epilogue.is_some() { Tail::Epilogue } else { Tail::None },
+    })
+}

@@ -1,0 +1,206 @@
+//! Choosing an all-reduce's method, kernel and grid.
+
+use symheap_kernels::{Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
+
+use super::{Plan, Planner, Request, Rule, Shared, Sharing, rail::Algorithm};
+use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Multicast, Result, method::Recipe};
+
+/// What `auto` takes when no rule applies. It runs everywhere, and is ordered.
+const LAST_RESORT: Rule = Rule { up_to: usize::MAX, method: Method::TwoShot, blocks: None };
+
+impl Planner {
+    pub fn plan(&self, request: &Request) -> Result<Plan> {
+        let Request { dtype, count, mut sharing, fusion, .. } = *request;
+        let bytes = count.checked_mul(dtype.size()).filter(|&bytes| bytes <= MAX_MESSAGE_BYTES);
+        let bytes = bytes.ok_or_else(|| {
+            Error::invalid("input", format!("{count} elements of {dtype} take more than 1 TiB"))
+        })?;
+        // A rail carries whole vectors only, and staging pads the last.
+        if self.domains > 1 && !bytes.is_multiple_of(VECTOR_BYTES) {
+            sharing = Sharing::default();
+        }
+        // Peers never write an epilogue's outputs, so only the input counts.
+        if fusion.is_some() {
+            sharing.output = sharing.input;
+        }
+        let (recipe, blocks) = match request.method.recipe() {
+            Some(recipe) => (recipe, None),
+            None => self.choose(&Request { sharing, ..*request }, bytes),
+        };
+        let blocks = request.blocks.or(blocks);
+        let direct = self.direct_operands(recipe, sharing);
+        let direct = [direct[0], direct[1].filter(|_| fusion.is_none())];
+        let kernel = KernelSpec {
+            stepwise: !request.fp32_acc && recipe.ordered && dtype != Dtype::Fp32,
+            epilogue: fusion.map(|fusion| fusion.spec),
+            ..self.kernel(recipe, dtype, direct == [None, None])?
+        };
+
+        let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
+        let rail = kernel.across_domains.then(|| match recipe.protocol {
+            Protocol::DoubleTree if !self.deterministic => Algorithm::DoubleTree,
+            _ => self.rail_algorithm(&kernel, vectors),
+        });
+        let in_domain = match kernel.protocol {
+            Protocol::DoubleTree => self.ranks.ilog2(),
+            _ if kernel.stepwise => self.ranks as u32 - 1,
+            // A switch may truncate its sum, which can lose as much as two roundings.
+            _ if kernel.fabric == Fabric::Hardware && !recipe.ordered => 1,
+            _ => 0,
+        };
+        let partial_roundings =
+            in_domain + rail.map_or(0, |rail| rail.additions(self.domains as u32));
+        let grid = match fusion.map(|fusion| fusion.hidden * dtype.size()) {
+            None => Some(self.grid(&kernel, rail, vectors, blocks)),
+            Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
+                self.row_grid(
+                    &kernel,
+                    rail,
+                    ((bytes / row) as u64, (row / VECTOR_BYTES) as u64),
+                    blocks,
+                )
+            }
+            Some(_) => None,
+        };
+        match grid {
+            Some(grid) => Ok(Plan {
+                method: recipe.method,
+                kernel,
+                grid,
+                rail,
+                partial_roundings,
+                direct,
+                fusion,
+            }),
+            None => self.plan_part(&Request { method: recipe.method, ..*request }, 0),
+        }
+    }
+
+    pub(super) fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
+        let fabric = self.fabric(recipe).map_err(|lack| self.explain(lack, recipe.method))?;
+        let kernel = KernelSpec::new(self.protocol(recipe), fabric, staged, dtype, self.ranks);
+        Ok(KernelSpec { across_domains: self.domains > 1, ..kernel })
+    }
+
+    /// What runs inside a domain. Across domains, the trees move to the rails.
+    fn protocol(&self, recipe: &Recipe) -> Protocol {
+        match recipe.protocol {
+            Protocol::DoubleTree if self.domains > 1 => Protocol::TwoShot,
+            protocol => protocol,
+        }
+    }
+
+    /// Every kernel that `method` may launch.
+    pub fn kernels(&self, method: Method, dtype: Dtype) -> Result<Vec<KernelSpec>> {
+        let recipes: Vec<&Recipe> = match method.recipe() {
+            Some(recipe) => vec![recipe],
+            None => [true, false]
+                .into_iter()
+                .flat_map(|direct| self.auto_rules(direct))
+                .map(|r| r.0)
+                .collect(),
+        };
+        let mut kernels = Vec::new();
+        for recipe in recipes {
+            for staged in [true, !self.protocol(recipe).has_direct_form()] {
+                let kernel = self.kernel(recipe, dtype, staged)?;
+                if !kernels.contains(&kernel) {
+                    kernels.push(kernel);
+                }
+            }
+        }
+        Ok(kernels)
+    }
+
+    /// The largest message of each of `auto`'s ranges, and its plan.
+    pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
+        let shared = symmetric.then_some(Shared { registration: None, offset: 0 });
+        let sharing = Sharing { input: shared, output: shared, in_place: false };
+        let mut plans: Vec<(usize, Plan)> = Vec::new();
+        for (_, rule) in self.auto_rules(symmetric) {
+            let bytes = rule.up_to.min(MAX_MESSAGE_BYTES);
+            if plans.last().is_none_or(|&(last, _)| last < bytes) {
+                let count = bytes / dtype.size();
+                plans.push((bytes, self.plan(&Request::new(Method::Auto, dtype, count, sharing))?));
+            }
+        }
+        Ok(plans)
+    }
+
+    /// The rules that `auto` may follow here, in order.
+    fn auto_rules(&self, direct: bool) -> impl Iterator<Item = (&'static Recipe, &Rule)> {
+        let rules = if direct { &self.rules.symmetric } else { &self.rules.ordinary };
+        (rules.iter().chain([&LAST_RESORT]).filter_map(|rule| Some((rule.method.recipe()?, rule))))
+            .filter(|(recipe, _)| {
+                self.fabric(recipe).is_ok() && (recipe.ordered || !self.deterministic)
+            })
+    }
+
+    fn choose(&self, request: &Request, bytes: usize) -> (&'static Recipe, Option<u32>) {
+        let sharing = request.sharing;
+        let direct = sharing.input.is_some() && sharing.output.is_some();
+        // A rule for symmetric operands was not measured on a method that has to stage them.
+        let fits = |recipe: &Recipe| {
+            !direct
+                || !recipe.protocol.has_direct_form()
+                || self.direct_operands(recipe, sharing) != [None, None]
+        };
+        let found = self.auto_rules(direct).find(|(recipe, rule)| {
+            bytes <= rule.up_to && fits(recipe) && !self.outgrows_express(recipe, request)
+        });
+        found
+            .map(|(recipe, rule)| (recipe, rule.blocks))
+            .expect("the last resort takes any message")
+    }
+
+    /// The input and output that peers reach directly. With neither, the call is staged.
+    fn direct_operands(&self, recipe: &Recipe, sharing: Sharing) -> [Option<Shared>; 2] {
+        // Only the heap has a multicast address.
+        let reach = |shared: Option<Shared>| {
+            shared.filter(|at| !recipe.multicast || at.registration.is_none())
+        };
+        match (self.protocol(recipe), reach(sharing.input), reach(sharing.output)) {
+            (Protocol::OneShot | Protocol::OneShotTma, input, _) if !sharing.in_place => {
+                [input, None]
+            }
+            (Protocol::TwoShot, input @ Some(_), output @ Some(_)) => [input, output],
+            (Protocol::TwoShotPush, _, output) => [None, output],
+            _ => [None, None],
+        }
+    }
+
+    /// Eligibility: how `recipe` would reach its peers, or what this machine lacks for it.
+    fn fabric(&self, recipe: &Recipe) -> Result<Fabric, Lack> {
+        match (recipe.multicast, self.multicast) {
+            _ if self.sm < recipe.protocol.oldest_sm() => {
+                Err(Lack::Architecture(recipe.protocol.oldest_sm()))
+            }
+            (false, _) => Ok(Fabric::Unicast),
+            (true, _) if self.multicast_failure.is_some() => Err(Lack::Multicast),
+            (true, Multicast::Hardware) => Ok(Fabric::Hardware),
+            (true, Multicast::Emulated) => Ok(Fabric::Emulated),
+            (true, Multicast::Unavailable) => Err(Lack::Multicast),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Lack {
+    Architecture(u32),
+    Multicast,
+}
+
+impl Planner {
+    fn explain(&self, lack: Lack, method: Method) -> Error {
+        Error::Unsupported(match (lack, &self.multicast_failure) {
+            (Lack::Architecture(sm), _) => format!("{method} needs GPUs of sm_{sm} or later"),
+            (Lack::Multicast, Some(why)) => {
+                format!("{method} needs multicast, which failed its self-test: {why}")
+            }
+            (Lack::Multicast, None) => format!(
+                "{method} needs multicast, which these GPUs lack (it takes an NVSwitch); the \
+                 multicast mode `emulate` runs it over peer pointers"
+            ),
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! What all-gather and reduce-scatter share: tensors that have a slice for each member.
+//!
+//! Each tensor is two operands: all its slices, and then this rank's own.
+
+use symheap_kernels::{Collective, abi::MAX_SEGMENTS};
+
+use super::{Call, Label, Place, Planner, Shared, Spec, Tail, fingerprint, step::Segment};
+use crate::types::{Dtype, Operation, Result};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sliced {
+    /// Its place among the request's tensors.
+    pub number: usize,
+    /// Of one slice.
+    pub bytes: usize,
+    /// Where peers reach all the slices, if they can.
+    pub shared: Option<Shared>,
+}
+
+impl Sliced {
+    pub(super) fn own(&self) -> Place {
+        Place::operand(2 * self.number + 1, 0..self.bytes)
+    }
+
+    /// `count` slices, from that of member `first` on.
+    pub(super) fn slices(&self, first: usize, count: usize) -> Place {
+        Place::operand(2 * self.number, first * self.bytes..(first + count) * self.bytes)
+    }
+}
+
+/// The tensors that one call takes.
+pub(super) fn batches(tensors: &[Sliced]) -> impl Iterator<Item = &[Sliced]> {
+    tensors.chunks(MAX_SEGMENTS)
+}
+
+/// How one batch moves.
+#[derive(Clone, Copy)]
+pub(super) struct Movement {
+    pub operation: Operation,
+    pub collective: Collective,
+    /// Only a sum has one, and then all the slices are the input.
+    pub dtype: Option<Dtype>,
+    pub is_direct: bool,
+    pub needs_entry: bool,
+}
+
+impl Planner {
+    /// Whether peers reach all of `batch` through the first tensor's window.
+    pub(super) fn is_reachable(&self, batch: &[Sliced]) -> bool {
+        let follows_first = |tensor: &Sliced| {
+            tensor.shared.zip(batch[0].shared).is_some_and(|(own, first)| {
+                own.registration == first.registration && own.offset >= first.offset
+            })
+        };
+        self.domains == 1 && batch.iter().all(follows_first)
+    }
+
+    /// A barrier stands for the call when the data has moved by other means.
+    pub(super) fn batch_call(&self, movement: Movement, batch: &[Sliced]) -> Result<Call> {
+        let Movement { operation, collective, dtype, is_direct, needs_entry } = movement;
+        let moves_data = collective != Collective::Barrier;
+        let sizes = batch.iter().map(|tensor| tensor.bytes);
+        let plan = self.plan_batch(collective, sizes.clone().filter(|_| moves_data))?;
+        let shared = |tensor: &Sliced| tensor.shared.filter(|_| is_direct);
+        let all_of = |tensor: &Sliced| tensor.slices(0, self.ranks * self.domains);
+
+        let mut next_round = 0;
+        let segment = |tensor: &Sliced| {
+            let (all, own) = (all_of(tensor), tensor.own());
+            let (input, output) = if dtype.is_some() { (all, own) } else { (own, all) };
+            let places = shared(tensor).zip(shared(&batch[0]));
+            let offset = places.map_or(0, |(own, first)| own.offset - first.offset);
+            let first_round = next_round;
+            next_round += plan.rounds_for(tensor.bytes);
+            Segment { input, output, bytes: tensor.bytes, offset, first_round }
+        };
+        let tail = match moves_data {
+            true => Tail::Segments { segments: batch.iter().map(segment).collect(), needs_entry },
+            false => Tail::None,
+        };
+        let kind =
+            [operation as u64, dtype.map_or(needs_entry.into(), |of| of as u64), plan.grid.word()];
+        let tensors = batch.iter().flat_map(|own| [own.bytes as u64, Shared::word(shared(own))]);
+        Ok(Call {
+            spec: Spec::Collective(collective),
+            grid: plan.grid,
+            label: Label::of_batch(operation, dtype, &plan),
+            fingerprint: fingerprint(kind.into_iter().chain(tensors)),
+            bytes: sizes.sum(),
+            places: [all_of(&batch[0]); 2],
+            is_direct: [is_direct; 2],
+            tail,
+        })
+    }
+}

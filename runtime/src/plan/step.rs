@@ -1,0 +1,109 @@
+//! What planning gives. Steps hold no addresses: they name memory by its place in the request.
+
+use std::ops::Range;
+
+use symheap_kernels::{Collective, EpilogueSpec, KernelSpec};
+
+use super::{Grid, Label};
+use crate::types::{Dtype, LaunchShape};
+
+/// One piece of work on a stream.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    Call(Call),
+    /// The request's epilogue of some rows, as a kernel of its own. It meets no peer.
+    Epilogue {
+        spec: Spec,
+        shape: LaunchShape,
+        sums: Place,
+        tokens: Range<u32>,
+        batch_rows: u32,
+    },
+    /// A copy into member `peer`'s instance of symmetric memory, in this rank's domain.
+    Copy {
+        from: Place,
+        to: Place,
+        peer: usize,
+    },
+}
+
+impl Step {
+    pub fn kernel(&self) -> Option<Spec> {
+        match *self {
+            Self::Call(Call { spec, .. }) | Self::Epilogue { spec, .. } => Some(spec),
+            Self::Copy { .. } => None,
+        }
+    }
+}
+
+/// A kernel that all members run together. It takes the communicator's next call number.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Call {
+    pub spec: Spec,
+    pub grid: Grid,
+    pub label: Label,
+    pub fingerprint: u64,
+    pub bytes: usize,
+    /// The input and the output.
+    pub places: [Place; 2],
+    /// Whether peers reach each of them where it lies.
+    pub is_direct: [bool; 2],
+    pub tail: Tail,
+}
+
+/// What follows `CallArgs` in a kernel's struct.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Tail {
+    None,
+    /// The request's epilogue.
+    Epilogue,
+    /// Several tensors. With `needs_entry`, nothing is written before every peer has arrived.
+    Segments {
+        segments: Vec<Segment>,
+        needs_entry: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Segment {
+    pub input: Place,
+    pub output: Place,
+    /// Of one member's slice.
+    pub bytes: usize,
+    /// From the call's own input and output, where peers reach those directly.
+    pub offset: usize,
+    pub first_round: u64,
+}
+
+/// Any of the library's kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Spec {
+    AllReduce(KernelSpec),
+    Epilogue(EpilogueSpec, Dtype),
+    Collective(Collective),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Memory {
+    /// By its number in the request. Each collective's file says what the numbers are.
+    Operand(usize),
+    Workspace,
+}
+
+/// Bytes that a step touches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub memory: Memory,
+    pub start: usize,
+    pub bytes: usize,
+}
+
+impl Place {
+    pub fn operand(number: usize, range: Range<usize>) -> Self {
+        Self { memory: Memory::Operand(number), start: range.start, bytes: range.len() }
+    }
+
+    pub fn workspace(start: usize, bytes: usize) -> Self {
+        Self { memory: Memory::Workspace, start, bytes }
+    }
+}
