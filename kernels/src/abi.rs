@@ -5,6 +5,9 @@
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+// The names that release 0.1 gave them.
+pub use self::{DeviceState as Ledger, REGISTER_PIECES as HELD_PIECES};
+
 /// Bytes in the unit of every bulk access.
 pub const VECTOR_BYTES: usize = 16;
 pub const WARP_LANES: u32 = 32;
@@ -33,9 +36,9 @@ pub const MAX_SEGMENTS: usize = 8;
 pub const MAX_RUN_PIECES: u32 = 512;
 /// A piece's slots in the statistics area: epilogue/fused.cuh.
 pub const PIECE_STATISTICS_BYTES: u64 = 32;
-/// The pieces that a warp keeps in registers: epilogue/held_rows.cuh.
-pub const HELD_PIECES: u32 = 2;
-/// What any epilogue needs. One that holds rows takes two vectors more for each that it holds.
+/// The pieces that a warp keeps in registers: epilogue/rows_in_registers.cuh.
+pub const REGISTER_PIECES: u32 = 2;
+/// What any epilogue needs. Rows in registers take two vectors more for each that a thread keeps.
 pub const EPILOGUE_SHARED_BYTES: u32 = 16 * MAX_RUN_PIECES;
 /// The phase of a wait for another block of the same grid: prims/wait.cuh.
 pub const OWN_BLOCKS_PHASE: usize = 13;
@@ -94,7 +97,7 @@ pub struct Waiter {
 /// prims/wait.cuh, up to its waiting times, of which there is one for each peer.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Ledger {
+pub struct DeviceState {
     pub poison: u64,
     pub accounted: u64,
     pub started: u64,
@@ -108,6 +111,7 @@ pub struct Ledger {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Watch {
+    /// The address of the [`DeviceState`].
     pub ledger: u64,
     pub status: u64,
 }

@@ -1,6 +1,7 @@
 //! Compiled kernels on disk. A thousand ranks may share the folder.
 //!
-//! An entry is the compiler's output followed by its SHA-256, which loaders of ELF files ignore. It
+//! An entry's key covers the source, the headers that it includes, the options and the compiler. An
+//! entry is the compiler's output followed by its SHA-256, which loaders of ELF files ignore. It
 //! appears by atomic rename, and a damaged one is compiled again.
 
 use std::{
@@ -12,7 +13,7 @@ use std::{
 
 use sha2::{Digest, Sha256};
 
-use crate::{Compiler, Error, Program};
+use crate::{compiler::Compiler, error::Error, program::Program};
 
 const CHECKSUM_BYTES: usize = 32;
 
@@ -74,8 +75,12 @@ impl Cache {
     }
 
     fn path_of(&self, compiler: &dyn Compiler, program: &Program) -> PathBuf {
-        let headers = program.headers.iter().flat_map(|(path, text)| [path, text]);
-        let texts = compiler.options().iter().chain([&program.source]).chain(headers);
+        let linked = compiler.linked_programs(program);
+        let sources = [program].into_iter().chain(&linked).flat_map(|unit| {
+            let headers = unit.included_headers().into_iter().flat_map(|(path, text)| [path, text]);
+            [&unit.source].into_iter().chain(headers)
+        });
+        let texts = compiler.options().iter().chain(sources);
         let mut key = Sha256::new();
         for text in texts.map(String::as_str).chain([compiler.version()]) {
             key.update((text.len() as u64).to_le_bytes());
@@ -114,6 +119,7 @@ mod tests {
     struct Counting {
         version: &'static str,
         options: Vec<String>,
+        links: bool,
         runs: AtomicUsize,
     }
 
@@ -127,11 +133,20 @@ mod tests {
         fn extension(&self) -> &'static str {
             "out"
         }
+        fn linked_programs(&self, program: &Program) -> Vec<Program> {
+            Vec::from_iter(self.links.then(|| program.nvshmem_glue()))
+        }
         fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
             self.runs.fetch_add(1, Ordering::Relaxed);
             std::thread::sleep(std::time::Duration::from_millis(20));
             Ok(program.source.clone().into_bytes())
         }
+    }
+
+    fn edited(program: &Program, header: &str) -> Program {
+        let mut program = program.clone();
+        program.headers.iter_mut().find(|(path, _)| path == header).unwrap().1.push('\n');
+        program
     }
 
     #[test]
@@ -153,9 +168,8 @@ mod tests {
     #[test]
     fn the_key_covers_source_headers_options_and_version() {
         let (cache, plain, program) = (Cache::at("cache"), Counting::default(), Program::hold());
-        let (mut other_source, mut other_header) = (program.clone(), program.clone());
+        let (mut other_source, other_header) = (program.clone(), edited(&program, "arch/arch.cuh"));
         other_source.source.push('\n');
-        other_header.headers[0].1.push('\n');
         let paths = std::collections::HashSet::from([
             cache.path_of(&plain, &program),
             cache.path_of(&plain, &other_source),
@@ -165,6 +179,26 @@ mod tests {
                 .path_of(&Counting { options: vec!["-g".into()], ..Counting::default() }, &program),
         ]);
         assert_eq!(paths.len(), 5);
+    }
+
+    #[test]
+    fn a_header_that_is_not_included_changes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, compiler) = (Cache::at(folder.path()), Counting::default());
+        for program in [Program::hold(), edited(&Program::hold(), "prims/inbox.cuh")] {
+            cache.get(&compiler, &program).unwrap();
+        }
+        assert_eq!(compiler.runs.into_inner(), 1);
+    }
+
+    #[test]
+    fn the_key_covers_what_is_linked_in() {
+        let (cache, program) = (Cache::at("cache"), Program::network_test());
+        let other_glue = edited(&program, "arch/nvshmem.cu");
+        for links in [false, true] {
+            let path = |program| cache.path_of(&Counting { links, ..Counting::default() }, program);
+            assert_eq!(path(&program) != path(&other_glue), links);
+        }
     }
 
     #[test]

@@ -1,6 +1,13 @@
 //! Descriptions of the epilogues: residual and RMSNorm, then a quantiser.
 
-use crate::{Dtype, Fabric, Program, abi::MAX_THREADS};
+use crate::{
+    abi::MAX_THREADS,
+    description::Entry,
+    dtype::Dtype,
+    fabric::Fabric,
+    program::Program,
+    template::{Policy, Template},
+};
 
 /// The classes of cuda/epilogue/quantize.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -38,20 +45,25 @@ impl EpilogueSpec {
             .to_lowercase()
     }
 
-    pub(crate) fn policies(self, dtype: Dtype) -> String {
-        format!("RowAccess<{}, {}>, {:?}", dtype.cuda_name(), self.ragged, self.quantizer)
+    pub(crate) fn policies(self, dtype: Dtype) -> [Policy; 2] {
+        [
+            ("Access", format!("RowAccess<{}, {}>", dtype.cuda_name(), self.ragged)),
+            ("Quant", format!("{:?}<Access>", self.quantizer)),
+        ]
     }
 
     /// The epilogue as a kernel of its own, named as the program is.
     pub fn program(self, dtype: Dtype) -> Program {
         let name = format!("symheap_{dtype}{}", self.suffix());
-        let source = format!(
-            "#include \"epilogue/alone.cuh\"
-using namespace symheap;
-SYMHEAP_KERNEL({name}, AloneArgs, {MAX_THREADS}) {{ run_alone<{}>(args); }}
-",
-            self.policies(dtype)
-        );
-        Program::new(&name, &source, 1, Fabric::Unicast)
+        let template = Template {
+            name: &name,
+            headers: vec!["epilogue/alone.cuh"],
+            policies: self.policies(dtype).into(),
+            entry: Entry::EpilogueAlone,
+            function: "run_alone<Access, Quant>",
+            max_threads: MAX_THREADS,
+            has_fast_path: false,
+        };
+        Program::new(&name, &template.fill(), 1, Fabric::Unicast)
     }
 }

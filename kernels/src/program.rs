@@ -2,7 +2,7 @@
 
 use include_dir::{Dir, DirEntry, include_dir};
 
-use crate::Fabric;
+use crate::{fabric::Fabric, includes};
 
 static CUDA: Dir<'static> = include_dir!("$CARGO_MANIFEST_DIR/cuda");
 
@@ -15,7 +15,8 @@ pub struct Program {
     pub name: String,
     /// The translation unit.
     pub source: String,
-    /// Every header that it can include, as (path, text).
+    /// Every header that it can include, as (path, text). Only those that it does include reach the
+    /// compiler and the cache's key.
     pub headers: Vec<(String, String)>,
     /// Whether on a GPU it must be linked with NVSHMEM.
     pub uses_network: bool,
@@ -39,9 +40,17 @@ impl Program {
         Self { source: self.source.replacen(WATCHED, "#define SYMHEAP_WATCHED false", 1), ..self }
     }
 
-    /// The functions through which kernels reach NVSHMEM.
-    pub(crate) fn nvshmem_glue() -> Self {
-        Self::new("nvshmem", "#include \"arch/nvshmem.cu\"\n", 1, Fabric::Unicast)
+    /// The headers that it includes, directly or not, as (path, text).
+    pub fn included_headers(&self) -> Vec<&(String, String)> {
+        includes::reached(&self.source, &self.headers)
+    }
+
+    /// The functions through which kernels reach NVSHMEM. They come from this program's headers, in
+    /// which a test may have planted a bug.
+    pub(crate) fn nvshmem_glue(&self) -> Self {
+        let glue = Self::new("nvshmem", "#include \"arch/nvshmem.cu\"\n", 1, Fabric::Unicast);
+        let headers = includes::reached(&glue.source, &self.headers).into_iter().cloned().collect();
+        Self { headers, ..glue }
     }
 
     /// The kernel `test_multicast`, a known-answer test for a domain of `ranks`.

@@ -1,87 +1,65 @@
-//! Descriptions of the collective kernels: a protocol, composed with policies.
+//! The all-reduce kernels: a row of the table, composed with policies.
 
-use crate::{Dtype, EpilogueSpec, Program, abi::threads_with};
+use crate::{
+    abi::threads_with,
+    description::{DirectOperands, Entry, EpilogueForm, ScratchArea, Usage},
+    dtype::Dtype,
+    epilogue::EpilogueSpec,
+    fabric::Fabric,
+    program::Program,
+    table::Protocol,
+    template::{Template, scope},
+};
 
-/// One file of cuda/all_reduce.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Protocol {
-    /// Every rank reads and sums every input.
-    OneShot,
-    /// The same, through shared memory by bulk async copies.
-    OneShotTma,
-    /// Every rank posts its input to every inbox.
-    OneShotLl,
-    /// Each rank reduces a shard and writes it to every rank.
-    TwoShot,
-    /// The same, with the shards pushed to their owners.
-    TwoShotPush,
-    /// The same, through inboxes.
-    TwoShotLl,
-    /// Up and down two binary trees.
-    DoubleTree,
-}
+/// The fast path keeps one term from each rank in registers.
+const FAST_PATH_RANKS: usize = 8;
+/// Each power of two up to this has a copy of the fast path's code.
+const FAST_PATH_VECTORS: usize = 4;
 
 impl Protocol {
-    /// Every protocol.
-    pub const ALL: &[Self] = &[
-        Self::OneShot,
-        Self::OneShotTma,
-        Self::OneShotLl,
-        Self::TwoShot,
-        Self::TwoShotPush,
-        Self::TwoShotLl,
-        Self::DoubleTree,
-    ];
-
-    /// The name of its file and of its function.
-    const fn name(self) -> &'static str {
-        match self {
-            Self::OneShot => "one_shot",
-            Self::OneShotTma => "one_shot_tma",
-            Self::OneShotLl => "one_shot_ll",
-            Self::TwoShot => "two_shot",
-            Self::TwoShotPush => "two_shot_push",
-            Self::TwoShotLl => "two_shot_ll",
-            Self::DoubleTree => "double_tree",
-        }
-    }
-
     /// Whether peers can work on the caller's buffers. If not, they touch only the workspace.
     pub const fn has_direct_form(self) -> bool {
-        !matches!(self, Self::OneShotLl | Self::TwoShotLl | Self::DoubleTree)
+        !matches!(self.description().direct, DirectOperands::Neither)
     }
 
     /// Whether a block gets all of its sums at once, so that an epilogue can follow in the kernel.
     pub const fn takes_epilogue(self) -> bool {
-        !matches!(self, Self::OneShotTma | Self::DoubleTree)
+        !self.description().epilogues.is_empty()
     }
 
-    /// Whether its epilogue can keep whole rows in registers. Those that poll serve messages so
-    /// small that rows are better spread over many blocks.
+    /// Whether its epilogue has that `form`.
+    pub const fn has_epilogue_form(self, form: EpilogueForm) -> bool {
+        // `contains` is not a const fn.
+        let mut forms = self.description().epilogues;
+        while let [first, rest @ ..] = forms {
+            if *first as u8 == form as u8 {
+                return true;
+            }
+            forms = rest;
+        }
+        false
+    }
+
+    /// Whether its epilogue can keep whole rows in registers.
     pub const fn holds_rows(self) -> bool {
-        self.takes_epilogue() && !self.polls_data()
+        self.has_epilogue_form(EpilogueForm::RowsInRegisters)
     }
 
     /// Whether its messages show their own arrival.
     pub const fn polls_data(self) -> bool {
-        matches!(self, Self::OneShotLl | Self::TwoShotLl)
+        matches!(self.description().area, ScratchArea::Inbox)
     }
 
     /// The oldest architecture that runs it.
     pub const fn oldest_sm(self) -> u32 {
-        if matches!(self, Self::OneShotTma) { 90 } else { 80 }
+        self.description().oldest_sm
     }
-}
 
-/// How a kernel reaches all ranks at once. The names are those of prims/multicast.cuh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Fabric {
-    /// Peer pointers, summing in rank order.
-    Unicast,
-    /// Peer pointers that stand in for a switch.
-    Emulated,
-    /// `multimem` instructions.
-    Hardware,
+    /// The name of its function.
+    fn name(self) -> &'static str {
+        let function = self.description().function;
+        function.split_once('<').map_or(function, |(name, _)| name)
+    }
 }
 
 /// Everything that a collective kernel is specialised for. The element count is not among it.
@@ -128,9 +106,9 @@ impl KernelSpec {
 
     /// The same with `epilogue`, if there is such a kernel.
     pub fn fused(self, epilogue: EpilogueSpec) -> Option<Self> {
-        // Only the output of this one can be unstaged, and an epilogue's never is.
+        // Peers never write an epilogue's outputs.
         let exists = self.protocol.takes_epilogue()
-            && (self.staged || self.protocol != Protocol::TwoShotPush);
+            && (self.staged || self.protocol.description().direct != DirectOperands::Output);
         exists.then_some(Self { epilogue: Some(epilogue), ..self })
     }
 
@@ -145,104 +123,91 @@ impl KernelSpec {
         name.to_lowercase()
     }
 
-    /// Its largest block: the most threads that leave each enough registers.
-    pub fn max_threads(&self) -> u32 {
-        threads_with(match (self.protocol, self.epilogue, self.ranks) {
-            (Protocol::OneShotLl | Protocol::DoubleTree, ..) | (Protocol::TwoShotLl, _, 9..) => 96,
-            (Protocol::TwoShotLl, Some(_), ..=4) | (Protocol::TwoShotLl, _, ..=2) => 80,
-            (Protocol::TwoShotLl, Some(_), _) => 72,
-            (_, Some(_), _) | (Protocol::TwoShotLl, ..) => 64,
-            (Protocol::TwoShot, ..) if !self.staged => 64,
-            _ => 80,
-        })
+    /// What the needs in its protocol's row depend on.
+    pub fn usage(&self) -> Usage {
+        let fused = self.epilogue.is_some();
+        Usage { staged: self.staged, fused, ..Usage::among(self.ranks as u64, 1) }
     }
 
-    /// The most vectors that a thread takes in the form of cuda/express; 0 if there is none.
+    /// Its largest block: the most threads that leave each enough registers.
+    pub fn max_threads(&self) -> u32 {
+        threads_with((self.protocol.description().registers)(self.usage()))
+    }
+
+    /// The most vectors that a thread takes on the fast path; 0 if the kernel has none.
+    pub fn fast_path_vectors(&self) -> u32 {
+        match self.protocol.description().fast_path {
+            Some(path) if !self.across_domains && self.ranks <= FAST_PATH_RANKS => {
+                1 << (path.most_vectors)(self.ranks).min(FAST_PATH_VECTORS).ilog2()
+            }
+            _ => 0,
+        }
+    }
+
+    /// The name that release 0.1 gave [`fast_path_vectors`](Self::fast_path_vectors).
     pub fn express_vectors(&self) -> u32 {
-        let most = match (self.protocol, self.ranks) {
-            _ if self.across_domains => return 0,
-            // A thread holds all terms of its vectors at once.
-            (Protocol::OneShotLl, ..=8) => 8 / self.ranks,
-            // No thread may have two sums to make.
-            (Protocol::TwoShotLl, ..=8) => self.ranks,
-            _ => return 0,
-        };
-        1 << most.min(4).ilog2()
+        self.fast_path_vectors()
     }
 
     /// The translation unit that defines it.
     pub fn program(&self) -> Program {
-        let (name, protocol, fabric) = (self.name(), self.protocol.name(), self.fabric);
+        let (name, row) = (self.name(), self.protocol.description());
         let element = match self.dtype.cuda_name() {
             plain if self.stepwise => format!("Stepwise<{plain}>"),
             plain => plain.into(),
         };
-        let scope = if self.across_domains { "AcrossDomains" } else { "OneDomain" };
-        let mut policies = format!("{element}, {fabric:?}, {scope}");
+        let mut template = Template {
+            name: &name,
+            headers: vec![row.header],
+            policies: vec![
+                ("T", element),
+                ("Fabric", format!("{:?}", self.fabric)),
+                scope(self.across_domains),
+                ("HeadStart", row.head_start.into()),
+            ],
+            entry: row.entry,
+            function: row.function,
+            max_threads: self.max_threads(),
+            has_fast_path: false,
+        };
         if self.protocol.has_direct_form() {
-            policies += &format!(", {}<{element}>", self.operands());
+            template.policies.push(("Operands", format!("{}<T>", self.operands())));
         }
-        let head_start = match self.protocol {
-            Protocol::OneShotLl => format!("Outbox<{element}, ToAll<{fabric:?}>>"),
-            Protocol::TwoShotLl => format!("Outbox<{element}, ToOwner>"),
-            _ => "NoHeadStart".into(),
-        };
-        let (header, arguments, body) = match self.epilogue {
-            None => (
-                "prims/call",
-                "CallArgs",
-                format!(
-                    "run_rounds<{head_start}>(args, [](const Round& round) {{
-    return {protocol}<{policies}>(round, round.output<{element}>());"
-                ),
-            ),
-            Some(epilogue) => (
-                "epilogue/fused",
-                "FusedArgs",
-                format!(
-                    "run_fused<{}, {}, {head_start}>(args, [](const Round& round, const auto& output) {{
-    return {protocol}<{policies}>(round, output);",
-                    epilogue.policies(self.dtype), self.protocol.holds_rows()
-                ),
-            ),
-        };
-        let (includes, express) = self.express(&element).unwrap_or_default();
-        let threads = self.max_threads();
-        let source = format!(
-            "#include \"all_reduce/{protocol}.cuh\"
-#include \"{header}.cuh\"
-{includes}using namespace symheap;
-SYMHEAP_KERNEL({name}, {arguments}, {threads}) {{
-  {express}{body}
-  }});
-}}
-"
-        );
-        Program {
-            uses_network: self.across_domains,
-            ..Program::new(&name, &source, self.ranks, fabric)
-        }
+        self.add_epilogue(&mut template);
+        self.add_fast_path(&mut template);
+        let program = Program::new(&name, &template.fill(), self.ranks, self.fabric);
+        Program { uses_network: self.across_domains, ..program }
     }
 
-    /// The headers of the express form, and the statement that tries it.
-    fn express(&self, element: &str) -> Option<(String, String)> {
-        let vectors = self.express_vectors();
-        let (file, form) = match self.protocol {
-            _ if vectors == 0 || self.epilogue.is_some_and(|own| own.ragged) => return None,
-            Protocol::OneShotLl => ("one_shot", "OneShotExpress"),
-            _ => ("two_shot", "TwoShotExpress"),
+    fn add_epilogue(&self, template: &mut Template<'_>) {
+        let Some(epilogue) = self.epilogue else { return };
+        let (header, form) = match self.protocol.has_epilogue_form(EpilogueForm::RowsInRegisters) {
+            true => ("epilogue/rows_in_registers.cuh", "InRegisters"),
+            false => ("epilogue/fused.cuh", "InTwoPasses"),
         };
-        let form = format!("{form}<{element}, {:?}>", self.fabric);
-        let (header, output, call) = match self.epilogue {
-            None => ("sum", format!("ToTensor<{vectors}>"), "args"),
-            Some(own) => {
-                let policies = own.policies(self.dtype);
-                ("epilogue", format!("ToEpilogue<{policies}, {vectors}>"), "args.call")
+        template.entry = Entry::FusedRounds;
+        template.headers.push(header);
+        template.policies.extend(epilogue.policies(self.dtype));
+        template.policies.push(("Form", form.into()));
+    }
+
+    fn add_fast_path(&self, template: &mut Template<'_>) {
+        let (Some(path), vectors @ 1..) =
+            (self.protocol.description().fast_path, self.fast_path_vectors())
+        else {
+            return;
+        };
+        let fuses = self.protocol.has_epilogue_form(EpilogueForm::FastPath);
+        let (header, output) = match self.epilogue {
+            None => ("fast_path/sum.cuh", format!("ToTensor<{vectors}>")),
+            Some(EpilogueSpec { ragged: false, .. }) if fuses => {
+                ("fast_path/epilogue.cuh", format!("ToEpilogue<Access, Quant, {vectors}>"))
             }
+            Some(_) => return,
         };
-        let includes = [file, header].map(|name| format!("#include \"express/{name}.cuh\"\n"));
-        let attempt = format!("run_shortest_express<{form}, {output}>(args, {call})");
-        Some((includes.concat(), format!("if ({attempt}) return;\n  ")))
+        template.has_fast_path = true;
+        template.headers.extend([path.header, header]);
+        template.policies.extend([("FastPath", path.class.into()), ("FastOutput", output)]);
     }
 
     fn operands(&self) -> &'static str {

@@ -17,7 +17,7 @@ fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
     let headers = [
         "all_reduce/one_shot_tma",
         "epilogue/alone",
-        "epilogue/fused",
+        "epilogue/rows_in_registers",
         "prims/batch",
         "stream/hold",
     ];
@@ -32,7 +32,7 @@ fn host_and_device_agree_on_every_field() {
     let claims = [
         layout!(Status: timeout_ns, abort, expired, calls, waiters),
         layout!(Waiter: place, expected, seen),
-        layout!(Ledger: poison, accounted, started, tickets, calls, finished),
+        layout!(DeviceState: poison, accounted, started, tickets, calls, finished),
         layout!(Watch: ledger, status),
         layout!(Counters: call, epoch),
         layout!(Area: offset, stride),
@@ -62,14 +62,17 @@ fn host_and_device_agree_on_every_field() {
             format!("sizeof(BatchArgs) == sizeof(CallArgs) + {}", size_of::<abi::BatchTail>()),
             format!("sizeof(RunStatistics) == {}", abi::EPILOGUE_SHARED_BYTES),
             format!("kStatistics * sizeof(Tagged) == {}", abi::PIECE_STATISTICS_BYTES),
-            format!("__builtin_offsetof(HeldMemory, weights) == {}", abi::EPILOGUE_SHARED_BYTES),
-            format!("kHeldPieces == {}", abi::HELD_PIECES),
+            format!("__builtin_offsetof(StepMemory, weights) == {}", abi::EPILOGUE_SHARED_BYTES),
+            format!("kRegisterPieces == {}", abi::REGISTER_PIECES),
             format!("kMaxRunPieces == {}", abi::MAX_RUN_PIECES),
             format!("kOwnTransport == {}", abi::OWN_TRANSPORT_PHASE),
             format!("kOwnBlocks == {}", abi::OWN_BLOCKS_PHASE),
             format!("kRailFlags == {}", abi::RAIL_FLAGS),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
-            format!("__builtin_offsetof(Ledger, waited_ns) == {}", size_of::<abi::Ledger>()),
+            format!(
+                "__builtin_offsetof(DeviceState, waited_ns) == {}",
+                size_of::<abi::DeviceState>()
+            ),
             format!("kMaxBlocks == {}", abi::MAX_BLOCKS),
             format!("kPhases == {}", abi::Phase::ALL.len()),
         ],

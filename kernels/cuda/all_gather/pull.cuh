@@ -8,10 +8,10 @@
 // The parts are reused two epochs later. In place is safe: the own slice gets its own bytes again.
 #pragma once
 
-#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/batch.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 
 namespace symheap {
 

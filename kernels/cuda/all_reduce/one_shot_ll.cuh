@@ -7,9 +7,9 @@
 // only after this rank's own copy of it has arrived. prims/inbox.cuh says when a slot is reused.
 #pragma once
 
-#include "all_reduce/scope.cuh"
 #include "prims/inbox.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 
 namespace symheap {
 

@@ -15,9 +15,9 @@
 #pragma once
 
 #include "all_reduce/operands.cuh"
-#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 #include "prims/tiles.cuh"
 
 namespace symheap {

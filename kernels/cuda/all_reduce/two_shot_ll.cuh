@@ -9,9 +9,9 @@
 // rank's term of it was read. prims/inbox.cuh says when a slot is reused.
 #pragma once
 
-#include "all_reduce/scope.cuh"
 #include "prims/inbox.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 
 namespace symheap {
 

@@ -5,9 +5,9 @@
 //   3. Across domains, run an all-gather of nothing: along the rail, or if flat, among all ranks.
 #pragma once
 
-#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 
 namespace symheap {
 

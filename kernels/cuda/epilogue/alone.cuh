@@ -31,12 +31,12 @@ struct StoredSums {
   SYMHEAP_DEVICE Vec finish(Place, const Vec& v) const { return v; }
 };
 
-template <class Access, template <class> class Quant>
+template <class Access, class Quant>
 SYMHEAP_DEVICE void run_alone(const AloneArgs& args) {
   wait_for_previous_kernel();
   if (!args.completes_late) release_next_kernel();
   const Run run(args.epilogue, blockIdx.x, 0);
-  const Quant<Access> quant(args.epilogue);
+  const Quant quant(args.epilogue);
   (void)TwoPasses<Access, NoSharedRows, 4>(args.epilogue, run, {})
       .apply(quant, StoredSums<Access>{args});
   if (args.epilogue.first_token == 0) quant.pad();

@@ -6,7 +6,6 @@
 // later, by when its writer has had its readers' statistics of the epoch between.
 #pragma once
 
-#include "epilogue/held_rows.cuh"
 #include "epilogue/two_passes.cuh"
 #include "prims/call.cuh"
 
@@ -59,8 +58,19 @@ struct ByPlace {
   }
 };
 
-// A destination for the whole span at once. Only with `kHoldsRows` may the plan ask for that.
-template <class Access, template <class> class Quant, bool kHoldsRows>
+// A `Form` of the epilogue takes a run's sums, and says whether its waits succeeded. This one
+// serves every run.
+struct InTwoPasses {
+  template <class Access, class Quant, class Source>
+  static SYMHEAP_DEVICE bool apply(const FusedArgs& args, const Round& round, const Run& run,
+                                   const Quant& quant, const Source& sums) {
+    return TwoPasses<Access, BetweenBlocks, 2>(args.epilogue, run, {round, args.statistics})
+        .apply(quant, sums);
+  }
+};
+
+// A destination for the whole span at once.
+template <class Access, class Quant, class Form>
 struct Fused {
   const FusedArgs& args;
   const Round& round;
@@ -70,26 +80,20 @@ struct Fused {
   SYMHEAP_DEVICE void receive(Range, const Source& source) const {
     const Run run(args.epilogue, round.index, blockIdx.x);
     const ByPlace<Source> sums = {source, args.epilogue.row_vectors, run.vectors().begin};
-    const Quant<Access> quant(args.epilogue);
-    if (kHoldsRows && args.epilogue.step_rows > 0) {
-      if constexpr (kHoldsRows) normalize_held_rows(Access{args.epilogue}, quant, run, sums);
-    } else {
-      ok = TwoPasses<Access, BetweenBlocks, 2>(args.epilogue, run, {round, args.statistics})
-               .apply(quant, sums);
-    }
+    const Quant quant(args.epilogue);
+    ok = Form::template apply<Access>(args, round, run, quant, sums);
     if (round.index == 0) quant.pad();
   }
 };
 
 // Runs `protocol(round, output)` for each batch of rows.
-template <class Access, template <class> class Quant, bool kHoldsRows, class HeadStart,
-          class Protocol>
+template <class Access, class Quant, class Form, class HeadStart, class Protocol>
 SYMHEAP_DEVICE void run_fused(const FusedArgs& args, Protocol protocol) {
   const auto cut = [&](u32 index) {
     return extent_of(Run(args.epilogue, index, blockIdx.x), args.epilogue);
   };
   run_rounds<HeadStart>(args, args.call, cut, [&](const Round& round) {
-    const Fused<Access, Quant, kHoldsRows> output{args, round};
+    const Fused<Access, Quant, Form> output{args, round};
     return protocol(round, output) && output.ok;
   });
 }

@@ -26,8 +26,8 @@ struct EpilogueArgs {
   u32 first_token, end_token, tokens;
   u32 batch_rows;    // rows whose pieces are counted together
   u32 block_pieces;  // the longest run
-  u32 step_rows;     // 0 unless runs are whole rows, which epilogue/held_rows.cuh takes
-  u32 warp_pieces;   // 0 unless express/epilogue.cuh can take the call
+  u32 step_rows;     // 0 unless runs are whole rows, which epilogue/rows_in_registers.cuh takes
+  u32 warp_pieces;   // 0 unless fast_path/epilogue.cuh can take the call
 };
 
 // One lane's vector.

@@ -153,14 +153,14 @@ class Round {
 SYMHEAP_DEVICE void record_start(const CallArgs& args, u64 call) {
   if (blockIdx.x + 1 != gridDim.x || threadIdx.x != blockDim.x - 1) return;
   const u64 words[] = {call + 1, args.label, args.bytes, args.fingerprint};
-  Ledger& ledger = *args.watch.ledger;
+  DeviceState& state = args.watch.state();
 #pragma unroll
   for (u32 w = 0; w < 4; ++w) {
-    ledger.calls[call % kRecordedCalls][w] = words[w] << 8 | u8(call / kRecordedCalls + 1);
+    state.calls[call % kRecordedCalls][w] = words[w] << 8 | u8(call / kRecordedCalls + 1);
   }
-  ledger.started = call + 1;
+  state.started = call + 1;
   // So the call's first slow wait mirrors this entry, and is not taken for one of the last call's.
-  ledger.accounted = 0;
+  state.accounted = 0;
 }
 
 // A protocol's first sends, ahead of the call's bookkeeping. It is made while the previous kernel
@@ -182,7 +182,7 @@ SYMHEAP_DEVICE void run_call(const Args& all, const CallArgs& args, const HeadSt
   if (!args.completes_late) release_next_kernel();
   const auto loaded = head_start.load();
   const Counters counters = args.counters[blockIdx.x];
-  const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.ledger->poison) : 0;
+  const u64 poison = kWatched ? load_flag<Order::kRelaxed>(&args.watch.state().poison) : 0;
   if (poison == 0) head_start.send(args, counters.epoch, loaded);
   // A vote, because the poison could reach only some threads. After it, all have read the counters.
   if (!__syncthreads_and(poison == 0)) return;
@@ -194,7 +194,7 @@ SYMHEAP_DEVICE void run_call(const Args& all, const CallArgs& args, const HeadSt
     args.counters[b] = {counters.call + 1, counters.epoch + epochs};
   }
   if (body(counters.epoch, loaded) && kWatched && threadIdx.x == 0)
-    args.watch.ledger->finished[blockIdx.x] = u32(counters.call + 1);
+    args.watch.state().finished[blockIdx.x] = u32(counters.call + 1);
 }
 
 // Runs `body(round)` for each round, until one returns false in all threads of the block.

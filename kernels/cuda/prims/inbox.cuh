@@ -35,7 +35,7 @@ SYMHEAP_DEVICE bool are_whole(const Vec* messages, u32 count) {
 }
 
 // Where a thread finds one message, if it is posted at all.
-struct Slot {
+struct InboxSlot {
   bool is_posted;
   u32 sender;
   Vec* address;
@@ -44,9 +44,9 @@ struct Slot {
 // Fills each of `messages` whose `slot(n)` is posted; the others must not look empty. Every look
 // loads them all, since a load that depends on a test would wait for the one before it. It also
 // calls `meanwhile()`.
-template <u32 kCount, class Slots, class Meanwhile>
+template <u32 kCount, class InboxSlots, class Meanwhile>
 [[nodiscard]] SYMHEAP_DEVICE bool receive(const Round& round, Phase phase, Vec (&messages)[kCount],
-                                          Slots slot, Meanwhile meanwhile) {
+                                          InboxSlots slot, Meanwhile meanwhile) {
   const auto have_arrived = [&] {
 #pragma unroll
     for (u32 n = 0; n < kCount; ++n) {
@@ -65,8 +65,8 @@ template <u32 kCount, class Slots, class Meanwhile>
   });
 }
 
-template <u32 kCount, class Slots>
-SYMHEAP_DEVICE void make_empty(Slots slot) {
+template <u32 kCount, class InboxSlots>
+SYMHEAP_DEVICE void make_empty(InboxSlots slot) {
 #pragma unroll
   for (u32 n = 0; n < kCount; ++n) {
     if (slot(n).is_posted) store_vec(slot(n).address, {kEmpty, kEmpty, kEmpty, kEmpty});
@@ -119,18 +119,19 @@ class Outbox {
 template <class Fabric, bool kCrossesNetwork>
 class Inbox {
  public:
-  // Also greets all ranks. Data alone could not tell that they disagree about the call, and an
-  // empty call would hear from nobody. The last block does it, which the plan keeps idle if it can.
-  // Across domains every block does, and has the answers before its sums leave the domain.
+  // Also sends the fingerprint to all ranks. Data alone could not tell that they disagree about the
+  // call, and an empty call would hear from nobody. The last block does it, which the plan keeps
+  // idle if it can. Across domains every block does, and has the answers before its sums leave the
+  // domain.
   SYMHEAP_DEVICE explicit Inbox(const Round& round) : round_(round) {
     round.delay_before(kEntry);
-    if (greets()) signal<Fabric, Order::kRelaxed>(round, kEntry);
+    if (exchanges_fingerprints()) signal<Fabric, Order::kRelaxed>(round, kEntry);
   }
 
   SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
   SYMHEAP_DEVICE bool ok() const { return ok_; }
 
-  // The `produce` of all_reduce/scope.cuh, for the sums of one message from each rank.
+  // The `produce` of prims/scope.cuh, for the sums of one message from each rank.
   template <class T>
   SYMHEAP_DEVICE auto sums(Range range) {
     return [this, range](const auto& to) {
@@ -143,7 +144,7 @@ class Inbox {
         take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
       };
       to.receive(range, summed<T, kRanks>(load, settle));
-      return !kCrossesNetwork || (hears_greetings() && ok_);
+      return !kCrossesNetwork || (fingerprints_match() && ok_);
     };
   }
 
@@ -154,7 +155,7 @@ class Inbox {
 
   // Ends the round. All threads of the block must call it.
   [[nodiscard]] SYMHEAP_DEVICE bool finish_round() {
-    if (!kCrossesNetwork && !hears_greetings()) return false;
+    if (!kCrossesNetwork && !fingerprints_match()) return false;
     const bool is_last = round_.index + 1 == round_.args.rounds;
     return is_last || (__syncthreads_and(ok_) && barrier<Fabric>(round_, kExit));
   }
@@ -173,11 +174,11 @@ class Inbox {
     }
   };
 
-  SYMHEAP_DEVICE bool greets() const {
+  SYMHEAP_DEVICE bool exchanges_fingerprints() const {
     return kWatched && round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
   }
-  SYMHEAP_DEVICE bool hears_greetings() const {
-    return !greets() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
+  SYMHEAP_DEVICE bool fingerprints_match() const {
+    return !exchanges_fingerprints() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
   }
 
   // Loads the first `count` of `terms` again until they are whole, then empties their places.
@@ -185,7 +186,7 @@ class Inbox {
   template <u32 kSize, class Address>
   SYMHEAP_DEVICE void take(Vec (&terms)[kSize], u32 count, Phase phase, u32 first,
                            Address address) {
-    const auto slot = [&](u32 k) { return Slot{k < count, first + k, address(k)}; };
+    const auto slot = [&](u32 k) { return InboxSlot{k < count, first + k, address(k)}; };
     ok_ = ok_ && (are_whole(terms, kSize) || receive(round_, phase, terms, slot, [] {}));
     make_empty<kSize>(slot);
   }

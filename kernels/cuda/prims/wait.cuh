@@ -31,12 +31,12 @@ struct Status {
   u64 abort;       // set by the host
   u64 expired;     // 1 + the block whose wait expired first
   u64 spare;
-  u64 calls[kRecordedCalls][4];  // a waiting rank's copy of the latest in its ledger
+  u64 calls[kRecordedCalls][4];  // a waiting rank's copy of the latest in its device state
   Waiter waiters[kMaxBlocks];
 };
 
-// Device memory.
-struct Ledger {
+// A communicator's own bookkeeping, in device memory.
+struct DeviceState {
   u64 poison;                    // set once a wait has given up
   u64 accounted;                 // the time up to which waiting has been counted
   u64 started;                   // calls
@@ -47,8 +47,10 @@ struct Ledger {
 };
 
 struct Watch {
-  Ledger* ledger;
+  DeviceState* ledger;  // the name is part of the released interface
   Status* status;
+
+  SYMHEAP_DEVICE DeviceState& state() const { return *ledger; }
 };
 
 // What a wait is for.
@@ -71,26 +73,26 @@ SYMHEAP_DEVICE Waiter& own_waiter(const Watch& watch) {
 }
 
 SYMHEAP_DEVICE void mirror_latest_calls(const Watch& watch) {
-  const u32 end = 4 * u32(load_flag<Order::kRelaxed>(&watch.ledger->started));
+  const u32 end = 4 * u32(load_flag<Order::kRelaxed>(&watch.state().started));
 #pragma unroll 1
   for (u32 at = end - 4 * kMirroredCalls; at != end; ++at) {
     const u32 slot = at / 4 % kRecordedCalls, word = at % 4;
     store_flag<Order::kRelaxed>(&watch.status->calls[slot][word],
-                                load_flag<Order::kRelaxed>(&watch.ledger->calls[slot][word]));
+                                load_flag<Order::kRelaxed>(&watch.state().calls[slot][word]));
   }
 }
 
 // The slow path. `since` is 0 on a wait's first visit.
 SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& poll, u64& since) {
-  Ledger& ledger = *watch.ledger;
+  DeviceState& state = watch.state();
   Status& status = *watch.status;
 
   // However many threads wait at once, each stretch of time is counted once.
   const u64 now = now_ns();
   if (since == 0) since = now;
-  const u64 accounted = atomicMax(&ledger.accounted, now),
+  const u64 accounted = atomicMax(&state.accounted, now),
             start = accounted > since ? accounted : since;
-  if (now > start) atomicAdd(ledger.waited_ns + poll.peer, now - start);
+  if (now > start) atomicAdd(state.waited_ns + poll.peer, now - start);
 
   Waiter& waiter = own_waiter(watch);
   store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
@@ -100,12 +102,12 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
   // One thread, at a call's first visit and then about once a millisecond.
   if (now >> 20 > accounted >> 20) mirror_latest_calls(watch);
 
-  if (load_flag<Order::kRelaxed>(&ledger.poison) != 0) return true;
+  if (load_flag<Order::kRelaxed>(&state.poison) != 0) return true;
   if (load_flag<Order::kRelaxed>(&status.abort) == 0 &&
       now - since < load_flag<Order::kRelaxed>(&status.timeout_ns)) {
     return false;
   }
-  if (atomicCAS(&ledger.poison, u64(0), u64(1)) == 0) {
+  if (atomicCAS(&state.poison, u64(0), u64(1)) == 0) {
     store_flag<Order::kRelease>(&status.expired, 1 + blockIdx.x % kMaxBlocks);
   }
   return true;

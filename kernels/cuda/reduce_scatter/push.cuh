@@ -7,10 +7,10 @@
 // The staging area is reused two epochs later. In place is safe: step 1 has read the whole span.
 #pragma once
 
-#include "all_reduce/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/batch.cuh"
 #include "prims/multicast.cuh"
+#include "prims/scope.cuh"
 
 namespace symheap {
 

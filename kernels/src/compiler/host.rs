@@ -6,7 +6,8 @@ use std::{
     process::{Command, Output, Stdio},
 };
 
-use crate::{Compiler, Error, Program};
+use super::Compiler;
+use crate::{error::Error, program::Program};
 
 const OPTIONS: &[&str] = &[
     "-xc++",
@@ -60,7 +61,7 @@ impl Compiler for HostCompiler {
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
         let folder = tempfile::tempdir().map_err(Error::io(env::temp_dir()))?;
         let folder = folder.path();
-        for (path, text) in &program.headers {
+        for (path, text) in program.included_headers() {
             write(&folder.join(path), text)?;
         }
         write(&folder.join("kernel.cu"), &program.source)?;

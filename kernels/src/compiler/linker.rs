@@ -7,8 +7,8 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use super::{jit_link::JitLink, target::Target};
-use crate::{Compiler, Error, Nvrtc, Program, Toolkits};
+use super::{Compiler, Nvrtc, Toolkits, jit_link::JitLink, target::Target};
+use crate::{error::Error, program::Program};
 
 /// The files of one NVSHMEM release.
 #[derive(Clone, Debug)]
@@ -84,9 +84,8 @@ impl NvshmemLinker {
         })
     }
 
-    /// It comes from the headers of `program`, in which a test may have planted a bug.
     fn glue(&self, program: &Program) -> Result<Vec<u8>, Error> {
-        let source = Program { headers: program.headers.clone(), ..Program::nvshmem_glue() };
+        let source = program.nvshmem_glue();
         match &mut *self.glue.lock().unwrap_or_else(PoisonError::into_inner) {
             Some((known, glue)) if *known == source => Ok(glue.clone()),
             latest => {
@@ -112,6 +111,10 @@ impl Compiler for NvshmemLinker {
 
     fn extension(&self) -> &'static str {
         self.nvrtc.extension()
+    }
+
+    fn linked_programs(&self, program: &Program) -> Vec<Program> {
+        vec![program.nvshmem_glue()]
     }
 
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {

@@ -14,7 +14,7 @@ pub use linker::{NvshmemFiles, NvshmemLinker};
 pub use nvrtc::Nvrtc;
 pub use toolkits::Toolkits;
 
-use crate::{Error, Program};
+use crate::{error::Error, program::Program};
 
 /// Turns a program into something that a back end can load.
 pub trait Compiler: Send + Sync {
@@ -26,6 +26,11 @@ pub trait Compiler: Send + Sync {
 
     /// The extension of its output files.
     fn extension(&self) -> &'static str;
+
+    /// The other programs that it builds into the output of `program`.
+    fn linked_programs(&self, _program: &Program) -> Vec<Program> {
+        Vec::new()
+    }
 
     /// Compiles `program`.
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error>;

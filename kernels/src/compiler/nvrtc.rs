@@ -10,8 +10,8 @@ use std::{
 
 use libloading::Library;
 
-use super::{target::Target, version::CudaVersion};
-use crate::{Compiler, Error, Program, Toolkits};
+use super::{Compiler, Toolkits, target::Target, version::CudaVersion};
+use crate::{error::Error, program::Program};
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -159,10 +159,11 @@ impl Compiler for Nvrtc {
 
     fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
         let failed = |log: &str| Error::Compile { name: program.name.clone(), log: log.into() };
+        let headers = program.included_headers();
         let (Some(unit), Some(paths), Some(texts), Some(options)) = (
             CStrings::new([&program.source, &program.name]),
-            CStrings::new(program.headers.iter().map(|(path, _)| path)),
-            CStrings::new(program.headers.iter().map(|(_, text)| text)),
+            CStrings::new(headers.iter().map(|(path, _)| path)),
+            CStrings::new(headers.iter().map(|(_, text)| text)),
             CStrings::new(&self.options),
         ) else {
             return Err(failed("the source holds a NUL byte"));

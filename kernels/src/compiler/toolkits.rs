@@ -4,10 +4,11 @@
 use std::path::{Path, PathBuf};
 
 use super::{
-    archive::Archive, jit_link::JitLink, linker::LinkTools, target::Target, version::CudaVersion,
+    Nvrtc, NvshmemFiles, NvshmemLinker, archive::Archive, jit_link::JitLink, linker::LinkTools,
+    target::Target, version::CudaVersion,
 };
 use crate::{
-    Error, Nvrtc, NvshmemFiles, NvshmemLinker,
+    error::Error,
     locate::{self, NotFound, Places},
 };
 

@@ -1,7 +1,7 @@
 //! Plans for all-gather, reduce-scatter and the barrier.
 
 use symheap_kernels::{
-    Collective,
+    Collective, Usage,
     abi::{VECTOR_BYTES, WARP_LANES},
 };
 
@@ -38,13 +38,13 @@ impl Planner {
         slices: impl Iterator<Item = usize> + Clone,
     ) -> Result<BatchPlan> {
         let (ranks, domains) = (self.ranks as u64, self.domains as u64);
-        // The rail's schedule, and the spans that a block keeps in the staging area.
-        let (rail, spans) = match collective {
-            Collective::GatherByPush | Collective::ScatterByPull(_) => (None, 0),
-            Collective::GatherByPull => (Some(Algorithm::Gather), domains),
-            Collective::ScatterByPush(_) => (Some(Algorithm::Scatter), ranks * domains),
-            Collective::Barrier => (Some(Algorithm::Gather), 0),
-            Collective::FlatBarrier => (Some(Algorithm::Flat), 0),
+        let row = collective.description();
+        let spans = (row.scratch_spans)(Usage::among(ranks, domains));
+        let rail = match collective {
+            Collective::GatherByPush | Collective::ScatterByPull(_) => None,
+            Collective::GatherByPull | Collective::Barrier => Some(Algorithm::Gather),
+            Collective::ScatterByPush(_) => Some(Algorithm::Scatter),
+            Collective::FlatBarrier => Some(Algorithm::Flat),
         };
         let rail = rail.filter(|_| domains > 1);
         let longest = slices.clone().max().unwrap_or(0).div_ceil(VECTOR_BYTES) as u64;
@@ -56,7 +56,7 @@ impl Planner {
             (bytes / VECTOR_BYTES as u64 / LINE_VECTORS).checked_div(spans)
         };
         let areas = [
-            lines_in(self.layout.staging.stride, spans),
+            lines_in(self.area_bytes(row.area), spans),
             lines_in(self.layout.rail_buffers.stride, rail_spans),
         ];
         let countable = (MAX_SCRATCH_VECTORS / LINE_VECTORS / ranks / domains).max(1);
@@ -83,18 +83,12 @@ impl Planner {
             if spans + rail_spans > 0 { work } else { longest }.div_ceil(blocks).max(ranks);
         let threads = threads
             .next_multiple_of(WARP_LANES.into())
-            .min(self.max_threads.min(Collective::MAX_THREADS).into());
+            .min(self.max_threads.min(collective.max_threads(self.ranks)).into());
         let grid = Grid {
-            shape: LaunchShape::new(blocks as u32, threads as u32),
-            rounds: 1,
             span: span as u32,
-            shard: 0,
             scratch: (spans * span) as u32,
             rail_scratch: (rail_spans * span) as u32,
-            batch_rows: 0,
-            block_pieces: 0,
-            step_rows: 0,
-            warp_pieces: 0,
+            ..Grid::new(LaunchShape::new(blocks as u32, threads as u32))
         };
         let mut plan = BatchPlan { collective, grid, rail };
         if spans + rail_spans > 0 {

@@ -58,7 +58,7 @@ pub(crate) fn across_domains(mut rules: Rules) -> Rules {
 pub(crate) fn shared_gpu(ranks: usize) -> Rules {
     // The limits of one_shot_ll, of two_shot_ll on symmetric and on ordinary operands, and of a
     // staged one_shot, whose one barrier outweighs its traffic for longer among few ranks. Up to
-    // eight ranks, flag-in-data ends at the latest where its express form does.
+    // eight ranks, flag-in-data ends at the latest where its fast path does.
     let (push, symmetric_ll, ordinary_ll, staged) = match ranks {
         ..=2 => (1216 * K, 0, 0, usize::MAX),
         3 => (256 * K, 640 * K, 640 * K, 2 * M),

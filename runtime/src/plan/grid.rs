@@ -1,8 +1,8 @@
 //! Cuts a message into rounds, spans and shards, and chooses the grid.
 
 use symheap_kernels::{
-    Fabric, KernelSpec, Protocol,
-    abi::{self, VECTOR_BYTES, WARP_LANES},
+    EpilogueForm, Fabric, KernelSpec, ScratchArea,
+    abi::{VECTOR_BYTES, WARP_LANES},
 };
 
 use super::{Planner, rail::Algorithm};
@@ -36,16 +36,35 @@ pub(crate) struct Grid {
     pub scratch: u32,
     /// A block's part of the rail buffers.
     pub rail_scratch: u32,
+    /// How the kernel runs its epilogue, if it has one.
+    pub epilogue: Option<EpilogueForm>,
     /// With an epilogue: the rows of a round, and the pieces of them that a block takes.
     pub batch_rows: u32,
     pub block_pieces: u32,
-    /// The rows that a block holds in registers at a time; 0 if it makes two passes instead.
+    /// The rows that a block keeps at a time in [`EpilogueForm::RowsInRegisters`]; otherwise 0.
     pub step_rows: u32,
-    /// The pieces that a warp holds in the express form; 0 if that cannot take the call.
+    /// The pieces that a warp keeps in [`EpilogueForm::FastPath`]; otherwise 0.
     pub warp_pieces: u32,
 }
 
 impl Grid {
+    /// One round of nothing, without an epilogue.
+    pub(super) fn new(shape: LaunchShape) -> Self {
+        Self {
+            shape,
+            rounds: 1,
+            span: 0,
+            shard: 0,
+            scratch: 0,
+            rail_scratch: 0,
+            epilogue: None,
+            batch_rows: 0,
+            block_pieces: 0,
+            step_rows: 0,
+            warp_pieces: 0,
+        }
+    }
+
     /// For a fingerprint.
     pub fn word(&self) -> u64 {
         u64::from(self.shape.blocks) << 32 | u64::from(self.span)
@@ -64,15 +83,9 @@ struct Needs {
 
 impl Needs {
     fn of(kernel: &KernelSpec) -> Self {
-        let (ranks, staged) = (kernel.ranks as u64, u64::from(kernel.staged));
-        let (shards, spans) = match kernel.protocol {
-            Protocol::OneShot | Protocol::OneShotTma => (1, staged),
-            Protocol::OneShotLl => (1, ranks),
-            Protocol::TwoShot => (ranks, u64::from(kernel.staged || kernel.epilogue.is_some())),
-            Protocol::TwoShotPush => (ranks, 1 + staged),
-            Protocol::TwoShotLl => (ranks, 2),
-            Protocol::DoubleTree => (1, 3),
-        };
+        let (row, usage) = (kernel.protocol.description(), kernel.usage());
+        let shards = if row.is_sharded { usage.ranks } else { 1 };
+        let spans = (row.scratch_spans)(usage);
         Self { shards, spans, moves_span: spans > 0 || kernel.epilogue.is_some() }
     }
 }
@@ -100,9 +113,9 @@ impl Planner {
         blocks: Option<u32>,
     ) -> Room {
         let Needs { shards, spans, moves_span } = Needs::of(kernel);
-        let area =
-            if kernel.protocol.polls_data() { self.layout.inbox } else { self.layout.staging };
-        let capacity = if spans > 0 { area.stride / VECTOR_BYTES as u64 } else { u64::MAX };
+        let row = kernel.protocol.description();
+        let capacity =
+            if spans > 0 { self.area_bytes(row.area) / VECTOR_BYTES as u64 } else { u64::MAX };
         // The vectors that a shard's worth of message takes up.
         let footprint = shards * spans.max(1);
 
@@ -114,7 +127,8 @@ impl Planner {
                 work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
             }
             // An SM's stores are slow, and a one-shot makes one for each rank.
-            (None, _) if kernel.protocol == Protocol::OneShotLl => (work * kernel.ranks as u64)
+            (None, _) if kernel.protocol.polls_data() && !row.is_sharded => (work
+                * kernel.ranks as u64)
                 .div_ceil(2 * LEAST_BLOCK_VECTORS)
                 .min(work.div_ceil(WARP_LANES.into())),
             (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
@@ -130,6 +144,14 @@ impl Planner {
         Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
     }
 
+    /// Of one copy.
+    pub(super) fn area_bytes(&self, area: ScratchArea) -> u64 {
+        match area {
+            ScratchArea::Staging => self.layout.staging.stride,
+            ScratchArea::Inbox => self.layout.inbox.stride,
+        }
+    }
+
     pub(super) fn most_threads(&self, kernel: &KernelSpec) -> u64 {
         self.max_threads.min(kernel.max_threads()).into()
     }
@@ -137,34 +159,18 @@ impl Planner {
     pub(super) fn finish(&self, kernel: &KernelSpec, room: &Room, rounds: u64, span: u64) -> Grid {
         let Needs { shards, spans, .. } = Needs::of(kernel);
         let shard = span.div_ceil(shards).next_multiple_of(LINE_VECTORS);
-        // A block past the end of the message greets the peers while the others move data.
-        let greeter = kernel.protocol.polls_data()
+        // A block past the end of the message exchanges fingerprints while the others move data.
+        let has_spare_block = kernel.protocol.polls_data()
             && room.rail.is_none()
             && rounds == 1
             && span > 0
             && room.blocks < self.max_blocks.into();
         let mut shape =
-            LaunchShape::new(room.blocks as u32 + u32::from(greeter), room.threads as u32);
-        shape.shared_bytes = match kernel.protocol {
-            Protocol::OneShotTma => abi::pipeline_bytes(shape.threads),
-            // The express form's own sums.
-            Protocol::TwoShotLl => shape.threads * VECTOR_BYTES as u32,
-            _ => 0,
-        };
+            LaunchShape::new(room.blocks as u32 + u32::from(has_spare_block), room.threads as u32);
+        shape.shared_bytes = (kernel.protocol.description().shared_bytes)(shape.threads);
         let [shard, span, scratch] = [1, shards, shards * spans].map(|n| (n * shard) as u32);
         let rail_scratch = room.rail.map_or(0, |room| room.taken_by(shard.into())) as u32;
-        Grid {
-            shape,
-            rounds: rounds as u32,
-            span,
-            shard,
-            scratch,
-            rail_scratch,
-            batch_rows: 0,
-            block_pieces: 0,
-            step_rows: 0,
-            warp_pieces: 0,
-        }
+        Grid { rounds: rounds as u32, span, shard, scratch, rail_scratch, ..Grid::new(shape) }
     }
 
     /// The schedule that sums a message of `vectors` across domains.

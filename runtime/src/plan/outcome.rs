@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use symheap_kernels::KernelSpec;
+use symheap_kernels::{EpilogueForm, KernelSpec};
 
 use super::{Fusion, Grid, Method, Shared, fingerprint, rail::Algorithm};
 use crate::{LaunchShape, Pattern};
@@ -94,17 +94,14 @@ impl fmt::Display for Plan {
         if self.chunks() > 1 {
             write!(f, ", {} chunks", self.chunks())?;
         }
-        match self.fusion {
-            None => Ok(()),
-            Some(_) if self.has_second_kernel() => {
-                write!(f, ", {} in a second kernel", self.pattern())
-            }
-            Some(Fusion { spec, .. })
-                if self.grid.step_rows > 0 || self.grid.warp_pieces > 0 && !spec.ragged =>
-            {
-                write!(f, ", {} fused in one pass", self.pattern())
-            }
-            Some(_) => write!(f, ", {} fused in two passes", self.pattern()),
-        }
+        let Some(Fusion { pattern, spec, .. }) = self.fusion else { return Ok(()) };
+        let how = match self.grid.epilogue {
+            None => "in a second kernel",
+            Some(EpilogueForm::RowsInRegisters) => "fused in one pass",
+            // Ragged operands keep the fast path's grid, since peers may take that path.
+            Some(EpilogueForm::FastPath) if !spec.ragged => "fused in one pass",
+            Some(_) => "fused in two passes",
+        };
+        write!(f, ", {pattern} {how}")
     }
 }

@@ -1,10 +1,10 @@
 //! Grids for kernels with an epilogue: whole rows a round, and whole pieces of them a block.
 
 use symheap_kernels::{
-    KernelSpec, Protocol,
+    EpilogueForm, KernelSpec,
     abi::{
-        EPILOGUE_SHARED_BYTES, HELD_PIECES, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, VECTOR_BYTES,
-        WARP_LANES,
+        EPILOGUE_SHARED_BYTES, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, REGISTER_PIECES,
+        VECTOR_BYTES, WARP_LANES,
     },
 };
 
@@ -12,7 +12,7 @@ use super::{Grid, Planner, Request, grid::Room, method::Recipe, rail::Algorithm}
 
 const PIECE: u64 = WARP_LANES as u64;
 /// Keeps a round's pieces few enough for the kernel's division by a reciprocal.
-const MOST_HELD_PIECES: u64 = 4096;
+const MOST_ROUND_PIECES: u64 = 4096;
 /// What every rank reads should still be in L2. That is worth a one-shot's one barrier a round.
 const CACHED_PIECES: u64 = 450;
 
@@ -55,10 +55,10 @@ impl Planner {
         let rows =
             Rows { count: tokens, vectors: row_vectors, pieces: row_vectors.div_ceil(PIECE) };
         let room = self.room(kernel, rail, tokens * row_vectors, blocks);
-        self.held_rows(kernel, room, rows).or_else(|| self.two_passes(kernel, room, rows))
+        self.rows_in_registers(kernel, room, rows).or_else(|| self.shared_rows(kernel, room, rows))
     }
 
-    /// Rules are measured on plain sums. With an epilogue the express form holds less, and past
+    /// Rules are measured on plain sums. With an epilogue the fast path holds less, and past
     /// that, a method with barriers is faster.
     pub(super) fn outgrows_express(&self, recipe: &Recipe, request: &Request) -> bool {
         let (Some(fusion), Ok(plain)) = (request.fusion, self.kernel(recipe, request.dtype, true))
@@ -69,18 +69,20 @@ impl Planner {
         let row_vectors = (fusion.hidden * request.dtype.size()).div_ceil(VECTOR_BYTES) as u64;
         let vectors = (request.count / fusion.hidden) as u64 * row_vectors.next_multiple_of(PIECE);
         let held =
-            u64::from(kernel.express_vectors() * self.max_blocks) * self.most_threads(&kernel);
+            u64::from(kernel.fast_path_vectors() * self.max_blocks) * self.most_threads(&kernel);
         held > 0 && vectors > held
     }
 
     /// The faster way, if rows fit in a block's registers and keep at least half of the blocks busy.
-    fn held_rows(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
-        let row_threads = rows.pieces.div_ceil(HELD_PIECES.into()) * PIECE;
-        if !kernel.protocol.holds_rows() || row_threads > self.most_threads(kernel) {
+    fn rows_in_registers(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
+        let row_threads = rows.pieces.div_ceil(REGISTER_PIECES.into()) * PIECE;
+        if !kernel.protocol.has_epilogue_form(EpilogueForm::RowsInRegisters)
+            || row_threads > self.most_threads(kernel)
+        {
             return None;
         }
-        let is_reread = kernel.protocol == Protocol::OneShot && kernel.staged;
-        let most = if is_reread { CACHED_PIECES } else { MOST_HELD_PIECES };
+        let is_reread = !kernel.protocol.description().is_sharded && kernel.staged;
+        let most = if is_reread { CACHED_PIECES } else { MOST_ROUND_PIECES };
         let most_rows = (room.longest_span / PIECE).min(most) / rows.pieces;
         let cut = Cut::new(rows, most_rows * room.blocks)?;
         let (run, even) =
@@ -89,36 +91,46 @@ impl Planner {
             return None;
         }
         let mut grid = self.grid_of_runs(kernel, room, cut, run, 1);
+        grid.epilogue = Some(EpilogueForm::RowsInRegisters);
         grid.step_rows = grid.shape.threads / row_threads as u32;
-        grid.shape.shared_bytes += grid.shape.threads * HELD_PIECES * 2 * VECTOR_BYTES as u32;
+        grid.shape.shared_bytes += grid.shape.threads * REGISTER_PIECES * 2 * VECTOR_BYTES as u32;
         Some(grid)
     }
 
-    fn two_passes(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
+    /// Blocks take even runs, so several may share a row.
+    fn shared_rows(&self, kernel: &KernelSpec, room: Room, rows: Rows) -> Option<Grid> {
         let slots = self.layout.statistics.stride / PIECE_STATISTICS_BYTES;
         let longest_run = (room.longest_span / PIECE).min(MAX_RUN_PIECES.into());
         let cut = Cut::new(rows, (room.blocks * longest_run).min(slots) / rows.pieces)?;
         let run = cut.even_run(room.blocks);
         Some(
-            self.express(kernel, room, cut)
+            self.fast_path(kernel, room, cut)
                 .unwrap_or_else(|| self.grid_of_runs(kernel, room, cut, run, 1)),
         )
     }
 
     /// The same, if each warp can hold some pieces of one row: as few as will do.
-    fn express(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
+    fn fast_path(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
+        if !kernel.protocol.has_epilogue_form(EpilogueForm::FastPath) {
+            return None;
+        }
         let run = |warp_pieces| cut.even_run(room.blocks).next_multiple_of(warp_pieces);
-        let warp_pieces = (1..=kernel.express_vectors().into()).find(|&pieces| {
+        let warp_pieces = (1..=kernel.fast_path_vectors().into()).find(|&pieces| {
             cut.rounds == 1
                 && cut.rows.pieces.is_multiple_of(pieces)
                 && run(pieces) * PIECE
                     <= (pieces * self.most_threads(kernel)).min(room.longest_span)
         })?;
         let grid = self.grid_of_runs(kernel, room, cut, run(warp_pieces), warp_pieces);
-        Some(Grid { warp_pieces: warp_pieces as u32, ..grid })
+        Some(Grid {
+            epilogue: Some(EpilogueForm::FastPath),
+            warp_pieces: warp_pieces as u32,
+            ..grid
+        })
     }
 
-    /// Each block takes `run` pieces, and has at most one warp for every `warp_pieces` of them.
+    /// In two passes. Each block takes `run` pieces, and has at most one warp for every `warp_pieces`
+    /// of them.
     fn grid_of_runs(
         &self,
         kernel: &KernelSpec,
@@ -132,6 +144,11 @@ impl Planner {
         let span = (run * PIECE).min((run.div_ceil(cut.rows.pieces) + 1) * cut.rows.vectors);
         let mut grid = self.finish(kernel, &room, cut.rounds, span);
         grid.shape.shared_bytes += EPILOGUE_SHARED_BYTES;
-        Grid { batch_rows: cut.batch_rows as u32, block_pieces: run as u32, ..grid }
+        Grid {
+            epilogue: Some(EpilogueForm::TwoPasses),
+            batch_rows: cut.batch_rows as u32,
+            block_pieces: run as u32,
+            ..grid
+        }
     }
 }

@@ -1,7 +1,7 @@
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use symheap_kernels::{
-    Quantizer,
+    EpilogueForm, Quantizer,
     abi::{MAX_RUN_PIECES, PIECE_STATISTICS_BYTES},
 };
 
@@ -89,6 +89,10 @@ proptest! {
             let (batch_rows, blocks) = (batch_rows as usize, pieces.div_ceil(run));
             prop_assert_eq!(rounds as usize, tokens.div_ceil(batch_rows).max(1));
             prop_assert!(blocks <= shape.blocks.into() && shape.blocks <= max_blocks);
+            let form = plan.grid.epilogue.unwrap();
+            prop_assert!(plan.kernel.protocol.has_epilogue_form(form));
+            prop_assert_eq!(step_rows > 0, form == EpilogueForm::RowsInRegisters);
+            prop_assert_eq!(warp_pieces > 0, form == EpilogueForm::FastPath);
             if step_rows == 0 {
                 prop_assert!(block_pieces <= MAX_RUN_PIECES && pieces * PIECE_STATISTICS_BYTES <= layout.statistics.stride);
             } else {
@@ -96,7 +100,7 @@ proptest! {
                 prop_assert!(row_vectors <= 1024 && u64::from(step_rows) * row_vectors.div_ceil(64) * 32 <= shape.threads.into());
             }
             if warp_pieces > 0 {
-                prop_assert!(rounds == 1 && warp_pieces <= plan.kernel.express_vectors());
+                prop_assert!(rounds == 1 && warp_pieces <= plan.kernel.fast_path_vectors());
                 prop_assert!(row_vectors.div_ceil(32).is_multiple_of(warp_pieces.into()));
                 prop_assert_eq!(block_pieces, warp_pieces * shape.threads / 32);
             }
@@ -148,7 +152,7 @@ fn auto_follows_the_published_crossovers_among_eligible_methods() {
 }
 
 #[test]
-fn auto_leaves_flag_in_data_where_an_epilogue_outgrows_its_express_form() {
+fn auto_leaves_flag_in_data_where_an_epilogue_outgrows_its_fast_path() {
     let planner = Planner { rules: defaults::shared_gpu(4), ..planner(4, 32, 64 << 20) };
     let spec = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
     let plan = |tokens: usize, fusion| {

@@ -90,7 +90,7 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
         ("no barrier between an inbox's rounds", Scenario { scale: 40, ..staged(Method::OneShotLl) },
             [INBOX, "return is_last ||", "return true ||"], "race"),
         ("own sums are read before the block has met", Scenario { block_threads: 64, ..staged(Method::TwoShotLl) },
-            ["express/two_shot.cuh", "!__syncthreads_and(is_made)", "!is_made"], "wrong result"),
+            ["fast_path/two_shot.cuh", "!__syncthreads_and(is_made)", "!is_made"], "wrong result"),
         ("tickets are not used up", Scenario { scale: 12, ..direct(Method::TwoShot) },
             ["prims/tiles.cuh", "tickets, tiles - 1)", "tickets, ~0u)"], "wrong result"),
         ("a gather into an output that is still in use", Scenario::of(Kind::Gather, true),
@@ -106,7 +106,7 @@ fn bugs_on_the_network_and_in_epilogues_are_caught() {
     let (rails, barrier) = (direct(Method::TwoShot).across(2, 2), Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true).across(2, 2));
     all_are_caught(&[
         ("a put before the block has met", rails,
-            ["all_reduce/scope.cuh", "!__syncthreads_and(produce(rail))", "!produce(rail)"], "race"),
+            ["prims/scope.cuh", "!__syncthreads_and(produce(rail))", "!produce(rail)"], "race"),
         ("a rail's acquire is dropped", rails,
             ["prims/rail.cuh", "load_flag<Order::kAcquire>", "load_flag<Order::kRelaxed>"], "race"),
         ("a put's source is reused early", rails,

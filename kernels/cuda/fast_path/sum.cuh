@@ -1,17 +1,17 @@
-// The caller's tensor as the express form's output.
+// The caller's tensor as the fast path's output.
 #pragma once
 
-#include "express/call.cuh"
+#include "fast_path/call.cuh"
 
 namespace symheap {
 
 // A block's width apart.
 template <u32 kCount>
-struct EvenSeats {
+struct EvenSlots {
   static constexpr u32 kVectors = kCount;
   const Extent extent;
 
-  SYMHEAP_DEVICE explicit EvenSeats(const CallArgs& args) : extent(even_span(args, 0)) {}
+  SYMHEAP_DEVICE explicit EvenSlots(const CallArgs& args) : extent(even_span(args, 0)) {}
 
   SYMHEAP_DEVICE bool fit(const CallArgs& args) const {
     return (reinterpret_cast<u64>(args.output) | extent.bytes) % sizeof(Vec) == 0 &&
@@ -24,12 +24,12 @@ struct EvenSeats {
 
 template <u32 kVectors>
 struct ToTensor {
-  using Seats = EvenSeats<kVectors>;
+  using ThreadSlots = EvenSlots<kVectors>;
   using Half = ToTensor<kVectors / 2>;
   static constexpr u32 kSharedBytes = 0;
   const CallArgs& args;
   const Round& round;
-  const Seats& seats;
+  const ThreadSlots& slots;
 
   SYMHEAP_DEVICE void load_ahead() {}
 
@@ -37,7 +37,7 @@ struct ToTensor {
     Vec* const to = reinterpret_cast<Vec*>(args.output + round.first_byte());
 #pragma unroll
     for (u32 k = 0; k < kVectors; ++k) {
-      if (seats.has(k)) store_vec(to + seats.index(k), sums[k]);
+      if (slots.has(k)) store_vec(to + slots.index(k), sums[k]);
     }
     return true;
   }

@@ -1,20 +1,20 @@
-// The epilogue as the express form's output.
+// The epilogue as the fast path's output.
 //
 // A warp holds `warp_pieces` neighbouring pieces of one row in registers, so it works out one place
 // and one inverse root.
 #pragma once
 
 #include "epilogue/fused.cuh"
-#include "express/call.cuh"
+#include "fast_path/call.cuh"
 
 namespace symheap {
 
 template <u32 kCount>
-class RowSeats {
+class RowSlots {
  public:
   static constexpr u32 kVectors = kCount;
 
-  SYMHEAP_DEVICE explicit RowSeats(const FusedArgs& args) : RowSeats(args.epilogue) {}
+  SYMHEAP_DEVICE explicit RowSlots(const FusedArgs& args) : RowSlots(args.epilogue) {}
 
   const Run run;
   const Extent extent;
@@ -36,7 +36,7 @@ class RowSeats {
   }
 
  private:
-  SYMHEAP_DEVICE explicit RowSeats(const EpilogueArgs& args)
+  SYMHEAP_DEVICE explicit RowSlots(const EpilogueArgs& args)
       : run(args, 0, blockIdx.x),
         extent(extent_of(run, args)),
         first_(run.place(run.pieces().begin + threadIdx.x / kWarpLanes * args.warp_pieces)),
@@ -49,17 +49,17 @@ class RowSeats {
   const int columns_;  // from this thread's first on
 };
 
-template <class Access, template <class> class Quant, u32 kVectors>
+template <class Access, class Quant, u32 kVectors>
 class ToEpilogue {
  public:
-  using Seats = RowSeats<kVectors>;
+  using ThreadSlots = RowSlots<kVectors>;
   using Half = ToEpilogue<Access, Quant, kVectors / 2>;
   static constexpr u32 kSharedBytes = sizeof(RunStatistics);
 
-  SYMHEAP_DEVICE ToEpilogue(const FusedArgs& args, const Round& round, const Seats& seats)
+  SYMHEAP_DEVICE ToEpilogue(const FusedArgs& args, const Round& round, const ThreadSlots& slots)
       : args_(args.epilogue),
-        seats_(seats),
-        rows_(args.epilogue, seats.run, {round, args.statistics}) {}
+        slots_(slots),
+        rows_(args.epilogue, slots.run, {round, args.statistics}) {}
 
   SYMHEAP_DEVICE void load_ahead() {
     for_each([&](u32 k, Place at) {
@@ -91,14 +91,14 @@ class ToEpilogue {
       own[k] = norm_.largest(at, held[k]);
     });
     float row_scale = 0;
-    if constexpr (Quant<Access>::kScalesRows) {
+    if constexpr (Quant::kScalesRows) {
       post(kLargest, own, LargerMagnitude{});
       ok = collect(kLargest, LargerMagnitude{}, total) && ok;
-      row_scale = Quant<Access>::row_scale(total);
+      row_scale = Quant::row_scale(total);
     }
     for_each([&](u32 k, Place at) {
-      if constexpr (Quant<Access>::kStoresTwo && kVectors > 1) {
-        if (k % 2 == 0) quant_.store_two({at, seats_.place(k + 1)}, {held[k], held[k | 1]});
+      if constexpr (Quant::kStoresTwo && kVectors > 1) {
+        if (k % 2 == 0) quant_.store_two({at, slots_.place(k + 1)}, {held[k], held[k | 1]});
       } else {
         quant_.store(at, held[k], row_scale);
       }
@@ -112,7 +112,7 @@ class ToEpilogue {
   SYMHEAP_DEVICE void for_each(Visit visit) const {
 #pragma unroll
     for (u32 k = 0; k < kVectors; ++k) {
-      if (k < seats_.pieces()) visit(k, seats_.place(k));
+      if (k < slots_.pieces()) visit(k, slots_.place(k));
     }
   }
 
@@ -120,21 +120,21 @@ class ToEpilogue {
   SYMHEAP_DEVICE void post(Statistic which, const float* own, Combine combine) const {
     const float of_piece = each_across_lanes<kVectors>(own, combine);
     const u32 lane = threadIdx.x % kWarpLanes;
-    const Place first = seats_.place(0);
-    if (lane < seats_.pieces()) rows_.post(which, first.row, first.piece + lane, of_piece);
+    const Place first = slots_.place(0);
+    if (lane < slots_.pieces()) rows_.post(which, first.row, first.piece + lane, of_piece);
   }
 
   template <class Combine>
   SYMHEAP_DEVICE bool collect(Statistic which, Combine combine, float& total) const {
     __syncthreads();
-    return seats_.pieces() == 0 || rows_.over_row(which, seats_.place(0).row, combine, total);
+    return slots_.pieces() == 0 || rows_.over_row(which, slots_.place(0).row, combine, total);
   }
 
   const EpilogueArgs& args_;
-  const Seats& seats_;
+  const ThreadSlots& slots_;
   const RowTotals<BetweenBlocks> rows_;
   const ResidualNorm<Access> norm_{{args_}};
-  const Quant<Access> quant_{args_};
+  const Quant quant_{args_};
   Vec residual_[kVectors] = {};
 };
 
