@@ -13,7 +13,7 @@
 // `kSharedBytes` of shared memory. `Half` is the same output with half as many slots.
 #pragma once
 
-#include "fast_path/fingerprint.cuh"
+#include "prims/fingerprint.cuh"
 
 namespace symheap {
 
@@ -32,7 +32,7 @@ struct FastPathStart {
   SYMHEAP_DEVICE void send(const CallArgs&, u64 epoch, const Own& own) const {
     const Round round(args, epoch, 0, slots.extent);
     Protocol::send(round, slots, own);
-    FingerprintExchange(round).send();
+    PolledFingerprints(round).send();
   }
 };
 
@@ -43,18 +43,19 @@ SYMHEAP_DEVICE bool try_with_slots(const Args& all, const CallArgs& args) {
   using ThreadSlots = typename Output::ThreadSlots;
   const ThreadSlots slots(all);
   const bool is_tampered_with = args.delay_us != 0 || args.drops_signal;
-  const bool is_aligned = reinterpret_cast<u64>(args.input) % sizeof(Vec) == 0;
+  // Ahead of the test below: as a part of it, it costs fused kernels up to eight registers.
+  const bool is_aligned = is_vector_aligned(args.input);
   if (args.rounds != 1 || is_tampered_with || !is_aligned || !slots.fit(all)) return false;
-  run_call(all, args, FastPathStart<Protocol, ThreadSlots>{args, slots},
-           [&](u64 epoch, const auto& own) {
-             const Round round(args, epoch, 0, slots.extent);
-             FingerprintExchange fingerprints(round);
-             Output output{all, round, slots};
-             Vec sums[ThreadSlots::kVectors] = {};
-             const bool has_sums = Protocol::sum(round, slots, own, fingerprints, output, sums);
-             const bool is_taken = output.take(sums);
-             return fingerprints.wait() && has_sums && is_taken;
-           });
+  const FastPathStart<Protocol, ThreadSlots> head_start = {args, slots};
+  run_call(all, args, head_start, [&](u64 epoch, const auto& own) {
+    const Round round(args, epoch, 0, slots.extent);
+    PolledFingerprints fingerprints(round);
+    Output output{all, round, slots};
+    Vec sums[ThreadSlots::kVectors] = {};
+    const bool has_sums = Protocol::sum(round, slots, own, fingerprints, output, sums);
+    const bool is_taken = output.take(sums);
+    return fingerprints.wait() && has_sums && is_taken;
+  });
   return true;
 }
 

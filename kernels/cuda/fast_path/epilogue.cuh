@@ -5,6 +5,7 @@
 #pragma once
 
 #include "epilogue/fused.cuh"
+#include "epilogue/register_steps.cuh"
 #include "fast_path/call.cuh"
 
 namespace symheap {
@@ -35,6 +36,15 @@ class RowSlots {
             first_.vector + skipped, has(k)};
   }
 
+  // Whole warps call `visit(k, place)` for their pieces.
+  template <class Visit>
+  SYMHEAP_DEVICE void for_each(Visit visit) const {
+#pragma unroll
+    for (u32 k = 0; k < kVectors; ++k) {
+      if (k < pieces_) visit(k, place(k));
+    }
+  }
+
  private:
   SYMHEAP_DEVICE explicit RowSlots(const EpilogueArgs& args)
       : run(args, 0, blockIdx.x),
@@ -62,7 +72,7 @@ class ToEpilogue {
         rows_(args.epilogue, slots.run, {round, args.statistics}) {}
 
   SYMHEAP_DEVICE void load_ahead() {
-    for_each([&](u32 k, Place at) {
+    slots_.for_each([&](u32 k, Place at) {
       if (at.exists) residual_[k] = norm_.access.load(args_.residual, at);
     });
     quant_.pad();
@@ -70,7 +80,7 @@ class ToEpilogue {
 
   SYMHEAP_DEVICE bool take(Vec (&held)[kVectors]) const {
     float own[kVectors] = {}, total = 0;
-    for_each([&](u32 k, Place at) {
+    slots_.for_each([&](u32 k, Place at) {
       if (at.exists) held[k] = norm_.add(held[k], residual_[k]), own[k] = norm_.squares(held[k]);
     });
     post(kSquares, own, Add{});
@@ -79,24 +89,21 @@ class ToEpilogue {
       if (at.exists) gamma[k] = norm_.access.load_gamma(at);
     };
     // During the wait, unless it would then spill.
-    if (kVectors <= 2) for_each(load_gamma);
-    for_each([&](u32 k, Place at) { norm_.store_residual(at, held[k]); });
+    if (kVectors <= 2) slots_.for_each(load_gamma);
+    store_residuals(norm_, slots_, held);
     bool ok = collect(kSquares, Add{}, total);
-    if (kVectors > 2) for_each(load_gamma);
+    if (kVectors > 2) slots_.for_each(load_gamma);
 
     const float inverse_root = norm_.inverse_root(total);
-    for_each([&](u32 k, Place at) {
-      held[k] = norm_.normalized(at, held[k], norm_.weights(gamma[k]), inverse_root);
-      norm_.store_norm(at, held[k]);
-      own[k] = norm_.largest(at, held[k]);
-    });
+    const auto weights_of = [&](u32 k) { return norm_.weights(gamma[k]); };
+    normalize_and_store(norm_, slots_, weights_of, inverse_root, held, own);
     float row_scale = 0;
     if constexpr (Quant::kScalesRows) {
       post(kLargest, own, LargerMagnitude{});
       ok = collect(kLargest, LargerMagnitude{}, total) && ok;
       row_scale = Quant::row_scale(total);
     }
-    for_each([&](u32 k, Place at) {
+    slots_.for_each([&](u32 k, Place at) {
       if constexpr (Quant::kStoresTwo && kVectors > 1) {
         if (k % 2 == 0) quant_.store_two({at, slots_.place(k + 1)}, {held[k], held[k | 1]});
       } else {
@@ -107,15 +114,6 @@ class ToEpilogue {
   }
 
  private:
-  // Whole warps call `visit(k, place)` for their pieces.
-  template <class Visit>
-  SYMHEAP_DEVICE void for_each(Visit visit) const {
-#pragma unroll
-    for (u32 k = 0; k < kVectors; ++k) {
-      if (k < slots_.pieces()) visit(k, slots_.place(k));
-    }
-  }
-
   template <class Combine>
   SYMHEAP_DEVICE void post(Statistic which, const float* own, Combine combine) const {
     const float of_piece = each_across_lanes<kVectors>(own, combine);

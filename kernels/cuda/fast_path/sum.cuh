@@ -14,7 +14,7 @@ struct EvenSlots {
   SYMHEAP_DEVICE explicit EvenSlots(const CallArgs& args) : extent(even_span(args, 0)) {}
 
   SYMHEAP_DEVICE bool fit(const CallArgs& args) const {
-    return (reinterpret_cast<u64>(args.output) | extent.bytes) % sizeof(Vec) == 0 &&
+    return is_whole_vectors(args.output, extent.bytes) &&
            extent.bytes <= kVectors * blockDim.x * sizeof(Vec);
   }
   SYMHEAP_DEVICE u32 stride() const { return blockDim.x; }

@@ -39,7 +39,7 @@ struct Slices {
 
   // Whether all slices in `memory` are whole, aligned vectors.
   SYMHEAP_DEVICE bool is_aligned(const char* memory) const {
-    return (reinterpret_cast<u64>(memory) | segment.bytes) % sizeof(Vec) == 0;
+    return is_whole_vectors(memory, segment.bytes);
   }
 
   // The span, within `memory` that holds one slice.

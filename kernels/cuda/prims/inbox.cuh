@@ -10,6 +10,7 @@
 #pragma once
 
 #include "prims/barrier.cuh"
+#include "prims/fingerprint.cuh"
 #include "prims/sum.cuh"
 
 namespace symheap {
@@ -73,8 +74,14 @@ SYMHEAP_DEVICE void make_empty(InboxSlots slot) {
   }
 }
 
-// Sends the input to inboxes. `Route{rank, i}` says where vector `i` goes: `index` in the inbox,
-// and `post(slot, vector)` to whom. Each thread's first vector is prims/call.cuh's head start.
+// A `Route{rank, i}` says where vector `i` of the input goes: `index()` in the inbox, and
+// `post(slot, vector)` to whom.
+template <class Route>
+SYMHEAP_DEVICE void post_input(const Route& route, View inbox, const Vec& v) {
+  route.post(inbox.skip(route.index()), never_empty(v));
+}
+
+// Sends the input to inboxes. Each thread's first vector is prims/call.cuh's head start.
 template <class T, class Route>
 class Outbox {
  public:
@@ -98,17 +105,14 @@ class Outbox {
   template <u32 kLoads>
   static SYMHEAP_DEVICE void send_rest(const Round& round, View inbox) {
     const Range rest = {round.index == 0 ? ahead(round.args, round.extent) : 0, round.span().end};
-    round.input<T>().template send<kLoads>(rest, [&](u32 i, const Vec& v) {
-      const Route route = {round.args.rank, i};
-      route.post(inbox.skip(route.index()), never_empty(v));
-    });
+    round.input<T>().template send<kLoads>(
+        rest, [&](u32 i, const Vec& v) { post_input(Route{round.args.rank, i}, inbox, v); });
   }
 
  private:
   // The vectors that go ahead. A call that is skipped or delayed on purpose sends none.
   static SYMHEAP_DEVICE u32 ahead(const CallArgs& args, Extent extent) {
-    const bool may = reinterpret_cast<u64>(args.input) % sizeof(Vec) == 0 && args.rounds > 0 &&
-                     args.delay_us == 0;
+    const bool may = is_vector_aligned(args.input) && args.rounds > 0 && args.delay_us == 0;
     return may ? least<u32>(extent.bytes / sizeof(Vec), blockDim.x) : 0;
   }
 
@@ -119,13 +123,10 @@ class Outbox {
 template <class Fabric, bool kCrossesNetwork>
 class Inbox {
  public:
-  // Also sends the fingerprint to all ranks. Data alone could not tell that they disagree about the
-  // call, and an empty call would hear from nobody. The last block does it, which the plan keeps
-  // idle if it can. Across domains every block does, and has the answers before its sums leave the
-  // domain.
+  // Also starts the fingerprint exchange. Across domains, it ends before any sum leaves the domain.
   SYMHEAP_DEVICE explicit Inbox(const Round& round) : round_(round) {
     round.delay_before(kEntry);
-    if (exchanges_fingerprints()) signal<Fabric, Order::kRelaxed>(round, kEntry);
+    Fingerprints::send(round);
   }
 
   SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
@@ -144,7 +145,7 @@ class Inbox {
         take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
       };
       to.receive(range, summed<T, kRanks>(load, settle));
-      return !kCrossesNetwork || (fingerprints_match() && ok_);
+      return !kCrossesNetwork || (Fingerprints::wait(round_) && ok_);
     };
   }
 
@@ -155,12 +156,14 @@ class Inbox {
 
   // Ends the round. All threads of the block must call it.
   [[nodiscard]] SYMHEAP_DEVICE bool finish_round() {
-    if (!kCrossesNetwork && !fingerprints_match()) return false;
+    if (!kCrossesNetwork && !Fingerprints::wait(round_)) return false;
     const bool is_last = round_.index + 1 == round_.args.rounds;
     return is_last || (__syncthreads_and(ok_) && barrier<Fabric>(round_, kExit));
   }
 
  private:
+  using Fingerprints = FingerprintExchange<Fabric, kCrossesNetwork>;
+
   struct Gathered {
     static constexpr u32 kBatch = kLoadsInFlight / 2;
     Inbox& inbox;
@@ -173,13 +176,6 @@ class Inbox {
       return one[0];
     }
   };
-
-  SYMHEAP_DEVICE bool exchanges_fingerprints() const {
-    return kWatched && round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
-  }
-  SYMHEAP_DEVICE bool fingerprints_match() const {
-    return !exchanges_fingerprints() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
-  }
 
   // Loads the first `count` of `terms` again until they are whole, then empties their places.
   // Term k comes from rank `first + k`.

@@ -5,6 +5,15 @@
 
 namespace symheap {
 
+SYMHEAP_DEVICE bool is_vector_aligned(const void* address) {
+  return reinterpret_cast<u64>(address) % sizeof(Vec) == 0;
+}
+
+// Whether 16-byte accesses can move all of these `bytes`.
+SYMHEAP_DEVICE bool is_whole_vectors(const void* start, u64 bytes) {
+  return (reinterpret_cast<u64>(start) | bytes) % sizeof(Vec) == 0;
+}
+
 // The first `bytes` of a vector, an element at a time; the rest is zero.
 template <class T>
 SYMHEAP_DEVICE Vec load_partial(const void* from, u32 bytes) {
@@ -33,9 +42,7 @@ template <class T>
 class Tensor {
  public:
   SYMHEAP_DEVICE Tensor(char* start, u32 bytes)
-      : start_(start),
-        bytes_(bytes),
-        fast_(reinterpret_cast<u64>(start) % sizeof(Vec) == 0 ? bytes / sizeof(Vec) : 0) {}
+      : start_(start), bytes_(bytes), fast_(is_vector_aligned(start) ? bytes / sizeof(Vec) : 0) {}
 
   SYMHEAP_DEVICE Vec load(u32 i) const {
     return i < fast_ ? load_vec(at(i)) : load_partial<T>(at(i), bytes_ - i * sizeof(Vec));
