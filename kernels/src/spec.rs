@@ -218,3 +218,53 @@ impl KernelSpec {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::epilogue::Quantizer;
+
+    const NORM: EpilogueSpec = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
+
+    fn staged(protocol: Protocol) -> KernelSpec {
+        KernelSpec::new(protocol, Fabric::Unicast, true, Dtype::Bf16, 4)
+    }
+
+    /// The protocols whose kernel, plain or with `epilogue`, a change to `header` compiles again.
+    fn including(header: &str, epilogue: Option<EpilogueSpec>) -> Vec<Protocol> {
+        let includes = |protocol: &Protocol| {
+            let plain = staged(*protocol);
+            epilogue.map_or(Some(plain), |own| plain.fused(own)).is_some_and(|spec| {
+                spec.program().included_headers().iter().any(|(path, _)| path == header)
+            })
+        };
+        Protocol::ALL.iter().copied().filter(includes).collect()
+    }
+
+    #[test]
+    fn a_kernel_includes_only_what_it_uses() {
+        use Protocol::{OneShot, OneShotLl, TwoShot, TwoShotLl, TwoShotPush};
+        assert_eq!(including("prims/call.cuh", None), Protocol::ALL);
+        assert_eq!(including("all_reduce/two_shot.cuh", None), [TwoShot]);
+        assert_eq!(including("prims/inbox.cuh", None), [OneShotLl, TwoShotLl]);
+        assert_eq!(including("epilogue/quantize.cuh", None), []);
+        assert_eq!(
+            including("epilogue/rows_in_registers.cuh", Some(NORM)),
+            [OneShot, TwoShot, TwoShotPush]
+        );
+        assert_eq!(including("fast_path/epilogue.cuh", Some(NORM)), [OneShotLl, TwoShotLl]);
+        assert_eq!(
+            including("fast_path/call.cuh", Some(EpilogueSpec { ragged: true, ..NORM })),
+            []
+        );
+    }
+
+    #[test]
+    fn the_fast_path_is_tried_only_in_one_small_domain() {
+        let small = staged(Protocol::OneShotLl);
+        let tries = |spec: KernelSpec| spec.program().source.contains("try_fast_path");
+        assert!(tries(small) && tries(KernelSpec { ranks: 8, ..small }));
+        assert!(!tries(KernelSpec { ranks: 9, ..small }));
+        assert!(!tries(KernelSpec { across_domains: true, ..small }));
+    }
+}

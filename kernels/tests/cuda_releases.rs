@@ -1,9 +1,11 @@
 //! Builds kernels with CUDA 12, and chooses among several releases. No GPU is needed.
 
+mod parallel;
 mod wheels;
 
 use std::{fs, os::unix::fs::symlink};
 
+use parallel::check_each;
 use symheap_kernels::{
     Cache, Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemLinker, Program,
     Protocol, Quantizer, Toolkits,
@@ -57,10 +59,10 @@ fn the_oldest_nvrtc_compiles_every_protocol() {
     let others =
         Collective::all(&[Dtype::Fp16], false).into_iter().map(|own| own.program(8, false));
     let programs = specs.map(|spec| spec.program()).chain(others);
-    for program in programs.chain([Program::multicast_test(8), Program::hold()]) {
+    check_each(programs.chain([Program::multicast_test(8), Program::hold()]), |program| {
         let image = succeeds(Cache::from_environment().get(&nvrtc, &program)).image;
         assert!(image.starts_with(b"\x7fELF"), "{} is not a cubin", program.name);
-    }
+    });
 }
 
 #[test]

@@ -1,10 +1,14 @@
 //! Compiles the kernels with NVRTC and reads their machine code. No GPU is needed.
 
-use std::{process::Command, sync::LazyLock};
+mod disassembly;
+mod parallel;
 
+use std::sync::LazyLock;
+
+use parallel::check_each;
 use symheap_kernels::{
-    Cache, Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
-    NvshmemLinker, Program, Protocol, Quantizer, locate,
+    Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
+    NvshmemLinker, Program, Protocol, Quantizer,
 };
 
 struct MachineCode {
@@ -27,19 +31,7 @@ impl MachineCode {
     }
 
     fn made_by(compiler: &dyn Compiler, program: &Program, sm: u32) -> Self {
-        let compiled = Cache::from_environment().get(compiler, program);
-        let compiled = compiled.unwrap_or_else(|error| panic!("{error}"));
-        let cubin = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&cubin, compiled.image).unwrap();
-
-        let tool = can_run(locate::CUOBJDUMP.find());
-        let output = (Command::new(&tool).env("NVDISASM_PATH", tool.parent().unwrap()))
-            .args(["--dump-sass", "--dump-resource-usage"])
-            .arg(cubin.path())
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let text = String::from_utf8(output.stdout).unwrap();
+        let text = disassembly::listing(compiler, program);
         let opcode = |line: &str| {
             let (_, instruction) = line.split_once(';')?.0.split_once("*/")?;
             instruction.split_whitespace().find(|word| !word.starts_with('@')).map(String::from)
@@ -48,8 +40,9 @@ impl MachineCode {
             name: format!("{} on sm_{sm}", program.name),
             target: text
                 .lines()
-                .find_map(|line| line.trim().strip_prefix("code for "))
+                .find_map(|line| line.trim().strip_prefix(".target"))
                 .unwrap()
+                .trim()
                 .into(),
             opcodes: text.lines().filter_map(opcode).collect(),
             resources: text.lines().find(|line| line.contains("STACK:")).unwrap().into(),
@@ -73,7 +66,11 @@ impl MachineCode {
         let Self { name, resources, .. } = self;
         assert_eq!(self.stack_bytes(), 0, "{name} uses a stack: {resources}");
         assert_eq!(self.count("STL", &[]) + self.count("LDL", &[]), 0, "{name} spills");
-        assert!(self.count("STG", &["128"]) > 0, "{name} has no 16-byte store");
+        self.assert_stores_vectors();
+    }
+
+    fn assert_stores_vectors(&self) {
+        assert!(self.count("STG", &["128"]) > 0, "{} has no 16-byte store", self.name);
     }
 }
 
@@ -97,77 +94,83 @@ fn specs(protocols: &[Protocol], fabric: Fabric, turn: usize) -> impl Iterator<I
 }
 
 #[test]
-fn peer_pointer_kernels_use_16_byte_accesses_and_never_spill() {
-    for (turn, sm) in [80, 90, 90, 90, 100].into_iter().enumerate() {
+fn peer_pointer_kernels_use_16_byte_accesses_and_only_one_spills() {
+    let forms = |turn| {
         let emulated = specs(&[Protocol::OneShot, Protocol::TwoShot], Fabric::Emulated, turn + 1);
-        let all = specs(Protocol::ALL, Fabric::Unicast, turn).chain(emulated);
-        for spec in all.filter(|spec| spec.protocol.oldest_sm() <= sm) {
-            let code = MachineCode::of(spec, sm);
+        specs(Protocol::ALL, Fabric::Unicast, turn).chain(emulated)
+    };
+    let in_turn = [80, 90, 90, 90, 100].into_iter().enumerate();
+    let in_turn = in_turn.flat_map(|(turn, sm)| forms(turn).map(move |spec| (spec, sm)));
+    // Four is the most ranks among which the fast path keeps its own terms in registers.
+    let among_four =
+        specs(Protocol::ALL, Fabric::Unicast, 0).map(|spec| (KernelSpec { ranks: 4, ..spec }, 90));
+    let cases = in_turn.chain(among_four).filter(|(spec, sm)| spec.protocol.oldest_sm() <= *sm);
+    check_each(cases, |(spec, sm)| {
+        let code = MachineCode::of(spec, sm);
+        if (spec.protocol, spec.ranks) == (Protocol::TwoShotLl, 4) {
+            // At 64 registers, two 64-bit words go to the stack, each by one store.
+            assert!(code.stack_bytes() <= 16, "{}: {}", code.name, code.resources);
+            assert!(code.count("STL", &[]) <= 2, "{} spills more often", code.name);
+            code.assert_stores_vectors();
+        } else {
             code.assert_lean();
-            if spec.protocol == Protocol::OneShotTma {
-                assert!(code.count("UBLKCP", &[]) > 0, "{} has no bulk copy", code.name);
-                assert!(code.count("SYNCS", &["TRYWAIT"]) > 0, "{} awaits no mbarrier", code.name);
-            } else {
-                assert!(
-                    code.count("LDG", &["128"]) >= 6,
-                    "{} has too few 16-byte loads",
-                    code.name
-                );
-            }
-            assert_eq!(code.count("LDGMC", &[]), 0, "{} must not use the switch", code.name);
         }
-    }
+        if spec.protocol == Protocol::OneShotTma {
+            assert!(code.count("UBLKCP", &[]) > 0, "{} has no bulk copy", code.name);
+            assert!(code.count("SYNCS", &["TRYWAIT"]) > 0, "{} awaits no mbarrier", code.name);
+        } else {
+            assert!(code.count("LDG", &["128"]) >= 6, "{} has too few 16-byte loads", code.name);
+        }
+        assert_eq!(code.count("LDGMC", &[]), 0, "{} must not use the switch", code.name);
+    });
 }
 
 #[test]
 fn hardware_multicast_stores_compile_and_never_spill() {
-    for (turn, sm) in [90, 90, 100].into_iter().enumerate() {
-        for spec in specs(&[Protocol::OneShotLl, Protocol::TwoShotPush], Fabric::Hardware, turn) {
-            MachineCode::of(spec, sm).assert_lean();
-        }
-    }
+    let cases = [90, 90, 100].into_iter().enumerate().flat_map(|(turn, sm)| {
+        specs(&[Protocol::OneShotLl, Protocol::TwoShotPush], Fabric::Hardware, turn)
+            .map(move |spec| (spec, sm))
+    });
+    check_each(cases, |(spec, sm)| MachineCode::of(spec, sm).assert_lean());
 }
 
 #[test]
 fn hardware_multicast_kernels_load_reduce_through_the_switch() {
-    for (sm, turn) in [90, 100].into_iter().flat_map(|sm| (0..3).map(move |turn| (sm, turn))) {
-        for spec in specs(&[Protocol::OneShot, Protocol::TwoShot], Fabric::Hardware, turn) {
-            let code = MachineCode::of(spec, sm);
-            code.assert_lean();
-            // 16 bytes at a time, accumulated in f32.
-            let wide_add = if sm == 90 { "F32ADD" } else { "HPADD" };
-            let form: &[&str] = match spec.dtype {
-                Dtype::Bf16 => &[wide_add, "BF16x8"],
-                Dtype::Fp16 => &[wide_add, "F16x8"],
-                _ => &["ADD", "F32x4"],
-            };
-            let all: Vec<_> = code.opcodes.iter().filter(|op| op.starts_with("LDGMC")).collect();
-            assert!(code.count("LDGMC", form) >= 4, "{} has {all:?}", code.name);
-        }
-    }
+    let forms = (0..3)
+        .flat_map(|turn| specs(&[Protocol::OneShot, Protocol::TwoShot], Fabric::Hardware, turn));
+    check_each(forms.flat_map(|spec| [(spec, 90), (spec, 100)]), |(spec, sm)| {
+        let code = MachineCode::of(spec, sm);
+        code.assert_lean();
+        // 16 bytes at a time, accumulated in f32.
+        let wide_add = if sm == 90 { "F32ADD" } else { "HPADD" };
+        let form: &[&str] = match spec.dtype {
+            Dtype::Bf16 => &[wide_add, "BF16x8"],
+            Dtype::Fp16 => &[wide_add, "F16x8"],
+            _ => &["ADD", "F32x4"],
+        };
+        let all: Vec<_> = code.opcodes.iter().filter(|op| op.starts_with("LDGMC")).collect();
+        assert!(code.count("LDGMC", form) >= 4, "{} has {all:?}", code.name);
+    });
 }
 
 #[test]
 fn fused_kernels_barely_spill_and_convert_natively_where_they_can() {
-    for (turn, sm) in [80, 90, 100].into_iter().enumerate() {
+    let cases = [80, 90, 100].into_iter().enumerate().flat_map(|(turn, sm)| {
         let quantizers = Quantizer::ALL.iter().cycle().skip(turn);
-        for (spec, &quantizer) in specs(Protocol::ALL, Fabric::Unicast, turn).zip(quantizers) {
-            let Some(spec) = spec.fused(EpilogueSpec { quantizer, ragged: false }) else {
-                continue;
-            };
-            let code = MachineCode::of(spec, sm);
-            // At 512 threads a few words of the round's state are kept there during the epilogue.
-            assert!(code.stack_bytes() <= 48, "{}: {}", code.name, code.resources);
-            let has = |format| code.count("F2FP", &[format]) > 0;
-            assert_eq!(
-                has("E4M3"),
-                sm >= 90 && quantizer != Quantizer::Unquantized,
-                "{}",
-                code.name
-            );
-            assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
-        }
-    }
+        specs(Protocol::ALL, Fabric::Unicast, turn).zip(quantizers).filter_map(
+            move |(spec, &quantizer)| {
+                Some((spec.fused(EpilogueSpec { quantizer, ragged: false })?, quantizer, sm))
+            },
+        )
+    });
+    check_each(cases, |(spec, quantizer, sm)| {
+        let code = MachineCode::of(spec, sm);
+        // At 512 threads a few words of the round's state are kept there during the epilogue.
+        assert!(code.stack_bytes() <= 48, "{}: {}", code.name, code.resources);
+        let has = |format| code.count("F2FP", &[format]) > 0;
+        assert_eq!(has("E4M3"), sm >= 90 && quantizer != Quantizer::Unquantized, "{}", code.name);
+        assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
+    });
 }
 
 #[test]
@@ -200,6 +203,25 @@ fn the_multicast_self_test_uses_the_switch_for_each_type() {
     for sm in [90, 100] {
         assert_eq!(MachineCode::of_program(&Program::multicast_test(8), sm).count("LDGMC", &[]), 3);
     }
+}
+
+#[test]
+fn a_users_kernel_gets_the_whole_device_api_from_one_header() {
+    const SOURCE: &str = r#"#include "symheap.cuh"
+using namespace symheap;
+struct Args { Watch watch; Window data, flags; Vec* own; u64* flag; };
+SYMHEAP_KERNEL(own, Args, 128) {
+  const View data = {args.data};
+  put(data, kRanks - 1, args.own, 64);
+  signal(View{args.flags}, 0, 1, 1);
+  if (!wait(args.watch, args.flag, 1, 1)) return;
+  get(args.own, data, 1, 64);
+  transform({0, 64}, Multicast::load_reduce<Bf16>(data), Multicast::store(data));
+}
+"#;
+    let code = MachineCode::of_program(&Program::new("own", SOURCE, 2, Fabric::Hardware), 90);
+    code.assert_lean();
+    assert!(code.count("LDGMC", &[]) > 0, "{} does not use the switch", code.name);
 }
 
 /// The hostile simulator takes these scopes and fences on trust.

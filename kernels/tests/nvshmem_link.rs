@@ -1,7 +1,9 @@
 //! Links the kernels that cross domains with NVSHMEM's device library. No GPU is needed.
 
+mod parallel;
 mod wheels;
 
+use parallel::check_each;
 use symheap_kernels::{
     Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
     Program, Protocol, Quantizer, abi::MAX_THREADS,
@@ -30,13 +32,15 @@ fn newest() -> NvshmemFiles {
     nvshmem("nvshmem-newest", (3, 9))
 }
 
+/// A linker compiles NVSHMEM's glue anew, which takes longer than three kernels.
 fn links(files: &NvshmemFiles, sm: u32, programs: impl IntoIterator<Item = Program>) {
     assert_links(&succeeds(NvshmemLinker::new(sm, files)), programs);
 }
 
 #[test]
-fn every_protocol_links_with_the_oldest_release() {
-    let protocols = Protocol::ALL.iter().filter(|&&protocol| protocol != Protocol::DoubleTree);
+fn every_protocol_links_on_hopper_with_the_oldest_release() {
+    let protocols =
+        Protocol::ALL.iter().filter(|protocol| protocol.description().domains.admits(true));
     let specs: Vec<_> = protocols
         .zip([8, 1, 4].into_iter().cycle())
         .map(|(&p, w)| spec(p, Fabric::Unicast, w))
@@ -45,7 +49,11 @@ fn every_protocol_links_with_the_oldest_release() {
     links(
         &oldest(),
         90,
-        specs.iter().map(KernelSpec::program).chain(others).chain([Program::network_test()]),
+        specs
+            .iter()
+            .map(KernelSpec::program)
+            .chain(others)
+            .chain([Program::network_test(), with_fewest_registers()]),
     );
 }
 
@@ -68,17 +76,13 @@ fn the_newest_release_links_too() {
 }
 
 #[test]
-fn ampere_ada_and_hopper_link() {
-    for sm in [80, 86, 89, 90] {
-        links(&oldest(), sm, [with_fewest_registers()]);
-    }
+fn ampere_and_ada_link() {
+    check_each([80, 86, 89], |sm| links(&oldest(), sm, [with_fewest_registers()]));
 }
 
 #[test]
 fn every_blackwell_but_thor_links() {
-    for sm in [100, 103, 120, 121] {
-        links(&oldest(), sm, [with_fewest_registers()]);
-    }
+    check_each([100, 103, 120, 121], |sm| links(&oldest(), sm, [with_fewest_registers()]));
 }
 
 #[test]

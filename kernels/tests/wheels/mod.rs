@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use symheap_kernels::{Cache, NvshmemFiles, NvshmemLinker, Program, Toolkits};
 
+use crate::parallel::check_each;
+
 /// CUDA 13.0 and NVSHMEM 3.4.
 pub const CU13: &str = "wheels";
 
@@ -37,7 +39,7 @@ pub fn assert_refused<T>(outcome: Result<T, symheap_kernels::Error>, parts: &[&s
 }
 
 pub fn assert_links(linker: &NvshmemLinker, programs: impl IntoIterator<Item = Program>) {
-    for program in programs {
+    check_each(programs, |program| {
         let image = succeeds(Cache::from_environment().get(linker, &program)).image;
         // nvshmemx_cumodule_init looks this one up.
         for symbol in [&program.name, "nvshmemi_device_state_d"] {
@@ -46,5 +48,5 @@ pub fn assert_links(linker: &NvshmemLinker, programs: impl IntoIterator<Item = P
                 "{symbol}"
             );
         }
-    }
+    });
 }
