@@ -10,6 +10,7 @@
 #pragma once
 
 #include "prims/barrier.cuh"
+#include "prims/fingerprint.cuh"
 #include "prims/sum.cuh"
 
 namespace symheap {
@@ -35,7 +36,7 @@ SYMHEAP_DEVICE bool are_whole(const Vec* messages, u32 count) {
 }
 
 // Where a thread finds one message, if it is posted at all.
-struct Slot {
+struct InboxSlot {
   bool is_posted;
   u32 sender;
   Vec* address;
@@ -44,9 +45,9 @@ struct Slot {
 // Fills each of `messages` whose `slot(n)` is posted; the others must not look empty. Every look
 // loads them all, since a load that depends on a test would wait for the one before it. It also
 // calls `meanwhile()`.
-template <u32 kCount, class Slots, class Meanwhile>
+template <u32 kCount, class InboxSlots, class Meanwhile>
 [[nodiscard]] SYMHEAP_DEVICE bool receive(const Round& round, Phase phase, Vec (&messages)[kCount],
-                                          Slots slot, Meanwhile meanwhile) {
+                                          InboxSlots slot, Meanwhile meanwhile) {
   const auto have_arrived = [&] {
 #pragma unroll
     for (u32 n = 0; n < kCount; ++n) {
@@ -65,16 +66,22 @@ template <u32 kCount, class Slots, class Meanwhile>
   });
 }
 
-template <u32 kCount, class Slots>
-SYMHEAP_DEVICE void make_empty(Slots slot) {
+template <u32 kCount, class InboxSlots>
+SYMHEAP_DEVICE void make_empty(InboxSlots slot) {
 #pragma unroll
   for (u32 n = 0; n < kCount; ++n) {
     if (slot(n).is_posted) store_vec(slot(n).address, {kEmpty, kEmpty, kEmpty, kEmpty});
   }
 }
 
-// Sends the input to inboxes. `Route{rank, i}` says where vector `i` goes: `index` in the inbox,
-// and `post(slot, vector)` to whom. Each thread's first vector is prims/call.cuh's head start.
+// A `Route{rank, i}` says where vector `i` of the input goes: `index()` in the inbox, and
+// `post(slot, vector)` to whom.
+template <class Route>
+SYMHEAP_DEVICE void post_input(const Route& route, View inbox, const Vec& v) {
+  route.post(inbox.skip(route.index()), never_empty(v));
+}
+
+// Sends the input to inboxes. Each thread's first vector is prims/call.cuh's head start.
 template <class T, class Route>
 class Outbox {
  public:
@@ -98,17 +105,14 @@ class Outbox {
   template <u32 kLoads>
   static SYMHEAP_DEVICE void send_rest(const Round& round, View inbox) {
     const Range rest = {round.index == 0 ? ahead(round.args, round.extent) : 0, round.span().end};
-    round.input<T>().template send<kLoads>(rest, [&](u32 i, const Vec& v) {
-      const Route route = {round.args.rank, i};
-      route.post(inbox.skip(route.index()), never_empty(v));
-    });
+    round.input<T>().template send<kLoads>(
+        rest, [&](u32 i, const Vec& v) { post_input(Route{round.args.rank, i}, inbox, v); });
   }
 
  private:
   // The vectors that go ahead. A call that is skipped or delayed on purpose sends none.
   static SYMHEAP_DEVICE u32 ahead(const CallArgs& args, Extent extent) {
-    const bool may = reinterpret_cast<u64>(args.input) % sizeof(Vec) == 0 && args.rounds > 0 &&
-                     args.delay_us == 0;
+    const bool may = is_vector_aligned(args.input) && args.rounds > 0 && args.delay_us == 0;
     return may ? least<u32>(extent.bytes / sizeof(Vec), blockDim.x) : 0;
   }
 
@@ -119,18 +123,16 @@ class Outbox {
 template <class Fabric, bool kCrossesNetwork>
 class Inbox {
  public:
-  // Also greets all ranks. Data alone could not tell that they disagree about the call, and an
-  // empty call would hear from nobody. The last block does it, which the plan keeps idle if it can.
-  // Across domains every block does, and has the answers before its sums leave the domain.
+  // Also starts the fingerprint exchange. Across domains, it ends before any sum leaves the domain.
   SYMHEAP_DEVICE explicit Inbox(const Round& round) : round_(round) {
     round.delay_before(kEntry);
-    if (greets()) signal<Fabric, Order::kRelaxed>(round, kEntry);
+    Fingerprints::send(round);
   }
 
   SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
   SYMHEAP_DEVICE bool ok() const { return ok_; }
 
-  // The `produce` of all_reduce/scope.cuh, for the sums of one message from each rank.
+  // The `produce` of prims/scope.cuh, for the sums of one message from each rank.
   template <class T>
   SYMHEAP_DEVICE auto sums(Range range) {
     return [this, range](const auto& to) {
@@ -143,7 +145,7 @@ class Inbox {
         take(terms, count, kReduce, first, [=](u32 k) { return address(first + k, i); });
       };
       to.receive(range, summed<T, kRanks>(load, settle));
-      return !kCrossesNetwork || (hears_greetings() && ok_);
+      return !kCrossesNetwork || (Fingerprints::wait(round_) && ok_);
     };
   }
 
@@ -154,12 +156,14 @@ class Inbox {
 
   // Ends the round. All threads of the block must call it.
   [[nodiscard]] SYMHEAP_DEVICE bool finish_round() {
-    if (!kCrossesNetwork && !hears_greetings()) return false;
+    if (!kCrossesNetwork && !Fingerprints::wait(round_)) return false;
     const bool is_last = round_.index + 1 == round_.args.rounds;
     return is_last || (__syncthreads_and(ok_) && barrier<Fabric>(round_, kExit));
   }
 
  private:
+  using Fingerprints = FingerprintExchange<Fabric, kCrossesNetwork>;
+
   struct Gathered {
     static constexpr u32 kBatch = kLoadsInFlight / 2;
     Inbox& inbox;
@@ -173,19 +177,12 @@ class Inbox {
     }
   };
 
-  SYMHEAP_DEVICE bool greets() const {
-    return kWatched && round_.index == 0 && (kCrossesNetwork || blockIdx.x + 1 == gridDim.x);
-  }
-  SYMHEAP_DEVICE bool hears_greetings() const {
-    return !greets() || wait_for_all<Fabric, Order::kRelaxed>(round_, kEntry);
-  }
-
   // Loads the first `count` of `terms` again until they are whole, then empties their places.
   // Term k comes from rank `first + k`.
   template <u32 kSize, class Address>
   SYMHEAP_DEVICE void take(Vec (&terms)[kSize], u32 count, Phase phase, u32 first,
                            Address address) {
-    const auto slot = [&](u32 k) { return Slot{k < count, first + k, address(k)}; };
+    const auto slot = [&](u32 k) { return InboxSlot{k < count, first + k, address(k)}; };
     ok_ = ok_ && (are_whole(terms, kSize) || receive(round_, phase, terms, slot, [] {}));
     make_empty<kSize>(slot);
   }
