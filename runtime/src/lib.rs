@@ -36,6 +36,8 @@ mod memory;
 mod plan;
 mod runtime;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod types;
 mod watch;
 

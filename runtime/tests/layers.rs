@@ -113,8 +113,30 @@ fn the_runtime_imports_one_way() {
     assert_layers(
         "runtime/src",
         "",
-        "types backoff plan bootstrap backend watch context group memory stream collective runtime testing",
+        "types backoff plan bootstrap backend watch context group memory stream collective runtime testing tests",
     );
+}
+
+#[test]
+fn the_kernels_crate_imports_one_way() {
+    assert_layers(
+        "kernels/src",
+        "",
+        "abi dtype fabric locate error includes program description table template epilogue spec collective compiler cache",
+    );
+}
+
+#[test]
+fn the_kernels_folders_include_one_way() {
+    let top = |path: &str| path.split('/').next().unwrap().to_owned();
+    let mut pairs = BTreeSet::new();
+    for (path, text) in files("kernels/cuda", &["cuh"]) {
+        let included = text.lines().filter_map(|line| line.strip_prefix("#include \""));
+        pairs.extend(included.map(|other| (top(path.to_str().unwrap()), top(other))));
+    }
+    pairs.retain(|(from, to)| from != to);
+    let layers = "arch prims epilogue all_reduce all_gather reduce_scatter barrier self_test stream fast_path symheap.cuh";
+    assert_eq!(against_the_order(&pairs, layers), [""; 0]);
 }
 
 #[test]

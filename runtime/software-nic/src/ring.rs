@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use memmap2::MmapMut;
 use serde::Serialize;
 
-/// The card maps the heap of PE p at p times this. Addresses in a [`Work`] count from there.
+/// The card maps the heap of PE p at p times this. Addresses in a `Work` count from there.
 pub const HEAP_SPAN: u64 = 1 << 37;
 /// The work that a ring holds.
 pub const RING_SLOTS: usize = 4096;

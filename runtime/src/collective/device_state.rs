@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use symheap_kernels::abi::Ledger;
+use symheap_kernels::abi;
 
 use crate::{
     backend::Queue,
@@ -21,10 +21,10 @@ use crate::{
 };
 
 const ANSWER_TIME: Duration = Duration::from_millis(200);
-const HEAD_WORDS: usize = size_of::<Ledger>() / size_of::<u64>();
+const HEAD_WORDS: usize = size_of::<abi::DeviceState>() / size_of::<u64>();
 
 pub(super) struct DeviceState {
-    /// A `Ledger`, then a waiting time for each peer.
+    /// The kernels' `DeviceState`, then a waiting time for each peer.
     words: DeviceBuffer<u64>,
     /// Its own, since every other stream may be stuck.
     queue: Box<dyn Queue>,
@@ -49,7 +49,7 @@ impl DeviceState {
 
     /// Makes every later kernel return at once.
     pub fn poison(&self) -> Result<()> {
-        let address = self.address() + offset_of!(Ledger, poison) as u64;
+        let address = self.address() + offset_of!(abi::DeviceState, poison) as u64;
         // SAFETY: the word is in the buffer.
         unsafe { self.queue.upload(address, &u64::MAX.to_ne_bytes()) }
     }
@@ -60,7 +60,7 @@ impl DeviceState {
 
     /// None if the device does not answer soon. A CUDA call can block behind another thread's, so
     /// it runs on a thread that can be left behind.
-    pub fn try_read(self: &Arc<Self>) -> Option<Ledger> {
+    pub fn try_read(self: &Arc<Self>) -> Option<abi::DeviceState> {
         if self.is_being_read.swap(true, Ordering::Acquire) {
             return None;
         }

@@ -15,9 +15,6 @@ use crate::{
     types::{Error, LaunchShape, Result},
 };
 
-#[cfg(test)]
-mod tests;
-
 /// Profilers that read NVTX ranges announce themselves by this variable.
 static IS_PROFILED: LazyLock<bool> =
     LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());

@@ -10,7 +10,7 @@ use super::{
     grid::{LINE_VECTORS, MAX_SCRATCH_VECTORS, RAIL_BLOCKS},
     rail::Algorithm,
 };
-use crate::{Error, LaunchShape, Result};
+use crate::types::{Error, LaunchShape, Result};
 
 /// Below this much work a block, over all slices, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 512;

@@ -1,6 +1,6 @@
 //! Choosing an all-reduce's method, kernel and grid.
 
-use symheap_kernels::{Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
+use symheap_kernels::{DirectOperands, Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
 
 use super::{Plan, Planner, Request, Rule, Shared, Sharing, rail::Algorithm};
 use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Multicast, Result, method::Recipe};
@@ -84,10 +84,8 @@ impl Planner {
 
     /// What runs inside a domain. Across domains, the trees move to the rails.
     fn protocol(&self, recipe: &Recipe) -> Protocol {
-        match recipe.protocol {
-            Protocol::DoubleTree if self.domains > 1 => Protocol::TwoShot,
-            protocol => protocol,
-        }
+        let is_admitted = recipe.protocol.description().domains.admits(self.domains > 1);
+        if is_admitted { recipe.protocol } else { Protocol::TwoShot }
     }
 
     /// Every kernel that `method` may launch.
@@ -146,7 +144,7 @@ impl Planner {
                 || self.direct_operands(recipe, sharing) != [None, None]
         };
         let found = self.auto_rules(direct).find(|(recipe, rule)| {
-            bytes <= rule.up_to && fits(recipe) && !self.outgrows_express(recipe, request)
+            bytes <= rule.up_to && fits(recipe) && !self.outgrows_fast_path(recipe, request)
         });
         found
             .map(|(recipe, rule)| (recipe, rule.blocks))
@@ -159,12 +157,14 @@ impl Planner {
         let reach = |shared: Option<Shared>| {
             shared.filter(|at| !recipe.multicast || at.registration.is_none())
         };
-        match (self.protocol(recipe), reach(sharing.input), reach(sharing.output)) {
-            (Protocol::OneShot | Protocol::OneShotTma, input, _) if !sharing.in_place => {
-                [input, None]
-            }
-            (Protocol::TwoShot, input @ Some(_), output @ Some(_)) => [input, output],
-            (Protocol::TwoShotPush, _, output) => [None, output],
+        match (
+            self.protocol(recipe).description().direct,
+            reach(sharing.input),
+            reach(sharing.output),
+        ) {
+            (DirectOperands::Input, input, _) if !sharing.in_place => [input, None],
+            (DirectOperands::Both, input @ Some(_), output @ Some(_)) => [input, output],
+            (DirectOperands::Output, _, output) => [None, output],
             _ => [None, None],
         }
     }

@@ -1,7 +1,8 @@
 //! The cost model behind `auto`, as rules by size. It knows nothing of what can run: the planner
 //! passes over a rule whose method is not eligible.
 
-use super::{Method, Rule, Rules};
+use super::{Rule, Rules};
+use crate::types::Method;
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;

@@ -6,7 +6,7 @@ use symheap_kernels::{
 };
 
 use super::{Planner, rail::Algorithm};
-use crate::LaunchShape;
+use crate::types::LaunchShape;
 
 /// Shards are whole 128-byte lines, so that no two ranks write the same one.
 pub(super) const LINE_VECTORS: u64 = 8;
@@ -93,6 +93,7 @@ impl Needs {
 impl Planner {
     /// Spreads `vectors` evenly over `blocks`, or as many as they keep busy, in as few rounds as the
     /// workspace allows.
+    /// Rounds small enough to stay in L2 would cost more in barriers than they save.
     pub(super) fn grid(
         &self,
         kernel: &KernelSpec,
@@ -105,6 +106,8 @@ impl Planner {
         self.finish(kernel, &room, rounds, vectors.div_ceil(rounds * room.blocks))
     }
 
+    /// On a shared H200, other shapes for small calls, and fewer blocks or two an SM for large
+    /// ones, gain little or lose elsewhere.
     pub(super) fn room(
         &self,
         kernel: &KernelSpec,

@@ -36,7 +36,7 @@ pub(crate) use slices::Sliced;
 pub(crate) use step::{Call, Memory, Place, Spec, Step, Tail};
 pub use tuning::{Machine, Rule, Rules, Tuning};
 
-use crate::types::{Method, Multicast, method};
+use crate::types::Multicast;
 
 /// What a communicator has to work with.
 #[derive(Clone, Debug)]

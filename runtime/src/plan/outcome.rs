@@ -4,8 +4,8 @@ use std::fmt;
 
 use symheap_kernels::{EpilogueForm, KernelSpec};
 
-use super::{Fusion, Grid, Method, Shared, fingerprint, rail::Algorithm};
-use crate::{LaunchShape, Pattern};
+use super::{Fusion, Grid, Shared, fingerprint, rail::Algorithm};
+use crate::types::{LaunchShape, Method, Pattern};
 
 /// How a call runs. It prints as one line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,8 @@ use symheap_kernels::{
     },
 };
 
-use super::{Grid, Planner, Request, grid::Room, method::Recipe, rail::Algorithm};
+use super::{Grid, Planner, Request, grid::Room, rail::Algorithm};
+use crate::types::method::Recipe;
 
 const PIECE: u64 = WARP_LANES as u64;
 /// Keeps a round's pieces few enough for the kernel's division by a reciprocal.
@@ -60,7 +61,7 @@ impl Planner {
 
     /// Rules are measured on plain sums. With an epilogue the fast path holds less, and past
     /// that, a method with barriers is faster.
-    pub(super) fn outgrows_express(&self, recipe: &Recipe, request: &Request) -> bool {
+    pub(super) fn outgrows_fast_path(&self, recipe: &Recipe, request: &Request) -> bool {
         let (Some(fusion), Ok(plain)) = (request.fusion, self.kernel(recipe, request.dtype, true))
         else {
             return false;
@@ -110,6 +111,7 @@ impl Planner {
     }
 
     /// The same, if each warp can hold some pieces of one row: as few as will do.
+    /// Giving each block of a small call whole rows instead gains little, or loses elsewhere.
     fn fast_path(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
         if !kernel.protocol.has_epilogue_form(EpilogueForm::FastPath) {
             return None;

@@ -6,7 +6,7 @@ use symheap_kernels::{
 };
 
 use super::*;
-use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Pattern};
+use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Pattern};
 
 fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, 1, scratch_bytes);

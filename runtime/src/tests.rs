@@ -1,3 +1,5 @@
+//! What reaches a back end, which the public API does not show.
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;
