@@ -39,6 +39,9 @@ pub struct SocketBootstrap {
     state: Mutex<State>,
 }
 
+// Only the `io::Error`s of failed connections keep it from being so by itself.
+impl std::panic::UnwindSafe for SocketBootstrap {}
+
 struct State {
     sockets: Channel,
     /// Parts, by their receiver. The sockets would drop what piles up.
