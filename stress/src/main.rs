@@ -1,30 +1,62 @@
 //! `stress` checks and times symheap's collectives, and says which rank is at fault when one hangs.
+//!
+//! Each layer imports only those before it: `support`, `oracle`, `libraries`, `timing`, `commands`,
+//! `cli`.
 
-mod app;
-mod apply;
-mod barrier;
-mod bench;
-mod check;
 mod cli;
-mod console;
-mod failure;
-mod faults;
-mod files;
-mod gather;
-mod info;
-mod job;
-mod junit;
-mod launcher;
+mod commands;
 mod libraries;
 mod oracle;
-mod publisher;
-mod report;
-mod session;
-mod summary;
-mod sweep;
-mod tensor_file;
-mod tune;
+mod support;
+mod timing;
 
-fn main() -> std::process::ExitCode {
-    app::run().into()
+use std::{
+    env,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use cli::Command;
+use commands::{all_gather, apply, barrier, bench, check, info, report, sweep, tune};
+use support::{
+    failure::{Status, USAGE_EXIT_CODE},
+    lifecycle::{on_every_rank, on_first_rank},
+    signals,
+};
+
+fn main() -> ExitCode {
+    signals::exit_when_signalled(Status::Interrupted.exit_code());
+    ExitCode::from(match Command::from_words(env::args_os()) {
+        Ok(command) => dispatch(&command),
+        Err(message) => print_usage(&message),
+    })
+}
+
+/// Returns the exit code.
+fn dispatch(command: &Command) -> u8 {
+    match command {
+        Command::Check(flags) => on_every_rank("check", flags, check::run),
+        Command::Bench(flags) => on_every_rank("bench", flags, bench::run),
+        Command::Sweep(flags) => on_every_rank("sweep", flags, sweep::run),
+        Command::AllGather(flags) => on_every_rank("all-gather", flags, all_gather::run),
+        Command::Barrier(flags) => on_every_rank("barrier", flags, barrier::run),
+        Command::Apply(flags) => on_every_rank("apply", flags, apply::run),
+        Command::Tune(flags) => on_every_rank("tune", flags, tune::run),
+        Command::Info(flags) => on_every_rank("info", flags, info::run),
+        Command::Report(flags) => on_first_rank(0, || report::run(&flags.own)),
+        // Shells run this as they start, so it must not wait for MPI.
+        Command::Completions(flags) => {
+            let _ = io::stdout().write_all(&Command::completions(flags.own.shell));
+            0
+        }
+    }
+}
+
+/// Prints a usage error, or the help or version that was asked for, and returns the exit code.
+fn print_usage(message: &clap::Error) -> u8 {
+    let code = if message.use_stderr() { USAGE_EXIT_CODE } else { 0 };
+    on_first_rank(code, || {
+        let _ = message.print();
+        code
+    })
 }

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use symheap::{Error, MpiBootstrap, Result, Tensor};
 
-use super::Library;
+use super::library::Library;
 use crate::{
     oracle::host,
-    session::{Rank, Session},
+    support::context::{Context, Rank},
 };
 
 pub struct Mpi<'a> {
@@ -17,13 +17,13 @@ pub struct Mpi<'a> {
 }
 
 impl<'a> Mpi<'a> {
-    pub fn open(rank: &'a Rank, session: &Session) -> Result<Self> {
+    pub fn open(rank: &'a Rank, context: &Context) -> Result<Self> {
         let absent = || Error::Unsupported("MPI needs a launcher such as mpirun".into());
         Ok(Self {
             rank,
-            mpi: session.job.mpi().ok_or_else(absent)?,
+            mpi: context.job.mpi().ok_or_else(absent)?,
             // Later than the watchdog, which can name a culprit.
-            timeout: session.common.timeout + Duration::from_secs(10),
+            timeout: context.common.timeout + Duration::from_secs(10),
         })
     }
 }

@@ -8,8 +8,8 @@ use std::{
 
 use symheap::{Backend, DeviceSlice, Dtype, Error, Result, Tensor, testing::locate};
 
-use super::Library;
-use crate::session::Rank;
+use super::library::Library;
+use crate::support::context::Rank;
 
 type Handle = *mut c_void;
 

@@ -2,81 +2,19 @@
 
 use std::{cell::OnceCell, ops::Range};
 
-use bytemuck::{Pod, Zeroable};
-use serde::{Deserialize, Serialize};
-use symheap::{
-    Backend, DeviceBuffer, DeviceSlice, Kernel, KernelArgs, LaunchShape, Result, Tensor,
-};
+use bytemuck::Zeroable;
+use symheap::{DeviceBuffer, DeviceSlice, Kernel, KernelArgs, Result, Tensor};
 
 use super::{
-    Tolerance, fraction_bits,
-    fused::{FusedOracle, Setting},
-    trial::{Carver, GUARD_BYTES, Trial, between_guards},
+    epilogue::EpilogueConfig,
+    fused::FusedOracle,
+    task::{Finding, Task, grid, source},
+    trial::{BumpAllocator, GUARD_BYTES, Trial, between_guards},
 };
-use crate::session::Rank;
+use crate::support::context::Rank;
 
 /// The most trials in one batch. Their launches fit in a held stream's queue.
 pub const MAX_TRIALS: usize = 200;
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Task {
-    pub input: u64,
-    pub output: u64,
-    pub count: u64,
-    pub first: u64,
-    pub key: u64,
-    pub slack: f64,
-    pub rank: u32,
-    pub data: u32,
-    pub fraction_bits: u32,
-    pub is_stepwise: u16,
-    pub is_fused: u16,
-}
-
-/// What one rank found in one output.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable, Serialize, Deserialize)]
-pub struct Finding {
-    pub wrong: u64,
-    pub first_wrong: u64,
-    /// Guard bytes and input elements that changed.
-    pub trampled: u64,
-    /// A hash of the output, to compare between ranks.
-    pub digest: u64,
-}
-
-impl Task {
-    fn of(trial: &Trial, rank: usize) -> Self {
-        Self {
-            input: trial.input.as_bytes().address(),
-            output: trial.output.as_bytes().address(),
-            count: trial.input.count().min(trial.output.count()) as u64,
-            first: 0,
-            key: trial.key,
-            slack: if let Tolerance::Bounded { slack } = trial.tolerance() { slack } else { -1.0 },
-            rank: rank as u32,
-            data: trial.data as u32,
-            fraction_bits: fraction_bits(trial.input.dtype()),
-            is_stepwise: (trial.tolerance() == Tolerance::Stepwise).into(),
-            is_fused: trial.fused.is_some().into(),
-        }
-    }
-}
-
-/// `kernels`, after the header that all of the oracle's share.
-pub(super) fn source(ranks: usize, kernels: &str) -> String {
-    format!("#define WORLD_SIZE {ranks}\n{}{kernels}", include_str!("data.cuh"))
-}
-
-/// For any of the oracle's kernels.
-pub(super) fn grid(rank: &Rank) -> LaunchShape {
-    match rank.runtime.backend() {
-        // One thread walks memory in order, which suits a CPU.
-        Backend::Sim => LaunchShape::new(1, 1),
-        _ => LaunchShape::new(2 * rank.communicator.max_blocks(), 512),
-    }
-}
 
 pub struct Oracle<'a> {
     pub rank: &'a Rank,
@@ -167,14 +105,14 @@ impl<'a> Oracle<'a> {
     pub fn epilogue_inputs(
         &self,
         trial: &Trial,
-        setting: Setting,
+        setting: EpilogueConfig,
         indices: Range<usize>,
     ) -> Result<[Vec<u8>; 2]> {
         let (dtype, count) = (trial.input.dtype(), indices.len());
         let memory =
             self.rank.runtime.alloc::<u8>(Trial::footprint(count, dtype, Some(setting)))?;
-        let part = Trial::carve(
-            &mut Carver::new(memory.as_slice()),
+        let part = Trial::allocate(
+            &mut BumpAllocator::new(memory.as_slice()),
             count,
             dtype,
             Some(setting),

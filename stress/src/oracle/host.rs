@@ -4,7 +4,7 @@ use approx::abs_diff_eq;
 use half::{bf16, f16};
 use symheap::Dtype;
 
-use super::{Tolerance, roundoff};
+use super::tolerance::{Tolerance, roundoff};
 
 /// The inputs of all ranks, as little-endian bytes.
 pub struct Inputs<'a> {

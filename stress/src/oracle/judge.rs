@@ -6,15 +6,16 @@ use serde_json::json;
 use symheap::{Method, Multicast};
 
 use super::{
-    Tolerance,
-    device::{Finding, Oracle},
-    fused,
+    device::Oracle,
+    epilogue,
     host::{self, Inputs},
+    task::Finding,
+    tolerance::Tolerance,
     trial::Trial,
 };
-use crate::{
+use crate::support::{
+    context::Context,
     failure::{Failure, Outcome, evidence},
-    session::Session,
     tensor_file::{self, Entry},
 };
 
@@ -42,7 +43,7 @@ fn culprits(findings: &[Finding]) -> Vec<usize> {
 /// Verifies `trials` on all ranks. They were calls `first_call` and up, by `methods`. Collective.
 pub fn judge(
     oracle: &Oracle,
-    session: &mut Session,
+    context: &mut Context,
     trials: &[Trial],
     methods: &[Method],
     first_call: u64,
@@ -57,16 +58,16 @@ pub fn judge(
         let may_differ = methods[at] == Method::OneShotMultimem
             && communicator.group().multicast() == Multicast::Hardware;
         if may_differ && !culprits.is_empty() && !findings.iter().any(is_wrong) {
-            session.warn(format!(
+            context.warn(format!(
                 "under {}, ranks got different bits from the switch; all are within the bound",
                 methods[at]
             ));
         } else if let Some(&first) = culprits.first() {
             let wrong =
                 WrongCall { trial, method: methods[at], call: first_call + at as u64, culprits };
-            return Err(wrong.explain(oracle, session, findings[first])?);
+            return Err(wrong.explain(oracle, context, findings[first])?);
         }
-        session.report.calls_checked += 1;
+        context.report.calls_checked += 1;
     }
     Ok(())
 }
@@ -80,9 +81,9 @@ struct WrongCall<'a> {
 
 impl WrongCall<'_> {
     /// `finding` is the first culprit's. Collective.
-    fn explain(self, oracle: &Oracle, session: &Session, finding: Finding) -> Outcome<Failure> {
+    fn explain(self, oracle: &Oracle, context: &Context, finding: Finding) -> Outcome<Failure> {
         let Self { trial, method, call, culprits } = self;
-        let (world, seed) = (oracle.rank.communicator.group(), session.common.seed);
+        let (world, seed) = (oracle.rank.communicator.group(), context.common.seed);
         let (dtype, count, rank) = (trial.input.dtype(), trial.input.count(), culprits[0]);
         let mut facts = json!({
             "rank": rank, "method": method, "dtype": dtype, "count": count, "seed": seed,
@@ -94,7 +95,8 @@ impl WrongCall<'_> {
         let mut message = format!(
             "call {call} ({method}, {count} x {dtype}{rows}, seed {seed}) is wrong on rank(s) {culprits:?}: "
         );
-        let (output, index) = fused::place(if finding.wrong > 0 { finding.first_wrong } else { 0 });
+        let (output, index) =
+            epilogue::place(if finding.wrong > 0 { finding.first_wrong } else { 0 });
         let index = index as usize;
         if let Some(setting) = setting.filter(|_| finding.wrong > 0) {
             message += &format!(
@@ -126,7 +128,7 @@ impl WrongCall<'_> {
             message += "the sums are within the bound, but ranks got different bits";
         }
 
-        let saved = (world.rank() == 0).then(|| save_inputs(oracle, session, trial, index, call));
+        let saved = (world.rank() == 0).then(|| save_inputs(oracle, context, trial, index, call));
         match saved {
             Some(Ok(path)) => {
                 message += &format!("\nInputs for `stress apply`: {}", path.display());
@@ -144,7 +146,7 @@ impl WrongCall<'_> {
 /// Beside the JSON report, or else in the working folder.
 fn save_inputs(
     oracle: &Oracle,
-    session: &Session,
+    context: &Context,
     trial: &Trial,
     index: usize,
     call: u64,
@@ -173,9 +175,9 @@ fn save_inputs(
             entry("gamma", &[row], gamma),
         ],
     };
-    let report = session.common.json.as_deref().filter(|report| report.is_file());
+    let report = context.common.json.as_deref().filter(|report| report.is_file());
     let folder = report.and_then(Path::parent).unwrap_or(Path::new(""));
-    let path = folder.join(format!("stress-seed{}-call{call}.safetensors", session.common.seed));
+    let path = folder.join(format!("stress-seed{}-call{call}.safetensors", context.common.seed));
     tensor_file::write(&path, &entries)?;
     Ok(path)
 }

@@ -5,14 +5,13 @@ use serde_json::json;
 use symheap::{DeviceBuffer, DeviceSlice, Dtype, Kernel, KernelArgs, Result};
 
 use super::{
-    Tolerance,
-    device::{Finding, Task, grid, source},
-    fraction_bits,
+    task::{Finding, Task, grid, source},
+    tolerance::{Tolerance, fraction_bits},
     trial::Data,
 };
-use crate::{
+use crate::support::{
+    context::{Context, Rank},
     failure::{Failure, Outcome, evidence},
-    session::{Rank, Session},
 };
 
 /// What a tensor holds.
@@ -63,7 +62,7 @@ impl<'a> SliceOracle<'a> {
     }
 
     /// Fails if any rank found a wrong result. Slot 0 was call `first_call`. Collective.
-    pub fn judge(&self, session: &Session, what: &str, first_call: u64) -> Outcome {
+    pub fn judge(&self, context: &Context, what: &str, first_call: u64) -> Outcome {
         let Rank { communicator, stream, .. } = self.rank;
         communicator.synchronize(stream)?;
         let own = stream
@@ -79,7 +78,7 @@ impl<'a> SliceOracle<'a> {
             .filter(|&rank| by_rank[rank].is_some_and(|own| own.0 == slot))
             .collect();
         let (call, seed, index) =
-            (first_call + slot as u64, session.common.seed, finding.first_wrong);
+            (first_call + slot as u64, context.common.seed, finding.first_wrong);
         let message = format!(
             "call {call} ({what}, seed {seed}) is wrong on rank(s) {culprits:?}, first at index {index}"
         );

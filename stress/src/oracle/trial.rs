@@ -1,10 +1,12 @@
 //! One call's operands, and what to expect of it.
 
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
 use symheap::{AllReduce, DeviceSlice, Dtype, Result, Tensor};
 
 use super::{
-    Tolerance,
-    fused::{Fused, Operand, Setting},
+    epilogue::{EpilogueConfig, Fused, Operand},
+    tolerance::Tolerance,
 };
 
 /// Poisoned bytes on each side of an output.
@@ -38,21 +40,22 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    /// The memory that [`carve`](Self::carve) takes.
-    pub fn footprint(count: usize, dtype: Dtype, setting: Option<Setting>) -> usize {
-        let of_epilogue = |setting: Setting| {
-            Operand::ALL.map(|operand| Carver::footprint(setting.bytes_of(operand, count, dtype)))
+    /// The memory that [`allocate`](Self::allocate) takes.
+    pub fn footprint(count: usize, dtype: Dtype, setting: Option<EpilogueConfig>) -> usize {
+        let of_epilogue = |setting: EpilogueConfig| {
+            Operand::ALL
+                .map(|operand| BumpAllocator::footprint(setting.bytes_of(operand, count, dtype)))
         };
-        2 * Carver::footprint(count * dtype.size())
+        2 * BumpAllocator::footprint(count * dtype.size())
             + setting.into_iter().flat_map(of_epilogue).sum::<usize>()
     }
 
     /// Random data, in aligned operands of its own.
-    pub fn carve(
-        memory: &mut Carver<'a>,
+    pub fn allocate(
+        memory: &mut BumpAllocator<'a>,
         count: usize,
         dtype: Dtype,
-        setting: Option<Setting>,
+        setting: Option<EpilogueConfig>,
         key: u64,
     ) -> Result<Self> {
         let mut tensor = || memory.take(count * dtype.size(), 0)?.typed(dtype);
@@ -72,17 +75,24 @@ impl<'a> Trial<'a> {
     }
 }
 
+/// The [`Trial::key`] of a call.
+pub fn data_key(seed: u64, call: u64) -> u64 {
+    let mut random = ChaCha8Rng::seed_from_u64(!seed);
+    random.set_stream(call);
+    random.random()
+}
+
 /// `guarded` without the guard bytes at its ends.
 pub fn between_guards(guarded: DeviceSlice<'_, u8>) -> Result<DeviceSlice<'_, u8>> {
     guarded.slice(GUARD_BYTES..guarded.len().saturating_sub(GUARD_BYTES))
 }
 
 /// Cuts operands from one piece of memory, with guards between them.
-pub struct Carver<'a> {
+pub struct BumpAllocator<'a> {
     rest: DeviceSlice<'a, u8>,
 }
 
-impl<'a> Carver<'a> {
+impl<'a> BumpAllocator<'a> {
     pub fn new(memory: DeviceSlice<'a, u8>) -> Self {
         Self { rest: memory }
     }

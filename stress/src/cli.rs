@@ -1,0 +1,136 @@
+//! The command line. Each command keeps its own flags in its own module.
+
+use std::ffi::OsString;
+
+use clap::{Args, CommandFactory, FromArgMatches, Parser};
+
+use crate::{
+    commands::{
+        all_gather::AllGatherArgs, apply::ApplyArgs, barrier::BarrierArgs, bench::BenchArgs,
+        check::CheckArgs, info::InfoArgs, report::ReportArgs, sweep::SweepArgs, tune::TuneArgs,
+    },
+    support::flags::{Common, Flags},
+};
+
+const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
+
+Exit codes: 0 pass, 1 wrong result, 2 bad usage, 3 hang, 4 call mismatch, 5 unsupported,
+6 set-up failed, 7 regression, 8 interrupted.";
+
+/// Checks and times GPU collectives. Run it under mpirun or srun, or alone as one rank.
+#[derive(Debug, Parser)]
+#[command(name = "stress", version, after_help = EXIT_CODES, args_override_self = true)]
+pub enum Command {
+    /// Check all-reduce under random sizes and stragglers
+    Check(Flags<CheckArgs>),
+    /// Measure latency and bandwidth by size
+    Bench(Flags<BenchArgs>),
+    /// Time the fused all-reduce over a grid of shapes, into a CSV file that can be resumed
+    Sweep(Flags<SweepArgs>),
+    /// Check and time all-gather sessions and reduce-scatter
+    #[command(alias = "all_gather")]
+    AllGather(Flags<AllGatherArgs>),
+    /// Check and time the barrier; create and destroy under pressure
+    Barrier(Flags<BarrierArgs>),
+    /// Run one collective on tensors from a file
+    Apply(Flags<ApplyArgs>),
+    /// Measure this machine's crossovers and save them for `auto`
+    Tune(Flags<TuneArgs>),
+    /// Turn JSON reports into one HTML page; compare them with a baseline
+    Report(Flags<ReportArgs>),
+    /// Show libraries, topology, and which methods can run
+    Info(Flags<InfoArgs>),
+    /// Print a shell's completion script
+    Completions(Flags<CompletionsArgs>),
+}
+
+#[derive(Debug, Args)]
+pub struct CompletionsArgs {
+    pub shell: clap_complete::Shell,
+}
+
+impl Command {
+    /// The common flags may come before the command, so the top level lists them too.
+    fn grammar() -> clap::Command {
+        Common::augment_args(Self::command())
+    }
+
+    pub fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::grammar(), "stress", &mut script);
+        script
+    }
+
+    pub fn from_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
+        let mut words: Vec<OsString> = words.into_iter().map(with_hyphens).collect();
+        let asks_about_all =
+            |word: &OsString| ["-h", "--help", "-V", "--version"].iter().any(|w| word == w);
+        match first_positional(&words) {
+            Some(at) => words[1..=at].rotate_right(1),
+            None if words.get(1).is_some_and(asks_about_all) => {}
+            None => words.insert(words.len().min(1), "check".into()),
+        }
+        Self::from_arg_matches(&Self::grammar().try_get_matches_from(words)?)
+    }
+}
+
+/// `--max_nbytes=a_b` becomes `--max-nbytes=a_b`.
+fn with_hyphens(word: OsString) -> OsString {
+    match word.to_str() {
+        Some(flag) if flag.starts_with("--") => {
+            let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
+            (name.replace('_', "-") + value).into()
+        }
+        _ => word,
+    }
+}
+
+/// Where the command stands, if anywhere: flags may come before it.
+fn first_positional(words: &[OsString]) -> Option<usize> {
+    let root = Command::grammar();
+    let is_switch = |word: &str| {
+        let mut flags = root.get_subcommands().flat_map(clap::Command::get_arguments);
+        flags.any(|flag| {
+            !flag.get_action().takes_values() && flag.get_long() == word.strip_prefix("--")
+        })
+    };
+    let mut at = 1;
+    loop {
+        let word = words.get(at)?.to_string_lossy();
+        if !word.starts_with('-') {
+            return Some(at);
+        }
+        let has_own_value = word.contains('=') || (!word.starts_with("--") && word.len() > 2);
+        at += if has_own_value || is_switch(&word) { 1 } else { 2 };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use symheap::{Dtype, Method};
+
+    use super::*;
+    use crate::support::values::MethodChoice;
+
+    fn parse(line: &str) -> Command {
+        Command::from_words(line.split(' ').map(OsString::from)).unwrap()
+    }
+
+    #[test]
+    fn check_is_the_default_and_flags_may_precede_a_command() {
+        Command::grammar().debug_assert();
+        assert!(matches!(parse("stress"), Command::Check(_)));
+        assert!(matches!(parse("stress --graph --json info"), Command::Check(_)));
+        assert!(matches!(parse("stress --backend sim --iters 3 bench"), Command::Bench(_)));
+    }
+
+    #[test]
+    fn flags_take_underscores_and_names_ignore_case() {
+        let command =
+            parse("stress --max_nbytes=8K --json=a_b --method TWO_SHOT,all --dtype Float16");
+        let Command::Check(Flags { common, .. }) = command else { panic!("{command:?}") };
+        assert_eq!(common.json, Some("a_b".into()));
+        assert_eq!(common.method, [MethodChoice::One(Method::TwoShot), MethodChoice::All]);
+        assert_eq!(common.dtypes(), [Dtype::Fp16]);
+    }
+}

@@ -1,0 +1,241 @@
+//! `stress apply`: one collective on tensors from a file.
+
+use std::path::{Path, PathBuf};
+
+use clap::{ArgAction, Args};
+use serde_json::json;
+use symheap::{Pattern, Plan, ScaleLayout};
+
+use crate::{
+    oracle::{
+        device::Oracle,
+        epilogue::{self, EpilogueConfig},
+        host::Inputs,
+        tolerance::Tolerance,
+        trial::{BumpAllocator, Trial},
+    },
+    support::{
+        context::{Context, Rank},
+        failure::{Failure, Outcome, evidence},
+        files,
+        tensor_file::{self, Entry, HostTensor, TensorFile},
+        values::{self, MAX_BYTES, MethodChoice},
+    },
+};
+
+/// Outputs reach rank 0 in pieces, because every rank receives what all of them send.
+const GATHER_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Args)]
+pub struct ApplyArgs {
+    /// Holds `input` of shape [ranks, ...], in BF16, F16 or F32. A fused pattern takes `input`
+    /// [ranks, tokens, hidden], `residual` [tokens, hidden] and `gamma` [hidden]
+    #[arg(long, value_name = "IN.safetensors")]
+    input: PathBuf,
+    /// Gets what the pattern writes, each with a leading axis of ranks
+    #[arg(long, value_name = "OUT.safetensors")]
+    output: PathBuf,
+    /// What to compute
+    #[arg(long, default_value = "kAllReduce", value_name = "P")]
+    pattern: Pattern,
+    /// If false, ordered methods round after each addition
+    #[arg(long, default_value = "true", action = ArgAction::Set, value_parser = values::boolean, value_name = "true|false")]
+    fp32_acc: bool,
+    /// Added to the mean square
+    #[arg(long, default_value_t = 1e-6, allow_negative_numbers = true, value_name = "X")]
+    eps: f32,
+    /// Added to gamma
+    #[arg(long, default_value_t = 0.0, allow_negative_numbers = true, value_name = "X")]
+    weight_bias: f32,
+    /// FP8 divides by it; FP4's scales are multiplied by it
+    #[arg(long, default_value_t = 1.0, allow_negative_numbers = true, value_name = "X")]
+    scale: f32,
+    /// Elements that share an FP8 group scale: 8, 16, 32, 64 or 128
+    #[arg(long, default_value_t = 128, value_name = "N")]
+    group_size: usize,
+    /// Where FP4's scales lie
+    #[arg(long, default_value = "128x4", value_name = "128x4|8x4|linear")]
+    scale_layout: ScaleLayout,
+}
+
+/// What a fused pattern reads besides the input.
+struct EpilogueInputs<'a> {
+    setting: EpilogueConfig,
+    residual: &'a [u8],
+    gamma: &'a [u8],
+}
+
+pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
+    let [MethodChoice::One(method)] = context.common.method[..] else {
+        return Err(Failure::Usage("apply runs one method, so --method must name just one".into()));
+    };
+    let file = TensorFile::open(&args.input)?;
+    let tensor = file.tensor("input")?;
+    let inputs = split_by_rank(&tensor, context.job.size()).map_err(|why| file.bad(why))?;
+    let epilogue = read_epilogue(args, &file, &tensor)?;
+    if args.output.canonicalize().is_ok_and(|out| args.input.canonicalize().is_ok_and(|i| i == out))
+    {
+        return Err(Failure::Usage("--output is the input file, which would be lost".into()));
+    }
+    if context.job.rank() == 0 {
+        files::check_writable(&args.output)?;
+    }
+
+    let (count, dtype, setting) =
+        (inputs.count(), tensor.dtype, epilogue.as_ref().map(|own| own.setting));
+    let rank = context.start(Trial::footprint(count, dtype, setting), 0)?;
+    let Rank { communicator, stream, .. } = &rank;
+    context.choose_methods(communicator)?;
+    let world = communicator.group();
+    let memory = world.alloc::<u8>(Trial::footprint(count, dtype, setting))?;
+    let mut trial =
+        Trial::allocate(&mut BumpAllocator::new(memory.as_slice()), count, dtype, setting, 0)?;
+    trial.fused.iter_mut().for_each(|fused| fused.is_generated = false);
+    let call = trial.call().method(method).fp32_acc(args.fp32_acc);
+    communicator.supports(&call)?;
+    communicator.prepare_calls(&[call])?;
+
+    let oracle = setting.map(|_| Oracle::new(&rank)).transpose()?;
+    let upload = || {
+        if let (Some(oracle), Some(fused), Some(own)) = (&oracle, trial.fused, &epilogue) {
+            oracle.generate(&[trial])?;
+            stream.upload(fused.residual.as_bytes(), own.residual)?;
+            stream.upload(fused.gamma.as_bytes(), own.gamma)?;
+        }
+        stream.upload(trial.input.as_bytes(), inputs.ranks[world.rank()])
+    };
+    world.vote("upload its input", upload())?;
+    let plan = communicator.all_reduce(&call, stream)?;
+    communicator.synchronize(stream)?;
+    context.record(&plan, communicator);
+
+    // A wrong output is written too: someone will want to look at it.
+    let written = write_outputs(&rank, &trial, &tensor.shape, &args.output)?;
+    let residual = epilogue.map(|own| own.residual);
+    written.and(check(&rank, oracle.as_ref(), &trial, (&inputs, residual), &plan))?;
+    context.report.calls_checked = 1;
+    context.console.say(format_args!("Wrote {}.", args.output.display()));
+    Ok(())
+}
+
+fn read_epilogue<'a>(
+    args: &ApplyArgs,
+    file: &'a TensorFile,
+    input: &HostTensor,
+) -> Outcome<Option<EpilogueInputs<'a>>> {
+    if args.pattern == Pattern::AllReduce {
+        return Ok(None);
+    }
+    let [_, tokens, hidden] = input.shape[..] else {
+        return Err(
+            file.bad(format!("`input` has shape {:?}, not [ranks, tokens, hidden]", input.shape))
+        );
+    };
+    let read = |name: &str, shape: &[usize]| {
+        let found = file.tensor(name)?;
+        if (found.dtype, &found.shape[..]) == (input.dtype, shape) {
+            return Ok(found.bytes);
+        }
+        let (of, wanted) = (found.dtype, input.dtype);
+        Err(file
+            .bad(format!("`{name}` is {:?} x {of}, but must be {shape:?} x {wanted}", found.shape)))
+    };
+    let (residual, gamma) = (read("residual", &[tokens, hidden])?, read("gamma", &[hidden])?);
+    let format = args.pattern.format(args.group_size, args.scale_layout);
+    values::hidden_size(&hidden.to_string()).map_err(|why| file.bad(why))?;
+    format.map_or(Ok(()), |format| format.check(hidden))?;
+    let ApplyArgs { pattern, eps, weight_bias, scale, .. } = *args;
+    let setting =
+        EpilogueConfig { pattern, format, hidden, eps, weight_bias, scale, scale_on_device: false };
+    Ok(Some(EpilogueInputs { setting, residual, gamma }))
+}
+
+/// Collective. The inner outcome is rank 0's, of writing the file.
+fn write_outputs(rank: &Rank, trial: &Trial, shape: &[usize], path: &Path) -> Outcome<Outcome> {
+    let (dtype, output) = (Some(trial.input.dtype()), trial.output.as_bytes());
+    let mut outputs = vec![(
+        if trial.fused.is_some() { "residual_out" } else { "output" },
+        dtype,
+        shape.to_vec(),
+        output,
+    )];
+    for (name, memory) in trial.fused.iter().flat_map(|fused| fused.outputs()) {
+        outputs.push(match name {
+            "norm_out" => (name, dtype, shape.into(), memory),
+            "quant_out" => {
+                let row = trial
+                    .fused
+                    .and_then(|fused| fused.setting.format)
+                    .map_or(0, |own| own.quant_bytes(1, shape[2]));
+                (name, None, vec![shape[0], shape[1], row], memory)
+            }
+            _ => (name, None, vec![shape[0], memory.len()], memory),
+        });
+    }
+    let gathered = outputs.iter().map(|own| gather_on_rank_0(rank, &rank.stream.download(own.3)?));
+    let gathered = gathered.collect::<Outcome<Vec<_>>>()?;
+    let entries = outputs
+        .into_iter()
+        .zip(&gathered)
+        .map(|((name, dtype, shape, _), bytes)| Entry { name, dtype, shape, bytes });
+    let is_writer = rank.communicator.group().rank() == 0;
+    Ok(if is_writer { tensor_file::write(path, &entries.collect::<Vec<_>>()) } else { Ok(()) })
+}
+
+fn split_by_rank<'a>(tensor: &HostTensor<'a>, ranks: usize) -> Result<Inputs<'a>, String> {
+    if tensor.shape.first() != Some(&ranks) {
+        let shape = &tensor.shape;
+        return Err(format!(
+            "`input` has shape {shape:?}, but its first axis must be the number of ranks, {ranks}"
+        ));
+    }
+    let bytes = tensor.bytes.len() / ranks;
+    if bytes > MAX_BYTES {
+        return Err(format!("`input` has {bytes} bytes a rank, and the limit is 16 GiB"));
+    }
+    let slices = (0..ranks).map(|rank| &tensor.bytes[rank * bytes..][..bytes]);
+    Ok(Inputs { dtype: tensor.dtype, ranks: slices.collect() })
+}
+
+fn gather_on_rank_0(rank: &Rank, own: &[u8]) -> Outcome<Vec<u8>> {
+    let world = rank.communicator.group();
+    let mut all = vec![0; if world.rank() == 0 { own.len() * world.size() } else { 0 }];
+    let step = GATHER_BYTES.div_ceil(world.size());
+    for (at, piece) in own.chunks(step).enumerate() {
+        let pieces = world.host_all_gather(piece.to_vec())?;
+        for (of_rank, piece) in all.chunks_mut(own.len()).zip(pieces) {
+            of_rank[at * step..][..piece.len()].copy_from_slice(&piece);
+        }
+    }
+    Ok(all)
+}
+
+/// The host checks the sums, and the oracle what an epilogue made of them.
+fn check(
+    rank: &Rank,
+    oracle: Option<&Oracle>,
+    trial: &Trial,
+    (inputs, residual): (&Inputs, Option<&[u8]>),
+    plan: &Plan,
+) -> Outcome {
+    let (world, output) =
+        (rank.communicator.group(), rank.stream.download(trial.output.as_bytes())?);
+    let tolerance = Tolerance::of(plan, inputs.dtype, world.size());
+    let mut first_wrong =
+        inputs.wrong_in(&output, residual, tolerance).next().map(|index| index as u64);
+    if let Some(oracle) = oracle {
+        let finding = oracle.verify(&[*trial])?[0];
+        first_wrong = first_wrong.or((finding.wrong > 0).then_some(finding.first_wrong));
+    }
+    // Ranks take different times over a large file, which the set-up deadline allows for.
+    world.vote("check its output", Ok(()))?;
+    let by_rank = world.host_all_gather(first_wrong)?;
+    let Some(&first) = by_rank.iter().flatten().next() else { return Ok(()) };
+    let culprits: Vec<usize> = (0..world.size()).filter(|&rank| by_rank[rank].is_some()).collect();
+    let (method, (output, index)) = (plan.method(), epilogue::place(first));
+    let output = if oracle.is_some() { output } else { "output" };
+    let message =
+        format!("{method} is wrong on rank(s) {culprits:?}, first in {output} at index {index}");
+    let evidence = evidence(&json!({ "method": method, "output": output, "index": index }));
+    Err(Failure::wrong_output(culprits, 0, message, evidence))
+}

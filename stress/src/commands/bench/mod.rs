@@ -1,0 +1,190 @@
+//! `stress bench`: latency and bandwidth by size.
+
+mod comparisons;
+mod copy;
+mod sizes;
+mod table;
+mod workloads;
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, value_parser};
+use comparisons::{Comparison, Rival};
+use symheap::Method;
+use table::{Table, UNFUSED};
+
+use crate::{
+    oracle::trial::Trial,
+    support::{
+        context::Context,
+        failure::{Failure, Outcome, evidence},
+        files,
+        report::{HostCost, Row},
+    },
+    timing::{
+        buffers::{BufferKind, Workload},
+        measure::{Bench, Variant},
+        timer::{Repeats, Timing, micros},
+        trace,
+    },
+};
+
+#[derive(Debug, Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    workloads: workloads::WorkloadArgs,
+    /// Calls in each timed graph
+    #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
+    iters: u32,
+    /// Untimed calls before it
+    #[arg(long, alias = "warmup", default_value_t = 5, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
+    warmup_iters: u32,
+    /// Launch each call from the host instead of replaying a graph
+    #[arg(long)]
+    eager: bool,
+    /// Where the operands lie
+    #[arg(long, default_value = "symmetric", ignore_case = true)]
+    buffers: BufferKind,
+    /// The same as --buffers ordinary
+    #[arg(long, conflicts_with = "buffers")]
+    no_inplace: bool,
+    /// What to time beside the methods
+    #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "NAME,...")]
+    compare: Vec<Comparison>,
+    /// Write a Perfetto trace of the timed runs
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
+}
+
+pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
+    let workloads =
+        args.workloads.list(context.backend, &context.common.dtypes()).map_err(Failure::Usage)?;
+    let is_fused = workloads.iter().any(|workload| workload.setting.is_some());
+    if is_fused && !args.compare.is_empty() {
+        return Err(Failure::Usage(
+            "--compare times plain sums, so it cannot go with a fused --pattern".into(),
+        ));
+    }
+    let pool_bytes = workloads.iter().map(Workload::pool_bytes).max().unwrap_or(0);
+    let kind = if args.no_inplace { BufferKind::Ordinary } else { args.buffers };
+    let profile = args.profile.as_deref().filter(|_| context.job.rank() == 0);
+    profile.map_or(Ok(()), files::check_writable)?;
+
+    let rank = context.start(if kind == BufferKind::Symmetric { pool_bytes } else { 0 }, 0)?;
+    let methods = match is_fused {
+        true => context.choose_methods(&rank.communicator)?,
+        false => context.prepare_methods(&rank.communicator, &context.common.dtypes())?,
+    };
+    let unfused = Variant { is_unfused: true, ..Variant::of(Method::Auto) };
+    let variants: Vec<_> =
+        methods.iter().copied().map(Variant::of).chain(is_fused.then_some(unfused)).collect();
+    let repeats = Repeats { calls: args.iters, warmup_calls: args.warmup_iters, eager: args.eager };
+    let bench = Bench::new(&rank, repeats)?;
+    let world = rank.communicator.group();
+    let open = || comparisons::open(&args.compare, &rank, context, kind, pool_bytes);
+    let rivals = world.watched("start the other libraries", open)?;
+    let columns = methods
+        .iter()
+        .map(|method| method.name())
+        .chain(is_fused.then_some(UNFUSED))
+        .chain(rivals.iter().map(|r| r.name));
+    let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
+
+    kind.with_pool(&rank, pool_bytes, |pool| {
+        let mut progress = context.console.progress(Some(workloads.len() as u64), "sizes");
+        for workload in &workloads {
+            let trials = workload.trials(pool, context.common.seed)?;
+            let line = measure_line(&bench, context, &trials, &variants, &rivals, kind)?;
+            if args.eager && table.lines.is_empty() {
+                context.report.host_cost = Some(host_cost(&bench, &trials[0], variants[0])?);
+            }
+            context.report.results.extend(line.iter().flatten().cloned());
+            context.write_report()?;
+            table.lines.push(line);
+            progress.advance(1);
+        }
+        Ok(())
+    })?;
+    print(context, &table, kind);
+
+    if args.profile.is_some() {
+        let spans = world.host_all_gather(bench.timer.spans.take())?;
+        let trace = trace::render(rank.runtime.topology().ranks(), &spans);
+        profile.map_or(Ok(()), |path| files::write_atomically(path, &trace))?;
+    }
+    context.report.results.iter().find(|row| row.wrong > 0).map_or(Ok(()), |row| {
+        let message =
+            format!("{} gave {} wrong elements at {} bytes", row.method, row.wrong, row.bytes);
+        Err(Failure::wrong_output(Vec::new(), 0, message, evidence(row)))
+    })
+}
+
+/// All methods, then all rivals, at one size. Collective.
+fn measure_line(
+    bench: &Bench,
+    context: &mut Context,
+    trials: &[Trial],
+    variants: &[Variant],
+    rivals: &[Rival],
+    kind: BufferKind,
+) -> Outcome<Vec<Option<Row>>> {
+    let ranks = context.job.size();
+    let row = |method: &str, timing| row(&trials[0], method, timing, ranks, kind);
+    let mut line = Vec::new();
+    for &variant in variants {
+        if variant.is_unfused && trials[0].fused.is_none() {
+            line.push(None);
+            continue;
+        }
+        let (plan, timing) = bench.measure(context, trials, variant)?;
+        let name = if variant.is_unfused { UNFUSED } else { plan.method().name() };
+        line.push(Some(Row {
+            auto: variant.method == Method::Auto && !variant.is_unfused,
+            traffic: bench.traffic(&trials[0], variant)?,
+            ..row(name, timing)
+        }));
+    }
+    for rival in rivals {
+        let measure = || rival.measure(bench, trials, context.common.seed);
+        let measured = bench.oracle.rank.communicator.group().watched(rival.name, measure)?;
+        line.push(measured.map(|(timing, wrong)| Row { wrong, ..row(rival.name, timing) }));
+    }
+    Ok(line)
+}
+
+/// The report's row for an all-reduce.
+fn row(trial: &Trial, method: &str, timing: Timing, ranks: usize, kind: BufferKind) -> Row {
+    let setting = trial.fused.map(|fused| fused.setting);
+    let bus_share = 2.0 * (ranks - 1) as f64 / ranks as f64;
+    Row {
+        op: setting.map_or("all_reduce", |setting| setting.pattern.name()),
+        hidden: setting.map(|setting| setting.hidden),
+        buffers: kind.name(),
+        ..timing.row(method, trial.input.dtype(), trial.input.as_bytes().len(), bus_share)
+    }
+}
+
+fn host_cost(bench: &Bench, trial: &Trial, variant: Variant) -> Outcome<HostCost> {
+    let stream = &bench.oracle.rank.stream;
+    let call = || variant.issue(bench.oracle.rank, trial);
+    Ok(HostCost {
+        call_us: micros(bench.timer.host_cost(call)?.median),
+        bare_launch_us: micros(bench.timer.host_cost(|| stream.sleep(Duration::ZERO))?.median),
+    })
+}
+
+fn print(context: &Context, table: &Table, kind: BufferKind) {
+    let console = context.console;
+    console.say(format_args!(
+        "Microseconds a call, on {} buffers.{}",
+        kind.name(),
+        context.caveat()
+    ));
+    table.print(console);
+    context.say_unavailable();
+    if let Some(HostCost { call_us, bare_launch_us }) = context.report.host_cost {
+        console.say(format_args!(
+            "A call costs the host {call_us:.2} us; a bare launch, {bare_launch_us:.2} us."
+        ));
+    }
+}

@@ -1,0 +1,60 @@
+//! What `bench` times: each size, type and pattern.
+
+use clap::Args;
+use symheap::{Backend, Dtype, Pattern};
+
+use super::sizes::SizeArgs;
+use crate::{
+    oracle::epilogue::EpilogueConfig,
+    support::values::{self, Choice, MAX_BYTES},
+    timing::buffers::Workload,
+};
+
+#[derive(Debug, Args)]
+pub struct WorkloadArgs {
+    #[command(flatten)]
+    sizes: SizeArgs,
+    /// Time these fused patterns, or all, beside the unfused pair of calls
+    #[arg(long, value_delimiter = ',', default_value = "kAllReduce", value_name = "P,...")]
+    pattern: Vec<Choice<Pattern>>,
+    /// The rows of a fused pattern. Sizes are rounded down to whole rows, but to at least one
+    #[arg(long, alias = "hidden-dims", value_delimiter = ',', default_value = "4096", value_parser = values::hidden_size, value_name = "H,...")]
+    hidden_dim: Vec<usize>,
+    /// The numbers of rows, instead of sizes
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["sizes", "minbytes", "maxbytes", "stepfactor"], value_name = "T,...")]
+    token_nums: Vec<u32>,
+}
+
+impl WorkloadArgs {
+    pub fn list(&self, backend: Backend, dtypes: &[Dtype]) -> Result<Vec<Workload>, String> {
+        let (sizes, mut workloads) = (self.sizes.list(backend)?, Vec::new());
+        let patterns = values::patterns(&self.pattern);
+        for (&pattern, &dtype) in patterns.iter().flat_map(|p| dtypes.iter().map(move |d| (p, d))) {
+            for &hidden in &self.hidden_dim {
+                let setting = EpilogueConfig::of(pattern, hidden);
+                if let Some(format) = setting.and_then(|setting| setting.format) {
+                    format.check(hidden).map_err(|why| why.to_string())?;
+                }
+                let whole_rows =
+                    |count: usize| setting.map_or(count, |_| (count / hidden).max(1) * hidden);
+                let counts: Vec<usize> = match self.token_nums.is_empty() {
+                    true => sizes.iter().map(|bytes| whole_rows(bytes / dtype.size())).collect(),
+                    false => {
+                        self.token_nums.iter().map(|&tokens| tokens as usize * hidden).collect()
+                    }
+                };
+                for workload in counts.into_iter().map(|count| Workload { count, dtype, setting }) {
+                    if workload.bytes() > MAX_BYTES {
+                        return Err(
+                            "--token-nums makes a message larger than the limit of 16 GiB".into()
+                        );
+                    }
+                    if !workloads.contains(&workload) {
+                        workloads.push(workload);
+                    }
+                }
+            }
+        }
+        Ok(workloads)
+    }
+}

@@ -1,0 +1,11 @@
+//! One module for each command, which owns its flags. None imports another.
+
+pub mod all_gather;
+pub mod apply;
+pub mod barrier;
+pub mod bench;
+pub mod check;
+pub mod info;
+pub mod report;
+pub mod sweep;
+pub mod tune;

@@ -1,0 +1,235 @@
+//! The HTML page: what went wrong comes first, then each report. `maud` escapes all text.
+
+use std::collections::BTreeSet;
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{
+    baseline::BaselineComparison,
+    heat_map,
+    regression::{FLOOR_PERCENT, FLOOR_US, Pair},
+    timings,
+};
+use crate::support::{
+    saved_report::SavedReport,
+    text::{count, printable},
+    values::show_size,
+};
+
+const STYLE: &str = include_str!("page.css");
+/// The browser then runs no script and fetches nothing, whatever a report holds.
+const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+/// With more reports than this, those with nothing to show start folded.
+const FEW_REPORTS: usize = 3;
+
+pub fn render(reports: &[SavedReport], compared: Option<&BaselineComparison>) -> String {
+    let problems = problems(reports, compared);
+    let headline = match reports.len() {
+        _ if !problems.is_empty() => problems.join("; "),
+        1 => "The run passed".into(),
+        runs => format!("All {runs} runs passed"),
+    };
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta http-equiv="Content-Security-Policy" content=(CONTENT_POLICY);
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { "stress: " (headline) }
+                style { (PreEscaped(STYLE)) }
+            }
+            body {
+                header {
+                    p.muted { "symheap stress report" }
+                    h1.bad[!problems.is_empty()] { (headline) }
+                }
+                @if reports.iter().any(|report| !report.passed()) {
+                    h2 { "Verdicts" }
+                    @for report in reports.iter().filter(|report| !report.passed()) {
+                        (verdict(report))
+                    }
+                }
+                @if let Some(compared) = compared { (baseline(compared)) }
+                h2 { "Runs" }
+                @if reports.len() > 1 { (overview(reports)) }
+                @for (number, report) in reports.iter().enumerate() {
+                    (run(number, report, reports.len() <= FEW_REPORTS))
+                }
+            }
+        }
+    };
+    printable(&page.into_string()) + "\n"
+}
+
+fn problems(reports: &[SavedReport], compared: Option<&BaselineComparison>) -> Vec<String> {
+    let failed = reports.iter().filter(|report| !report.passed()).count();
+    let regressions = compared.map_or(0, BaselineComparison::regression_count);
+    let problems = [
+        (failed > 0).then(|| format!("{failed} of {} failed", count(reports.len(), "run"))),
+        (regressions > 0).then(|| count(regressions, "regression")),
+        (compared.is_some_and(BaselineComparison::compared_nothing))
+            .then(|| "Nothing could be compared with the baseline".into()),
+    ];
+    problems.into_iter().flatten().collect()
+}
+
+fn badge(report: &SavedReport) -> Markup {
+    html! { span.badge.bad[!report.passed()] { (report.status) } }
+}
+
+fn facts(facts: &[(&str, String)]) -> Markup {
+    html! {
+        dl { @for (name, value) in facts { @if !value.is_empty() { dt { (name) } dd { (value) } } } }
+    }
+}
+
+fn caveats(report: &SavedReport) -> Markup {
+    let caveats = report.caveats();
+    html! { @if !caveats.is_empty() { p.caveat { (caveats.join(" ")) } } }
+}
+
+fn verdict(report: &SavedReport) -> Markup {
+    html! {
+        section.card.failure {
+            h3 { (badge(report)) (report.name) }
+            p.message { (report.failure_message()) }
+            (facts(&report.findings()))
+            @if let Some(replay) = &report.replay {
+                p.muted { "To repeat it:" }
+                pre { (replay) }
+            }
+        }
+    }
+}
+
+fn baseline(compared: &BaselineComparison) -> Markup {
+    html! {
+        h2 { "Against the baseline" }
+        section.card {
+            p.muted {
+                "A row's limit is its time in " (compared.baseline.name) ", plus the spread of "
+                "both runs, plus " (FLOOR_PERCENT) "% (at least " (FLOOR_US) " µs)."
+            }
+            @for (report, comparison) in compared.worth_telling() {
+                p { strong { (report.name) } ": " (comparison) "." }
+                @if comparison.took_place() { (caveats(report)) }
+                @let slower = comparison.regressions();
+                @if !slower.is_empty() { (regressions(&slower)) }
+            }
+        }
+    }
+}
+
+fn regressions(pairs: &[&Pair]) -> Markup {
+    html! {
+        div.scroll { table {
+            tr {
+                th { "Workload" } th { "Method" }
+                @for title in ["Size", "Baseline, µs", "Limit, µs", "Now, µs", "Change"] {
+                    th.number { (title) }
+                }
+            }
+            @for pair in pairs {
+                tr {
+                    td { (pair.new.workload()) }
+                    td { (pair.method()) }
+                    td.number { (show_size(pair.new.bytes)) }
+                    @for time in [pair.old.time_us, pair.limit_us(), pair.new.time_us] {
+                        td.number { (format!("{time:.2}")) }
+                    }
+                    td.number.bad { (format!("{:+.1}%", pair.change_percent())) }
+                }
+            }
+        } }
+    }
+}
+
+fn overview(reports: &[SavedReport]) -> Markup {
+    html! {
+        div.card.scroll { table {
+            tr {
+                th { "Status" } th { "Report" } th { "Machine" } th { "Multicast" }
+                th.number { "Stragglers" } th.number { "Calls checked" } th.number { "Time" }
+            }
+            @for (number, report) in reports.iter().enumerate() {
+                tr {
+                    td { (badge(report)) }
+                    td { a href={ "#run-" (number) } { (report.name) } }
+                    td { (report.describe_machine()) }
+                    td { (or_blank(report.multicast.as_ref())) }
+                    td.number { (report.stragglers.len()) }
+                    td.number { (or_blank(report.calls_checked)) }
+                    td.number { (elapsed(report)) }
+                }
+            }
+        } }
+    }
+}
+
+fn run(number: usize, report: &SavedReport, always_open: bool) -> Markup {
+    let is_notable =
+        !report.passed() || !report.results.is_empty() || !report.stragglers.is_empty();
+    html! {
+        details.card open[always_open || is_notable] {
+            summary { h3 { (badge(report)) (report.name) } }
+            // A link to an element inside unfolds it.
+            div id={ "run-" (number) } {
+                (caveats(report))
+                (facts(&settings(report)))
+                (timings::render(&report.results))
+                div.columns {
+                    (heat_map::render(&report.waits_us))
+                    (stragglers(report))
+                }
+            }
+        }
+    }
+}
+
+fn settings(report: &SavedReport) -> Vec<(&'static str, String)> {
+    let hosts: BTreeSet<_> = report.ranks.iter().filter_map(|rank| rank.host.as_deref()).collect();
+    let versions = report.versions.iter().map(|(name, version)| format!("{name} {version}"));
+    let mut settings = vec![
+        ("command", or_blank(report.command.as_ref())),
+        ("back end", or_blank(report.backend.as_ref())),
+        ("machine", report.describe_machine()),
+        ("hosts", Vec::from_iter(hosts).join(", ")),
+        ("multicast", or_blank(report.multicast.as_ref())),
+        ("methods", report.methods_run.join(", ")),
+        ("calls checked", or_blank(report.calls_checked)),
+        ("seed", or_blank(report.seed)),
+        ("time", elapsed(report)),
+        ("versions", Vec::from_iter(versions).join(", ")),
+    ];
+    let unsupported = report.methods_unsupported.iter();
+    settings.extend(unsupported.map(|(method, why)| ("not run", format!("{method}: {why}"))));
+    settings
+}
+
+fn stragglers(report: &SavedReport) -> Markup {
+    html! {
+        @if !report.stragglers.is_empty() {
+            div {
+                h4 { "Stragglers" }
+                table {
+                    tr { th { "Persistently late" } th.number { "Lateness" } }
+                    @for straggler in &report.stragglers {
+                        tr {
+                            td { (report.describe_rank(straggler.rank)) }
+                            td.number { (or_blank(straggler.lateness_us.map(heat_map::show_time))) }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn elapsed(report: &SavedReport) -> String {
+    or_blank(report.elapsed_s.map(|seconds| format!("{seconds:.1} s")))
+}
+
+fn or_blank(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}

@@ -1,0 +1,324 @@
+//! What every command shares: the runtime, the console and the report.
+
+use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
+
+use symheap::{
+    Backend, Communicator, Dtype, Error, Group, Method, Multicast, Network, Plan, Rounding,
+    RuleSource, Runtime, Stream, testing::SimulatedDevice,
+};
+
+use super::{
+    console::Console,
+    failure::{Outcome, Status},
+    flags::{Common, SimulatedSwitch},
+    job::Job,
+    report::{RankEntry, Report, Straggler},
+    reporter::Reporter,
+    text::count,
+    values::MethodChoice,
+};
+
+/// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
+pub const WORKSPACE_ROOM: usize = 128 << 20;
+/// Each graph runs this often. An odd number, so that it meets both copies of the flags and scratch
+/// space.
+pub const REPLAYS: u64 = 3;
+/// Ranks may be compiling, however short `--timeout` is.
+const LEAST_SETUP_TIME: Duration = Duration::from_secs(120);
+
+pub struct Context<'a> {
+    pub job: &'a Job,
+    pub common: &'a Common,
+    pub backend: Backend,
+    /// These two start as the flags say; a command may know better.
+    pub methods: Vec<MethodChoice>,
+    pub tuning: Option<PathBuf>,
+    /// 0 leaves it to NVSHMEM.
+    pub queue_pairs: u32,
+    pub console: Console,
+    pub report: Report,
+    runtime: Option<Rc<Runtime>>,
+    pub reporter: Arc<Reporter>,
+}
+
+/// A running rank.
+pub struct Rank {
+    pub runtime: Rc<Runtime>,
+    pub communicator: Communicator,
+    pub stream: Stream,
+}
+
+impl Rank {
+    /// Runs what `queue` puts on the stream: once, or `in_graph`, several times. It says how often.
+    pub fn run(&self, in_graph: bool, queue: impl FnOnce() -> Outcome) -> Outcome<u64> {
+        if !in_graph {
+            return queue().map(|()| 1);
+        }
+        let graph = self.stream.capture(queue)?;
+        (0..REPLAYS).try_for_each(|_| self.stream.replay(&graph))?;
+        Ok(self.communicator.synchronize(&self.stream).map(|()| REPLAYS)?)
+    }
+}
+
+impl<'a> Context<'a> {
+    pub fn new(job: &'a Job, command: &'static str, common: &'a Common) -> Self {
+        let backend = common.backend.0.unwrap_or_else(Backend::detect);
+        let report = Report::new(command, backend, job.size(), common.seed);
+        Self {
+            job,
+            common,
+            backend,
+            methods: common.method.clone(),
+            tuning: common.tuning.clone(),
+            queue_pairs: 0,
+            console: Console::new(job.rank() == 0),
+            reporter: Arc::new(Reporter::new(job, common, &report)),
+            report,
+            runtime: None,
+        }
+    }
+
+    /// Starts the runtime with room for `buffer_bytes` of symmetric buffers, and says where we run.
+    pub fn start(&mut self, buffer_bytes: usize, start_epoch: u64) -> Outcome<Rank> {
+        if self.backend == Backend::Sim {
+            let why = self.common.backend.0.map_or("no NVIDIA GPU was found", |_| "as asked");
+            self.console.say(format_args!("Simulating on the CPU ({why}): timings mean nothing."));
+        }
+        let mut builder = Runtime::builder()
+            .backend(self.backend)
+            .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
+            .timeout(self.common.timeout)
+            .setup_timeout(self.common.timeout.max(LEAST_SETUP_TIME))
+            .queue_pairs(self.queue_pairs)
+            .on_verdict(Arc::<Reporter>::clone(&self.reporter))
+            .simulated_device(self.simulated_device())
+            .multicast(self.common.multicast);
+        if let Some(ranks) = self.common.domain_size {
+            builder = builder.domain_size(ranks as usize);
+        }
+        let runtime = Rc::new(self.job.start(builder)?);
+        self.runtime = Some(Rc::clone(&runtime));
+
+        let topology = runtime.topology();
+        self.report.domains = topology.domains();
+        self.report.shared_gpu = topology.shares_gpu();
+        self.report.ranks = topology.ranks().iter().cloned().map(RankEntry::new).collect();
+        self.report.network = Some(topology.network().to_string());
+        self.report.versions = runtime.versions().into_iter().collect();
+        self.console.say(self.describe_machine(topology.network()));
+        runtime.warnings().iter().for_each(|warning| self.warn(warning.clone()));
+        self.reporter.remember(&self.report);
+
+        let world = runtime.world();
+        let communicator = self.communicator(&world, start_epoch)?;
+        if let RuleSource::Ignored(path) = communicator.rule_source() {
+            self.warn(format!("{} is ignored: it was tuned on other hardware", path.display()));
+        }
+        if let Some(why) = communicator.multicast_failure() {
+            self.warn(format!("auto avoids multicast, which failed its self-test: {why}"));
+        }
+        self.report.multicast_rounding = communicator.multicast_rounding();
+        let stream = world.vote("create a stream", runtime.stream())?;
+        Ok(Rank { runtime, communicator, stream })
+    }
+
+    fn simulated_device(&self) -> SimulatedDevice {
+        let switch = self.common.simulated_switch;
+        SimulatedDevice {
+            network_seed: self.common.seed,
+            switch: switch.is_some(),
+            switch_truncates: switch == Some(SimulatedSwitch::Truncating)
+                || (switch == Some(SimulatedSwitch::Erratic) && self.job.rank() % 2 == 1),
+            ..Default::default()
+        }
+    }
+
+    /// Says `warning` and reports it, unless that has been done.
+    pub fn warn(&mut self, warning: String) {
+        if !self.report.warnings.contains(&warning) {
+            self.console.complain(format_args!("warning: {warning}"));
+            self.report.warnings.push(warning);
+        }
+    }
+
+    /// With the options that the flags give. Collective over `group`.
+    pub fn communicator(&self, group: &Group, start_epoch: u64) -> Outcome<Communicator> {
+        let mut options = (group.communicator().start_epoch(start_epoch))
+            .deterministic(self.common.deterministic)
+            .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
+        if let Some(path) = &self.tuning {
+            options = options.tuning_file(path);
+        }
+        Ok(if self.common.unwatched { options.unwatched() } else { options }.create()?)
+    }
+
+    fn describe_machine(&self, network: &Network) -> String {
+        let Report { ranks, domains, shared_gpu, versions, .. } = &self.report;
+        let mut line = format!("{} in {}", count(ranks.len(), "rank"), count(*domains, "domain"));
+        if let Some(nvshmem) = versions.get("nvshmem") {
+            let sharing = if *shared_gpu { "a shared " } else { "" };
+            line += &format!(", on {sharing}{}, with NVSHMEM {nvshmem}", ranks[0].info.device.name);
+        }
+        line + &match network {
+            Network::Unused => ".".into(),
+            Network::Simulated => ". The network between domains is simulated.".into(),
+            Network::Stores => {
+                ". Domains talk through NVSHMEM's device API, but over no network.".into()
+            }
+            Network::SoftwareNic => {
+                ". Hosts talk through NVSHMEM's proxy and a software NIC, not over RDMA.".into()
+            }
+            transport => format!(". Domains talk over {transport}."),
+        }
+    }
+
+    /// The methods that `--method` names, with their kernels ready. Collective.
+    pub fn prepare_methods(
+        &mut self,
+        communicator: &Communicator,
+        dtypes: &[Dtype],
+    ) -> Outcome<Vec<Method>> {
+        let methods = self.choose_methods(communicator)?;
+        communicator.prepare(&methods, dtypes)?;
+        Ok(methods)
+    }
+
+    /// The methods that `--method` names.
+    pub fn choose_methods(&mut self, communicator: &Communicator) -> Outcome<Vec<Method>> {
+        let mut methods = Vec::new();
+        for choice in &self.methods {
+            let named: Vec<Method> = match *choice {
+                MethodChoice::All => Method::all().collect(),
+                MethodChoice::One(method) => vec![method],
+            };
+            for method in named {
+                match communicator.why_unsupported(method) {
+                    None if methods.contains(&method) => {}
+                    None => methods.push(method),
+                    Some(reason) if *choice == MethodChoice::All => {
+                        self.console.say(format_args!("Not run: {reason}."));
+                        self.report.methods_unsupported.insert(method, reason);
+                    }
+                    Some(reason) => return Err(Error::Unsupported(reason).into()),
+                }
+            }
+        }
+        if methods.iter().any(|method| method.uses_multicast()) {
+            self.console.say(self.describe_multicast(communicator));
+        }
+        Ok(methods)
+    }
+
+    pub fn describe_multicast(&self, communicator: &Communicator) -> String {
+        let place = match (communicator.group().multicast(), self.backend) {
+            (Multicast::Hardware, Backend::Cuda) => "runs in hardware",
+            (Multicast::Hardware, _) => "runs through a simulated switch",
+            (Multicast::Emulated, _) => "is emulated over peer pointers",
+            _ => "is unavailable",
+        };
+        let rounding = communicator.multicast_rounding().map_or("", |rounding| match rounding {
+            Rounding::Nearest => ", which rounds 16-bit sums to nearest",
+            _ => ", which truncates 16-bit sums",
+        });
+        format!("Multicast {place}{rounding}.")
+    }
+
+    /// Notes that a call ran by `plan`.
+    pub fn record(&mut self, plan: &Plan, communicator: &Communicator) {
+        self.report.methods_run.insert(plan.method());
+        self.report.patterns_run.insert(plan.pattern());
+        if plan.method().uses_multicast() {
+            let is_real = self.backend == Backend::Cuda;
+            let multicast =
+                if is_real { communicator.group().multicast() } else { Multicast::Emulated };
+            self.report.multicast = multicast.to_string();
+        }
+    }
+
+    /// What timings here are not, as a sentence to append.
+    pub fn caveat(&self) -> &'static str {
+        match (self.backend, self.report.shared_gpu) {
+            (Backend::Sim, _) => " Simulated: these are not GPU timings.",
+            _ if self.is_on_software_nic() => {
+                " The ranks share a GPU and a software NIC: these are not NVLink or RDMA timings."
+            }
+            (_, true) => " The ranks share a GPU: these are not NVLink timings.",
+            _ => "",
+        }
+    }
+
+    fn is_on_software_nic(&self) -> bool {
+        self.report.network == Some(Network::SoftwareNic.to_string())
+    }
+
+    /// Notes why a library cannot be compared with. Any other failure of it ends the job.
+    pub fn note_unavailable(&mut self, name: &'static str, failure: Option<&Error>) -> Outcome {
+        match failure {
+            Some(Error::Unsupported(why)) => {
+                drop(self.report.comparisons_unavailable.insert(name, why.clone()))
+            }
+            Some(other) => return Err(other.clone().into()),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn say_unavailable(&self) {
+        for (name, why) in &self.report.comparisons_unavailable {
+            self.console.say(format_args!("{name} is n/a: {why}"));
+        }
+    }
+
+    /// Notes who has waited for whom so far. Collective.
+    pub fn record_waits(&mut self, communicator: &Communicator) -> Outcome {
+        let waits = communicator.waits()?;
+        let late = waits.stragglers().into_iter();
+        self.report.stragglers = late
+            .map(|late| Straggler {
+                rank: late.rank,
+                lateness_us: late.lateness.as_secs_f64() * 1e6,
+            })
+            .collect();
+        let micros = |row: &Vec<Duration>| row.iter().map(|time| time.as_micros() as u64).collect();
+        self.report.waits_us = waits.waited.iter().map(micros).collect();
+        Ok(())
+    }
+
+    /// Brings the reports on disk up to date.
+    pub fn write_report(&self) -> Outcome {
+        self.reporter.remember(&self.report);
+        self.reporter.write_latest()
+    }
+
+    /// Collective.
+    pub fn stop_runtime(&mut self) -> Outcome {
+        let runtime = self.runtime.take().and_then(Rc::into_inner);
+        Ok(runtime.map_or(Ok(()), Runtime::destroy)?)
+    }
+
+    /// Ends a run in which nothing failed. Collective.
+    pub fn pass(&mut self) -> Outcome {
+        self.stop_runtime()?;
+        self.report.status = Status::Pass;
+        self.write_report()?;
+        let Report { calls_checked, methods_run, multicast, backend, command, .. } = &self.report;
+        for Straggler { rank, lateness_us } in &self.report.stragglers {
+            let host = &self.report.ranks[*rank].info.host;
+            self.console.say(format_args!(
+                "Straggler: rank {rank} (host {host}) is {lateness_us:.0} us late, on average."
+            ));
+        }
+        if *calls_checked > 0 {
+            let methods: Vec<_> = methods_run.iter().map(|method| method.name()).collect();
+            let network = self.report.network.as_ref().filter(|_| self.report.domains > 1);
+            let network = network.map_or(String::new(), |name| format!("; network {name}"));
+            self.console.say(format_args!(
+                "PASS: {} checked in {:.1} s ({}; back end {backend}; multicast {multicast}{network})",
+                count(*calls_checked as usize, "call"),
+                self.reporter.seconds(),
+                if methods.is_empty() { command.to_string() } else { methods.join(", ") },
+            ));
+        }
+        Ok(())
+    }
+}

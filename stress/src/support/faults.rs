@@ -1,0 +1,198 @@
+//! Planted faults: `--inject KIND:rank=R,call=N`. They show that the checks can fail, and that the
+//! blame is right. Only the victim knows of them: the diagnosis never does.
+
+use std::{str::FromStr, thread, time::Duration};
+
+use clap::{Args, ValueEnum};
+use symheap::{DelayPoint, DeviceSlice, Error, Result, Stream, testing::Tamper};
+
+use super::{
+    context::{Context, Rank},
+    failure::{Failure, Outcome},
+    values,
+};
+
+#[derive(Debug, Args)]
+pub struct FaultArgs {
+    /// Plant a fault: skip, stall, block, freeze, stop, kill, drop_signal, mismatch, slow or corrupt;
+    /// in `check` also drop_rank, swap_shards or stale. Calls count from 0
+    #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M]")]
+    pub inject: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Kind {
+    /// The call's number is used up without running it.
+    Skip,
+    /// The host thread never issues the call.
+    Stall,
+    /// The call is queued behind device work that does not end until abort.
+    Block,
+    /// The call's kernel does not go on until abort.
+    Freeze,
+    /// The process gets SIGSTOP.
+    Stop,
+    /// The process gets SIGKILL.
+    Kill,
+    /// The call omits one signal to one peer.
+    DropSignal,
+    /// The call has another element count.
+    Mismatch,
+    /// The call, and every later one, is late.
+    Slow,
+    /// One bit of the output is flipped.
+    Corrupt,
+    /// The output lacks the last rank's contribution.
+    DropRank,
+    /// The output's two halves change places.
+    SwapShards,
+    /// The output is the sum of an earlier call's data.
+    Stale,
+}
+
+impl Kind {
+    /// Whether it spoils a finished output. Any other fault takes a second rank to notice it.
+    pub fn spoils_output(self) -> bool {
+        matches!(self, Self::Corrupt | Self::DropRank | Self::SwapShards | Self::Stale)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub kind: Kind,
+    pub rank: usize,
+    pub call: u64,
+    /// For `slow`.
+    pub lateness: Duration,
+}
+
+impl FromStr for Fault {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        const FORM: &str = "the form is KIND:rank=R,call=N[,ms=M]";
+        let (kind, fields) = text.split_once(':').ok_or(FORM)?;
+        let kind = Kind::from_str(&kind.trim().replace('-', "_"), true).map_err(|_| {
+            let kinds = Kind::value_variants().iter().filter_map(Kind::to_possible_value);
+            let kinds: Vec<_> = kinds.map(|kind| kind.get_name().to_owned()).collect();
+            format!("unknown fault '{kind}'; the faults are {}", kinds.join(", "))
+        })?;
+        let (mut rank, mut call, mut lateness) = (None, None, Duration::from_millis(20));
+        for field in fields.split(',') {
+            let (name, value) = field.split_once('=').ok_or(FORM)?;
+            let number = || {
+                value.trim().parse::<u64>().map_err(|_| format!("{name} must be a whole number"))
+            };
+            match name.trim() {
+                "rank" => rank = Some(number()? as usize),
+                "call" => call = Some(number()?),
+                "ms" => lateness = values::milliseconds(value)?,
+                other => return Err(format!("unknown field '{other}'; {FORM}")),
+            }
+        }
+        Ok(Self { kind, rank: rank.ok_or(FORM)?, call: call.ok_or(FORM)?, lateness })
+    }
+}
+
+impl Fault {
+    /// Whether it changes how call `number` is issued.
+    pub fn alters(&self, number: u64) -> bool {
+        !self.kind.spoils_output()
+            && (number == self.call || (self.kind == Kind::Slow && number > self.call))
+    }
+
+    /// Whether it is for this job. A second rank must be there to notice most faults.
+    pub fn check_fits(&self, context: &Context) -> Outcome {
+        let (Self { kind, rank, .. }, ranks) = (*self, context.job.size());
+        Err(Failure::Usage(match kind {
+            _ if rank >= ranks => {
+                format!("--inject names rank {rank}, but the last is {}", ranks - 1)
+            }
+            _ if ranks == 1 && !kind.spoils_output() => {
+                "--inject needs a second rank, to notice this fault".into()
+            }
+            Kind::Slow if self.lateness >= context.common.timeout => {
+                "--inject slow is not below --timeout, so it would be a hang".into()
+            }
+            Kind::DropRank | Kind::SwapShards | Kind::Stale
+                if context.report.command != "check" =>
+            {
+                "of the faults that spoil an output, this command has only corrupt".into()
+            }
+            _ => return Ok(()),
+        }))
+    }
+
+    /// Whether a job of that many `calls` can plant it, now that the machine is known.
+    pub fn check_is_planted(&self, context: &Context, calls: u64) -> Outcome {
+        if self.call >= calls {
+            let last = calls.saturating_sub(1);
+            return Err(Failure::Usage(format!(
+                "--inject names call {}, but the last is {last}",
+                self.call
+            )));
+        }
+        if context.report.shared_gpu && matches!(self.kind, Kind::Stop | Kind::Kill) {
+            let why =
+                "stopping or killing a rank can leave a shared GPU unusable; use --backend sim";
+            return Err(Error::Unsupported(why.into()).into());
+        }
+        Ok(())
+    }
+
+    /// Comes just before a call that it alters. The stream must not be held.
+    pub fn plant(&self, rank: &Rank) -> Result<()> {
+        let Rank { runtime, communicator, stream } = rank;
+        let tamper = |tamper| {
+            communicator.tamper_with_next_call(tamper);
+            Ok(())
+        };
+        let signal = |signal| {
+            communicator.synchronize(stream)?;
+            // SAFETY: `raise` has no preconditions.
+            unsafe { libc::raise(signal) };
+            Ok(())
+        };
+        match self.kind {
+            Kind::Skip => tamper(Tamper::Skip),
+            Kind::DropSignal => tamper(Tamper::DropSignal),
+            Kind::Block => tamper(Tamper::Delay(DelayPoint::Launch, Duration::MAX)),
+            Kind::Freeze => tamper(Tamper::Delay(DelayPoint::Entry, Duration::MAX)),
+            Kind::Slow => stream.sleep(self.lateness),
+            Kind::Stop => signal(libc::SIGSTOP),
+            Kind::Kill => signal(libc::SIGKILL),
+            Kind::Stall => loop {
+                thread::park();
+            },
+            // A gather of one byte, where the others make whatever call they make.
+            Kind::Mismatch => {
+                let (input, output) =
+                    (runtime.alloc::<u8>(1)?, runtime.alloc(communicator.group().size())?);
+                communicator.all_gather(&input, &output, stream)
+            }
+            Kind::Corrupt | Kind::DropRank | Kind::SwapShards | Kind::Stale => Ok(()),
+        }
+    }
+}
+
+/// In a float that is the top bit of the exponent, which no error bound can hide.
+pub fn flip_last_byte(stream: &Stream, memory: DeviceSlice<u8>) -> Result<()> {
+    let last = memory.slice(memory.len() - 1..)?;
+    stream.upload(last, &[stream.download(last)?[0] ^ 0x40])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn faults_parse_in_any_order_and_name_what_is_wrong() {
+        let parse = |text: &str| text.parse::<Fault>();
+        let slow = Fault { kind: Kind::Slow, rank: 2, call: 7, lateness: Duration::from_millis(3) };
+        assert_eq!(parse("Slow:ms=3,call=7, rank=2"), Ok(slow));
+        assert!(parse("melt:rank=0,call=1").unwrap_err().contains("corrupt"));
+        assert!(parse("stall:rank=0").unwrap_err().contains("call=N"));
+        assert!(parse("stall:rank=-1,call=1").unwrap_err().contains("whole number"));
+    }
+}

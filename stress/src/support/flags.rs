@@ -1,0 +1,101 @@
+//! The flags that several commands share.
+
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, ValueEnum, value_parser};
+use symheap::{Dtype, MulticastMode};
+
+use super::{
+    failure::{Failure, Outcome},
+    values::{self, BackendChoice, DtypeChoice, MethodChoice},
+};
+
+/// A command's own flags, and the common ones.
+#[derive(Debug, Args)]
+pub struct Flags<A: Args> {
+    #[command(flatten)]
+    pub own: A,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// auto takes the simulator only where no NVIDIA driver or device exists
+    #[arg(long, default_value = "auto", value_name = "auto|cuda|sim")]
+    pub backend: BackendChoice,
+    /// auto takes hardware if present, and emulates if ranks are simulated or share a GPU
+    #[arg(long, default_value = "auto", value_name = "auto|hardware|emulate")]
+    pub multicast: MulticastMode,
+    /// Ranks in a domain; must divide the world size and the detected size [default: detected]
+    #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    pub domain_size: Option<u32>,
+    /// Methods by name, auto, or all that this machine can run; `stress info` lists them
+    #[arg(long, default_value = "auto", value_delimiter = ',', value_name = "M,...")]
+    pub method: Vec<MethodChoice>,
+    /// bf16, fp16, fp32 or all
+    #[arg(long, default_value = "bf16", value_delimiter = ',', value_name = "T,...")]
+    dtype: Vec<DtypeChoice>,
+    /// auto picks only methods whose bits do not depend on the message size
+    #[arg(long)]
+    pub deterministic: bool,
+    /// The table for auto [default: $SYMHEAP_TUNING or ~/.config/symheap/tuning.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    pub tuning: Option<PathBuf>,
+    /// Use at most this many SMs a rank
+    #[arg(long, value_parser = value_parser!(u32).range(1..), value_name = "N")]
+    pub max_sms: Option<u32>,
+    /// Fixes sizes, data and delays on all ranks
+    #[arg(long, default_value_t = 40, value_name = "N")]
+    pub seed: u64,
+    /// The longest time without progress
+    #[arg(long, default_value = "30", value_parser = values::duration, value_name = "SECONDS")]
+    pub timeout: Duration,
+    /// Write a report, for failures too
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Write it as JUnit XML too
+    #[arg(long, value_name = "FILE")]
+    pub junit: Option<PathBuf>,
+    /// Leave out the recorder, the mismatch check and the deadlines, to measure what they cost
+    #[arg(long, hide = true)]
+    pub unwatched: bool,
+    /// Give the simulator a switch that rounds in this way, to test the checks themselves
+    #[arg(long, hide = true)]
+    pub simulated_switch: Option<SimulatedSwitch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum SimulatedSwitch {
+    Nearest,
+    Truncating,
+    /// It truncates for odd ranks only, so ranks that each ask for the same sum get different bits.
+    Erratic,
+}
+
+impl Common {
+    pub fn dtypes(&self) -> Vec<Dtype> {
+        let named = |dtype: &Dtype| {
+            self.dtype
+                .iter()
+                .any(|&choice| [DtypeChoice::All, DtypeChoice::One(*dtype)].contains(&choice))
+        };
+        Dtype::ALL.iter().copied().filter(named).collect()
+    }
+}
+
+/// For those who come from DeepEP's scripts, which start their own processes.
+#[derive(Debug, Args)]
+pub struct LauncherArgs {
+    #[arg(long, hide = true)]
+    num_processes: Option<u32>,
+}
+
+impl LauncherArgs {
+    pub fn check(&self) -> Outcome {
+        let advice =
+            |ranks| format!("instead of --num-processes, start the ranks with mpirun -np {ranks}");
+        self.num_processes.map_or(Ok(()), |ranks| Err(Failure::Usage(advice(ranks))))
+    }
+}

@@ -1,0 +1,152 @@
+//! The JSON report. Its keys are a promise: add to them, and never rename one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use symheap::{Backend, Dtype, Method, Pattern, RankInfo, Rounding, testing::Traffic};
+
+use super::failure::{Status, Verdict};
+
+/// Reports get shared, so they hold only settings that bear on the result and keep no secrets.
+const REPORTED_VARIABLES: &[&str] = &[
+    "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+    "CUDA_VISIBLE_DEVICES",
+    "NCCL_MAX_CTAS",
+    "NVSHMEM_DISABLE_CUDA_VMM",
+    "NVSHMEM_DISABLE_NVLS",
+    "NVSHMEM_IB_ENABLE_IBGDA",
+    "NVSHMEM_LIBFABRIC_PROVIDER",
+    "NVSHMEM_REMOTE_TRANSPORT",
+];
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Report {
+    schema: u32,
+    pub status: Status,
+    pub command: &'static str,
+    pub backend: Backend,
+    world_size: usize,
+    pub domains: usize,
+    pub shared_gpu: bool,
+    /// `hardware`, `emulated` or `unused`.
+    pub multicast: String,
+    /// What the switch's self-test saw.
+    pub multicast_rounding: Option<Rounding>,
+    /// How domains reached each other; none until the runtime has started.
+    pub network: Option<String>,
+    pub warnings: Vec<String>,
+    pub methods_run: BTreeSet<Method>,
+    pub patterns_run: BTreeSet<Pattern>,
+    /// What `--method all` left out, and why.
+    pub methods_unsupported: BTreeMap<Method, String>,
+    pub calls_checked: u64,
+    seed: u64,
+    pub verdict: Option<Verdict>,
+    pub stragglers: Vec<Straggler>,
+    /// `[r][p]` is the time for which rank r waited for rank p.
+    pub waits_us: Vec<Vec<u64>>,
+    pub elapsed_s: f64,
+    pub replay: Option<String>,
+    pub results: Vec<Row>,
+    /// What `--compare` could not run, and why.
+    pub comparisons_unavailable: BTreeMap<&'static str, String>,
+    pub host_cost: Option<HostCost>,
+    pub versions: BTreeMap<String, String>,
+    pub ranks: Vec<RankEntry>,
+    environment: BTreeMap<&'static str, String>,
+}
+
+/// A rank, with its GPU's identity beside its NIC's, where an operator looks for them.
+#[derive(Clone, Debug, Serialize)]
+pub struct RankEntry {
+    #[serde(flatten)]
+    pub info: RankInfo,
+    pci: Option<String>,
+    uuid: Option<String>,
+}
+
+impl RankEntry {
+    pub fn new(info: RankInfo) -> Self {
+        let pci = info.device.pci.clone();
+        Self { uuid: pci.is_some().then(|| info.device.uuid.clone()), pci, info }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Straggler {
+    pub rank: usize,
+    pub lateness_us: f64,
+}
+
+/// The host's time to queue one eager call, and one launch of a trivial kernel.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct HostCost {
+    pub call_us: f64,
+    pub bare_launch_us: f64,
+}
+
+/// One timed configuration. Bandwidths are in GB/s.
+#[derive(Clone, Debug, Serialize)]
+pub struct Row {
+    pub op: &'static str,
+    pub method: String,
+    pub dtype: Dtype,
+    pub bytes: usize,
+    /// The length of a fused pattern's rows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hidden: Option<usize>,
+    pub time_us: f64,
+    /// The slowest replay less the fastest.
+    pub spread_us: f64,
+    pub algbw: f64,
+    pub busbw: f64,
+    pub wrong: u64,
+    pub buffers: &'static str,
+    /// Whether `auto` chose the method.
+    pub auto: bool,
+    /// On the simulator, what each rank sent in one call.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub traffic: Vec<Traffic>,
+}
+
+impl Report {
+    /// Until the run says otherwise, it counts as interrupted.
+    pub fn new(command: &'static str, backend: Backend, world_size: usize, seed: u64) -> Self {
+        let variable = |&name| Some((name, std::env::var(name).ok()?));
+        Self {
+            schema: 1,
+            status: Status::Interrupted,
+            command,
+            backend,
+            world_size,
+            domains: 0,
+            shared_gpu: false,
+            multicast: "unused".into(),
+            multicast_rounding: None,
+            network: None,
+            warnings: Vec::new(),
+            methods_run: BTreeSet::new(),
+            patterns_run: BTreeSet::new(),
+            methods_unsupported: BTreeMap::new(),
+            calls_checked: 0,
+            seed,
+            verdict: None,
+            stragglers: Vec::new(),
+            waits_us: Vec::new(),
+            elapsed_s: 0.0,
+            replay: None,
+            results: Vec::new(),
+            comparisons_unavailable: BTreeMap::new(),
+            host_cost: None,
+            versions: BTreeMap::new(),
+            ranks: Vec::new(),
+            environment: REPORTED_VARIABLES.iter().filter_map(variable).collect(),
+        }
+    }
+
+    pub fn to_json(&self) -> Vec<u8> {
+        let mut json = serde_json::to_vec_pretty(self).expect("all keys are strings");
+        json.push(b'\n');
+        json
+    }
+}

@@ -1,0 +1,207 @@
+//! A report as any version of `stress` may have saved it. Unknown keys are ignored.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::text::count;
+
+#[derive(Debug, Deserialize)]
+pub struct SavedReport {
+    /// What to call it: the path that it was read from.
+    #[serde(skip)]
+    pub name: String,
+    /// Text, because a later version may know more statuses.
+    pub status: String,
+    pub command: Option<String>,
+    pub backend: Option<String>,
+    pub world_size: Option<usize>,
+    pub domains: Option<usize>,
+    #[serde(default)]
+    pub shared_gpu: bool,
+    pub multicast: Option<String>,
+    pub network: Option<String>,
+    #[serde(default)]
+    pub methods_run: Vec<String>,
+    #[serde(default)]
+    pub methods_unsupported: BTreeMap<String, String>,
+    pub calls_checked: Option<u64>,
+    pub seed: Option<u64>,
+    pub elapsed_s: Option<f64>,
+    pub verdict: Option<Verdict>,
+    #[serde(default)]
+    pub stragglers: Vec<Straggler>,
+    pub replay: Option<String>,
+    #[serde(default)]
+    pub results: Vec<Row>,
+    /// `[r][p]` is how long rank r waited for rank p in all.
+    #[serde(default)]
+    pub waits_us: Vec<Vec<f64>>,
+    #[serde(default)]
+    pub versions: BTreeMap<String, String>,
+    #[serde(default)]
+    pub ranks: Vec<Rank>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Verdict {
+    pub kind: Option<String>,
+    pub culprits: Vec<usize>,
+    pub call: Option<u64>,
+    pub message: String,
+    pub evidence: Map<String, Value>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Straggler {
+    pub rank: usize,
+    pub lateness_us: Option<f64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Row {
+    pub op: String,
+    pub hidden: Option<usize>,
+    pub method: String,
+    #[serde(default)]
+    pub auto: bool,
+    pub dtype: String,
+    pub buffers: Option<String>,
+    pub bytes: usize,
+    pub time_us: f64,
+    pub spread_us: Option<f64>,
+    pub algbw: Option<f64>,
+    pub busbw: Option<f64>,
+    #[serde(default)]
+    pub wrong: u64,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Rank {
+    pub host: Option<String>,
+    pub device: Option<Device>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Device {
+    pub name: Option<String>,
+    pub ordinal: Option<usize>,
+}
+
+/// What a row measured, apart from its method and size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Workload<'a> {
+    op: &'a str,
+    hidden: Option<usize>,
+    dtype: &'a str,
+    buffers: Option<&'a str>,
+}
+
+impl std::fmt::Display for Workload<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.op)?;
+        self.hidden.map_or(Ok(()), |hidden| write!(f, ", rows of {hidden}"))?;
+        write!(f, ", {}", self.dtype)?;
+        self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))
+    }
+}
+
+impl Row {
+    pub fn workload(&self) -> Workload<'_> {
+        let (hidden, buffers) = (self.hidden, self.buffers.as_deref());
+        Workload { op: &self.op, hidden, dtype: &self.dtype, buffers }
+    }
+
+    /// The method that was asked for: `auto`, whatever it then chose.
+    pub fn series(&self) -> &str {
+        if self.auto { "auto" } else { &self.method }
+    }
+
+    /// The time of a wrong result says nothing.
+    pub fn is_valid(&self) -> bool {
+        self.wrong == 0 && self.time_us > 0.0
+    }
+}
+
+impl SavedReport {
+    pub fn passed(&self) -> bool {
+        self.status == "pass"
+    }
+
+    pub fn device_names(&self) -> BTreeSet<&str> {
+        self.ranks.iter().filter_map(|rank| rank.device.as_ref()?.name.as_deref()).collect()
+    }
+
+    /// "rank 3 (node7, GPU 1)", as far as the report knows.
+    pub fn describe_rank(&self, number: usize) -> String {
+        let Some(Rank { host: Some(host), device }) = self.ranks.get(number) else {
+            return format!("rank {number}");
+        };
+        match device.as_ref().and_then(|device| device.ordinal).filter(|_| !self.is_simulated()) {
+            Some(ordinal) => format!("rank {number} ({host}, GPU {ordinal})"),
+            None => format!("rank {number} ({host})"),
+        }
+    }
+
+    /// "8 ranks in 1 domain, NVIDIA H200".
+    pub fn describe_machine(&self) -> String {
+        let size = self.world_size.map(|ranks| match self.domains {
+            Some(domains @ 1..) => {
+                format!("{} in {}", count(ranks, "rank"), count(domains, "domain"))
+            }
+            _ => count(ranks, "rank"),
+        });
+        size.as_deref().into_iter().chain(self.device_names()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Why its timings must not be taken for those of a real interconnect.
+    pub fn caveats(&self) -> Vec<&'static str> {
+        let emulated = self.multicast.as_deref() == Some("emulated");
+        let shared = self.shared_gpu && !self.is_simulated();
+        let network = self.network.as_deref();
+        let caveats = [
+            (self.is_simulated(), "Simulated on the CPU: these are not GPU timings."),
+            (shared, "The ranks share a GPU: these are not NVLink timings."),
+            (network == Some("software_nic"), "The network was a software NIC: no RDMA ran."),
+            (network == Some("stores"), "Domains reached each other by stores, over no network."),
+            (emulated, "Multicast was emulated over peer pointers."),
+        ];
+        caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
+    }
+
+    /// The cause of a status other than `pass`. A run that was killed leaves no verdict.
+    pub fn failure_message(&self) -> &str {
+        match &self.verdict {
+            Some(verdict) if !verdict.message.is_empty() => &verdict.message,
+            _ if self.status == "interrupted" => "The run ended before it had finished.",
+            _ => "The report gives no cause.",
+        }
+    }
+
+    /// The verdict's findings and evidence, as names and values.
+    pub fn findings(&self) -> Vec<(&str, String)> {
+        let Some(verdict) = &self.verdict else { return Vec::new() };
+        let culprits: Vec<_> = verdict.culprits.iter().map(|&r| self.describe_rank(r)).collect();
+        let findings = [
+            ("kind", verdict.kind.clone()),
+            ("culprits", (!culprits.is_empty()).then(|| culprits.join(", "))),
+            ("call", verdict.call.map(|call| call.to_string())),
+        ];
+        let evidence = verdict.evidence.iter().map(|(name, value)| match value {
+            Value::Null => (name.as_str(), None),
+            Value::String(text) => (name.as_str(), Some(text.clone())),
+            other => (name.as_str(), Some(other.to_string())),
+        });
+        let mut known = Vec::new();
+        for (name, value) in findings.into_iter().chain(evidence) {
+            known.extend(value.map(|value| (name, value)).filter(|fact| !known.contains(fact)));
+        }
+        known
+    }
+
+    fn is_simulated(&self) -> bool {
+        self.backend.as_deref() == Some("sim")
+    }
+}

@@ -1,0 +1,117 @@
+//! The rotating operands of a benchmark.
+
+use clap::ValueEnum;
+use symheap::{DeviceBuffer, DeviceSlice, Dtype, Error, Result, SymmetricBuffer};
+
+use crate::{
+    oracle::{
+        epilogue::EpilogueConfig,
+        trial::{BumpAllocator, Trial, data_key},
+    },
+    support::{context::Rank, failure::Outcome},
+};
+
+/// Calls rotate over this many sets of operands, so that none finds its data left in a cache.
+const ROTATION: usize = 4;
+/// The inputs of all sets need not be more than this, which is several times any GPU's cache.
+const ROTATED_BYTES: usize = 512 << 20;
+/// The many operands of a fused call of this size outgrow any cache by themselves.
+const UNCACHED_FUSED_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum BufferKind {
+    /// In the symmetric heap: no copy
+    Symmetric,
+    /// Plain device memory that peers have mapped: no copy
+    Registered,
+    /// Plain device memory: staged in the kernel
+    Ordinary,
+}
+
+impl BufferKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Symmetric => "symmetric",
+            Self::Registered => "registered",
+            Self::Ordinary => "ordinary",
+        }
+    }
+
+    /// Runs `body` on `bytes` of this kind. Collective.
+    pub fn with_pool<T>(
+        self,
+        rank: &Rank,
+        bytes: usize,
+        body: impl FnOnce(DeviceSlice<u8>) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let world = rank.communicator.group();
+        if self == Self::Symmetric {
+            let buffer: SymmetricBuffer<u8> = world.alloc(bytes)?;
+            let result = body(buffer.as_slice())?;
+            return Ok(buffer.free().map(|()| result)?);
+        }
+        let buffer: DeviceBuffer<u8> =
+            world.vote("allocate its buffers", rank.runtime.alloc(bytes))?;
+        if self == Self::Ordinary {
+            return body(buffer.as_slice());
+        }
+        let registration = world.register(&buffer)?;
+        if !registration.is_shared() {
+            return Err(Error::Unsupported(
+                "these ranks cannot map each other's allocations".into(),
+            )
+            .into());
+        }
+        let result = body(registration.as_slice())?;
+        // SAFETY: `body` has returned, and its graphs are gone.
+        Ok(unsafe { registration.unregister() }.map(|()| result)?)
+    }
+}
+
+/// What is timed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Workload {
+    pub count: usize,
+    pub dtype: Dtype,
+    pub setting: Option<EpilogueConfig>,
+}
+
+impl Workload {
+    pub fn plain(bytes: usize, dtype: Dtype) -> Self {
+        Self { count: bytes / dtype.size(), dtype, setting: None }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    fn rotation(&self) -> usize {
+        match self.setting {
+            Some(_) if self.bytes() >= UNCACHED_FUSED_BYTES => 1,
+            _ => (ROTATED_BYTES / self.bytes().max(1)).clamp(1, ROTATION),
+        }
+    }
+
+    pub fn pool_bytes(&self) -> usize {
+        self.rotation() * Trial::footprint(self.count, self.dtype, self.setting)
+    }
+
+    /// Trials of random data.
+    pub fn trials<'a>(&self, pool: DeviceSlice<'a, u8>, seed: u64) -> Result<Vec<Trial<'a>>> {
+        let mut memory = BumpAllocator::new(pool);
+        let keys = (0..self.rotation()).map(|at| data_key(seed, (self.bytes() + at) as u64));
+        keys.map(|key| Trial::allocate(&mut memory, self.count, self.dtype, self.setting, key))
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_message_needs_room_for_one_input_and_one_output() {
+        let copies = |bytes: usize| Workload::plain(bytes, Dtype::Bf16).pool_bytes() / bytes;
+        assert_eq!([1 << 20, 128 << 20, 256 << 20, 8 << 30].map(copies), [8, 8, 4, 2]);
+    }
+}

@@ -1,0 +1,109 @@
+//! Times one configuration of ours, and checks its results.
+
+use symheap::{AllReduce, Method, Plan, Result, testing::Traffic};
+
+use super::timer::{Repeats, Timer, Timing};
+use crate::{
+    oracle::{device::Oracle, judge::judge, tolerance::Tolerance, trial::Trial},
+    support::{
+        context::{Context, Rank},
+        failure::Outcome,
+    },
+};
+
+pub struct Bench<'a> {
+    pub oracle: Oracle<'a>,
+    pub timer: Timer<'a>,
+    pub repeats: Repeats,
+}
+
+/// One way to run a workload.
+#[derive(Clone, Copy, Debug)]
+pub struct Variant {
+    pub method: Method,
+    pub blocks: Option<u32>,
+    pub fp32_acc: bool,
+    /// Whether the sum and the epilogue are two calls.
+    pub is_unfused: bool,
+}
+
+impl Variant {
+    pub fn of(method: Method) -> Self {
+        Self { method, blocks: None, fp32_acc: true, is_unfused: false }
+    }
+
+    /// The call that sums.
+    pub fn call<'a>(&self, trial: &Trial<'a>) -> AllReduce<'a> {
+        let call =
+            if self.is_unfused { AllReduce::new(trial.input, trial.output) } else { trial.call() };
+        let call = call.method(self.method).fp32_acc(self.fp32_acc).pdl(true);
+        self.blocks.map_or(call, |blocks| call.blocks(blocks))
+    }
+
+    pub fn issue(&self, Rank { communicator, stream, .. }: &Rank, trial: &Trial) -> Result<()> {
+        communicator.all_reduce(&self.call(trial), stream)?;
+        if !self.is_unfused {
+            return Ok(());
+        }
+        communicator.epilogue_alone(
+            &trial.call().with_operands(trial.output, trial.output).pdl(true),
+            stream,
+        )
+    }
+}
+
+impl<'a> Bench<'a> {
+    /// Collective.
+    pub fn new(rank: &'a Rank, repeats: Repeats) -> Outcome<Self> {
+        Ok(Self { oracle: Oracle::new(rank)?, timer: Timer::new(rank)?, repeats })
+    }
+
+    /// What each rank sends in one call; nothing on a GPU. Collective.
+    pub fn traffic(&self, trial: &Trial, variant: Variant) -> Outcome<Vec<Traffic>> {
+        let rank = self.oracle.rank;
+        let own = rank.runtime.count_traffic(|| variant.issue(rank, trial))?;
+        Ok(rank.communicator.group().host_all_gather(own)?.into_iter().flatten().collect())
+    }
+
+    /// Runs one call and checks it. Collective.
+    pub fn check(&self, context: &mut Context, trial: &Trial, variant: Variant) -> Outcome {
+        let (plan, trials) = self.prepare(std::slice::from_ref(trial), variant)?;
+        self.oracle.generate(&trials)?;
+        variant.issue(self.oracle.rank, &trials[0])?;
+        self.judge(context, &trials, &plan)
+    }
+
+    /// Collective.
+    pub fn measure(
+        &self,
+        context: &mut Context,
+        trials: &[Trial],
+        variant: Variant,
+    ) -> Outcome<(Plan, Timing)> {
+        let (plan, trials) = self.prepare(trials, variant)?;
+        let issue = |trial: &Trial| variant.issue(self.oracle.rank, trial);
+        let timing =
+            self.timer.time(&self.oracle, variant.method.name(), self.repeats, &trials, issue)?;
+        self.judge(context, &trials, &plan).map(|()| (plan, timing))
+    }
+
+    /// The trials that will run, with what to expect of them.
+    fn prepare<'t>(
+        &self,
+        trials: &[Trial<'t>],
+        variant: Variant,
+    ) -> Outcome<(Plan, Vec<Trial<'t>>)> {
+        let (communicator, call) = (&self.oracle.rank.communicator, variant.call(&trials[0]));
+        communicator.prepare_calls(&[call])?;
+        let plan = communicator.supports(&call)?;
+        let tolerance = Tolerance::of(&plan, trials[0].input.dtype(), communicator.group().size());
+        let used = trials.iter().take(self.repeats.calls as usize);
+        Ok((plan, used.map(|&trial| Trial { tolerance, ..trial }).collect()))
+    }
+
+    fn judge(&self, context: &mut Context, trials: &[Trial], plan: &Plan) -> Outcome {
+        context.record(plan, &self.oracle.rank.communicator);
+        let first = context.report.calls_checked;
+        judge(&self.oracle, context, trials, &vec![plan.method(); trials.len()], first)
+    }
+}
