@@ -7,7 +7,8 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser};
 use crate::{
     commands::{
         all_gather::AllGatherArgs, apply::ApplyArgs, barrier::BarrierArgs, bench::BenchArgs,
-        check::CheckArgs, info::InfoArgs, report::ReportArgs, sweep::SweepArgs, tune::TuneArgs,
+        check::CheckArgs, info::InfoArgs, report::ReportArgs, suite::Suite, sweep::SweepArgs,
+        tune::TuneArgs,
     },
     support::flags::{Common, Flags},
 };
@@ -38,6 +39,9 @@ pub enum Command {
     Tune(Flags<TuneArgs>),
     /// Turn JSON reports into one HTML page; compare them with a baseline
     Report(Flags<ReportArgs>),
+    /// Run many jobs unattended, and judge each by its report
+    #[command(subcommand)]
+    Suite(Suite),
     /// Show libraries, topology, and which methods can run
     Info(Flags<InfoArgs>),
     /// Print a shell's completion script
@@ -62,7 +66,7 @@ impl Command {
     }
 
     pub fn from_words(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
-        let mut words: Vec<OsString> = words.into_iter().map(with_hyphens).collect();
+        let mut words = respell(words.into_iter().collect());
         let asks_about_all =
             |word: &OsString| ["-h", "--help", "-V", "--version"].iter().any(|w| word == w);
         match first_positional(&words) {
@@ -71,6 +75,19 @@ impl Command {
             None => words.insert(words.len().min(1), "check".into()),
         }
         Self::from_arg_matches(&Self::grammar().try_get_matches_from(words)?)
+    }
+}
+
+/// Turns the spellings that clap cannot take into those that it can.
+fn respell(words: Vec<OsString>) -> Vec<OsString> {
+    let like_mpirun = |word: OsString| if word == "-np" { "--np".into() } else { word };
+    match words.get(1..3) {
+        Some([command, suite]) if command == "suite" && suite == "nightly" => {
+            words.into_iter().map(like_mpirun).map(with_hyphens).collect()
+        }
+        // The other suites end in another program's flags, which must reach it as they are.
+        Some([command, _]) if command == "suite" => words,
+        _ => words.into_iter().map(with_hyphens).collect(),
     }
 }
 

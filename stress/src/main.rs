@@ -17,7 +17,7 @@ use std::{
 };
 
 use cli::Command;
-use commands::{all_gather, apply, barrier, bench, check, info, report, sweep, tune};
+use commands::{all_gather, apply, barrier, bench, check, info, report, suite, sweep, tune};
 use support::{
     failure::{Status, USAGE_EXIT_CODE},
     lifecycle::{on_every_rank, on_first_rank},
@@ -44,6 +44,7 @@ fn dispatch(command: &Command) -> u8 {
         Command::Tune(flags) => on_every_rank("tune", flags, tune::run),
         Command::Info(flags) => on_every_rank("info", flags, info::run),
         Command::Report(flags) => on_first_rank(0, || report::run(&flags.own)),
+        Command::Suite(which) => suite::run(which),
         // Shells run this as they start, so it must not wait for MPI.
         Command::Completions(flags) => {
             let _ = io::stdout().write_all(&Command::completions(flags.own.shell));

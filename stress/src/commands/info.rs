@@ -54,6 +54,8 @@ pub fn run(_: &InfoArgs, context: &mut Context) -> Outcome {
     console.table(texts(&["rank", "host", "domain", "device", "NIC"]), ranks.collect(), usize::MAX);
 
     console.say("");
+    let can_run = |&method: &Method| communicator.why_unsupported(method).is_none();
+    context.report.methods_supported = Method::all().filter(can_run).collect();
     let methods = Method::all().map(|method| {
         let runs = match communicator.why_unsupported(method) {
             Some(reason) => {

@@ -7,5 +7,6 @@ pub mod bench;
 pub mod check;
 pub mod info;
 pub mod report;
+pub mod suite;
 pub mod sweep;
 pub mod tune;

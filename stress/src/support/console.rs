@@ -32,6 +32,13 @@ impl Console {
         }
     }
 
+    /// Says the start of a line, which the next [`say`](Self::say) ends.
+    pub fn begin_line(self, text: impl Display) {
+        if self.speaks {
+            let _ = write!(io::stdout(), "{text}").and_then(|()| io::stdout().flush());
+        }
+    }
+
     pub fn error(self, message: impl Display) {
         self.complain(format_args!("error: {message}"));
     }

@@ -116,6 +116,7 @@ impl<'a> Context<'a> {
         }
         if let Some(why) = communicator.multicast_failure() {
             self.warn(format!("auto avoids multicast, which failed its self-test: {why}"));
+            self.report.multicast_failure = Some(why.to_string());
         }
         self.report.multicast_rounding = communicator.multicast_rounding();
         let stream = world.vote("create a stream", runtime.stream())?;

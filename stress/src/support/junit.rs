@@ -1,15 +1,27 @@
 //! The report as JUnit XML, for CI systems: one case for the run, and one for each method left out.
 
-use std::time::Duration;
+use std::{fs, path::Path, time::Duration};
 
 use quick_junit::{NonSuccessKind, Property, TestCase, TestCaseStatus, TestSuite};
 
 use super::{report::Report, saved_report::SavedReport, text::printable};
 
+/// The property that holds a verdict's kind. Only the report of a failure has it.
+const VERDICT: &str = "verdict";
+
 pub fn render(report: &Report) -> Vec<u8> {
     // By way of the JSON, so that the two files cannot tell different stories.
     let saved = serde_json::to_value(report).and_then(serde_json::from_value);
     render_saved(&saved.expect("stress reads its own reports")).into_bytes()
+}
+
+/// Whether the file is the report of a failure.
+pub fn has_verdict(path: &Path) -> bool {
+    let xml = fs::read_to_string(path).unwrap_or_default();
+    quick_junit::Report::deserialize_from_str(&xml).is_ok_and(|report| {
+        let mut properties = report.test_suites.iter().flat_map(|suite| &suite.properties);
+        properties.any(|property| property.name.as_str() == VERDICT)
+    })
 }
 
 fn render_saved(report: &SavedReport) -> String {
@@ -63,6 +75,7 @@ fn properties(report: &SavedReport) -> impl Iterator<Item = Property> {
         ("methods_run", Some(report.methods_run.join(","))),
         ("calls_checked", report.calls_checked.map(|calls| calls.to_string())),
         ("seed", report.seed.map(|seed| seed.to_string())),
+        (VERDICT, report.verdict.as_ref().and_then(|verdict| verdict.kind.clone())),
     ];
     properties.into_iter().filter_map(|(name, value)| Some(Property::new(name, printable(&value?))))
 }

@@ -32,11 +32,15 @@ pub struct Report {
     pub multicast: String,
     /// What the switch's self-test saw.
     pub multicast_rounding: Option<Rounding>,
+    /// Why hardware multicast failed that self-test, so that `auto` avoided it.
+    pub multicast_failure: Option<String>,
     /// How domains reached each other; none until the runtime has started.
     pub network: Option<String>,
     pub warnings: Vec<String>,
     pub methods_run: BTreeSet<Method>,
     pub patterns_run: BTreeSet<Pattern>,
+    /// What `info` found that this machine can run.
+    pub methods_supported: BTreeSet<Method>,
     /// What `--method all` left out, and why.
     pub methods_unsupported: BTreeMap<Method, String>,
     pub calls_checked: u64,
@@ -123,10 +127,12 @@ impl Report {
             shared_gpu: false,
             multicast: "unused".into(),
             multicast_rounding: None,
+            multicast_failure: None,
             network: None,
             warnings: Vec::new(),
             methods_run: BTreeSet::new(),
             patterns_run: BTreeSet::new(),
+            methods_supported: BTreeSet::new(),
             methods_unsupported: BTreeMap::new(),
             calls_checked: 0,
             seed,

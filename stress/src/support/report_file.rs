@@ -28,6 +28,11 @@ pub fn load(path: &Path) -> Outcome<SavedReport> {
     }
 }
 
+/// Whether the file is the report of a failure.
+pub fn has_verdict(path: &Path) -> bool {
+    load(path).is_ok_and(|report| report.verdict.is_some())
+}
+
 fn parse(bytes: &[u8]) -> Result<SavedReport, String> {
     let text = decode(bytes)?;
     if text.trim().is_empty() {

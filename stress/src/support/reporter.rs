@@ -1,7 +1,7 @@
 //! Writes the reports, and has the job's last word: once, from whichever thread gets there first.
 
 use std::{
-    fs,
+    env,
     path::{Path, PathBuf},
     sync::{
         Mutex, MutexGuard, PoisonError,
@@ -20,10 +20,9 @@ use super::{
     job::Job,
     junit,
     report::Report,
+    report_file,
+    text::shell_line,
 };
-
-/// The start of the command that repeats a job, which only the report of a failure holds.
-const REPLAY_MARK: &str = "mpirun -np ";
 
 pub struct Reporter {
     job: Job,
@@ -101,25 +100,27 @@ impl Reporter {
         report.elapsed_s = self.seconds();
         let has_written = self.has_written.swap(true, Ordering::Relaxed);
         let is_final = report.status != Status::Interrupted || report.verdict.is_some();
-        let write = |path: &Option<PathBuf>, render: fn(&Report) -> Vec<u8>| {
+        let write = |path: &Option<PathBuf>,
+                     render: fn(&Report) -> Vec<u8>,
+                     has_verdict: fn(&Path) -> bool| {
             // A pipe cannot be rewritten, so it gets only the final report.
             let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
             let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
             // A stopped rank 0 is woken when the job ends, and must not replace the verdict on it.
-            let has_verdict =
-                |path| fs::read_to_string(path).is_ok_and(|text| text.contains(REPLAY_MARK));
             path.map_or(Ok(()), |path| {
                 files::write_unless(path, &render(report), || has_written && has_verdict(path))
             })
         };
-        write(&self.json, Report::to_json).and(write(&self.junit, junit::render))
+        write(&self.json, Report::to_json, report_file::has_verdict).and(write(
+            &self.junit,
+            junit::render,
+            junit::has_verdict,
+        ))
     }
 
     fn replay_command(&self) -> String {
-        let launcher = ["mpirun".into(), "-np".into(), self.job.size().to_string()];
-        let own = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-        let words: Vec<String> = launcher.into_iter().chain(own).collect();
-        shlex::try_join(words.iter().map(String::as_str)).expect("arguments hold no NUL")
+        let launcher = ["mpirun".into(), "-np".into(), self.job.size().to_string().into()];
+        shell_line(launcher.into_iter().chain(env::args_os()))
     }
 }
 
@@ -143,6 +144,8 @@ impl VerdictHandler for Reporter {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use clap::Parser;
     use symheap::Backend;
 

@@ -21,9 +21,12 @@ pub struct SavedReport {
     #[serde(default)]
     pub shared_gpu: bool,
     pub multicast: Option<String>,
+    pub multicast_failure: Option<String>,
     pub network: Option<String>,
     #[serde(default)]
     pub methods_run: Vec<String>,
+    #[serde(default)]
+    pub methods_supported: Vec<String>,
     #[serde(default)]
     pub methods_unsupported: BTreeMap<String, String>,
     pub calls_checked: Option<u64>,

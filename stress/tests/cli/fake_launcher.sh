@@ -32,7 +32,6 @@ mismatch)
   ((ranks > 2)) || culprits=0,1
   ;;
 esac
-[[ $job != info ]] || echo ' one_shot  ordered  yes'
 # shellcheck source=/dev/null
 [[ ! -f $job.sh ]] || source "./$job.sh"
 
@@ -41,7 +40,8 @@ rows=
   rows='{"op": "all_reduce", "method": "one_shot", "dtype": "bf16", "bytes": 8, "time_us": '$time_us'}'
 cat >"$report" <<END
 {"schema": 1, "status": "$status", "backend": "$backend", "world_size": $ranks, "calls_checked": 1,
- "methods_unsupported": {"two_shot_multimem": "no multicast"}, "stragglers": [$stragglers],
+ "methods_supported": ["one_shot"], "methods_unsupported": {"two_shot_multimem": "no multicast"},
+ "stragglers": [$stragglers],
  "verdict": {"kind": "$kind", "culprits": [$culprits]}, "results": [$rows]}
 END
 exit "$code"

@@ -146,10 +146,14 @@ fn a_run_that_is_cut_short_ends_its_job_and_leaves_an_error() {
 }
 
 #[test]
-fn the_methods_come_from_the_table_of_stress_info() {
-    let info = crate::harness::stress(1, "info").stdout;
-    let night = Night::new(&[("info", "cat info.txt"), ("check-two_shot_multimem", "code=1")]);
-    fs::write(night.0.path("info.txt"), info).unwrap();
+fn the_methods_come_from_the_report_of_stress_info() {
+    let mut info = crate::harness::stress(2, "info").report;
+    info["backend"] = "cuda".into();
+    let night = Night::new(&[
+        ("info", r#"cp info.json "$report"; exit"#),
+        ("check-two_shot_multimem", "code=1"),
+    ]);
+    fs::write(night.0.path("info.json"), info.to_string()).unwrap();
     assert_eq!(night.run("-np 2"), 1);
     assert_eq!(night.failures(), ["check-two_shot_multimem: the exit code is 1, not 0"]);
 }

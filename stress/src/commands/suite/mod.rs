@@ -1,0 +1,40 @@
+//! `stress suite`: runs many jobs of `stress` unattended, and judges each by its JSON report.
+
+mod error;
+mod folder;
+mod nightly;
+mod process;
+mod qualify;
+mod scale_out;
+
+use clap::Subcommand;
+
+use crate::support::{console::Console, signals};
+
+#[derive(Debug, Subcommand)]
+pub enum Suite {
+    /// Check and time every method, test the hang detector, and leave JSON, JUnit and HTML
+    #[command(after_help = nightly::EXIT_CODES)]
+    Nightly(nightly::NightlyArgs),
+    /// Check the paths that only a cluster can run: NVLink, hardware multicast and the network
+    #[command(after_help = qualify::NOTES)]
+    Qualify(qualify::QualifyArgs),
+    /// Run a Slurm job on each number of nodes, and gather the reports into one page
+    #[command(alias = "scale_out", after_help = scale_out::NOTES)]
+    ScaleOut(scale_out::ScaleOutArgs),
+}
+
+/// Returns the exit code.
+pub fn run(suite: &Suite) -> u8 {
+    // The job in progress must end before the suite does.
+    signals::note_when_signalled();
+    let outcome = match suite {
+        Suite::Nightly(args) => nightly::run(args),
+        Suite::Qualify(args) => qualify::run(args),
+        Suite::ScaleOut(args) => scale_out::run(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        Console::new(true).error(&error);
+        error.exit_code()
+    })
+}

@@ -1,0 +1,101 @@
+//! `stress suite scale-out`: a Slurm job on each number of nodes, and one page of the results.
+
+use std::{
+    ffi::OsString,
+    fs::{self, Permissions},
+    num::NonZeroU32,
+    os::unix::fs::PermissionsExt,
+    path::PathBuf,
+    process::Command,
+    sync::Arc,
+};
+
+use clap::{
+    Args,
+    builder::{PathBufValueParser, TypedValueParser},
+};
+
+use super::{
+    error::{JOB_FAILED_EXIT_CODE, Result, cannot},
+    folder::{Folder, remove_stale},
+    process,
+};
+use crate::support::{console::Console, files};
+
+pub const NOTES: &str =
+    "FOLDER gets check-N.json, bench-N.json and slurm-N.log for each number, and scale-out.html.
+
+Exit codes: 0 every report says pass, 1 a job failed, 2 bad usage, 6 set-up failed, 8 interrupted.";
+
+/// Built in, so that an installed `stress` needs no checkout.
+const JOB_SCRIPT: &str = include_str!("stress.sbatch");
+
+#[derive(Debug, Args)]
+pub struct ScaleOutArgs {
+    /// The batch script, which gets STRESS and FOLDER [default: a built-in one, copied to FOLDER]
+    #[arg(long, value_name = "FILE")]
+    job_script: Option<PathBuf>,
+    /// The program that each rank runs; every host must see it at this path
+    #[arg(value_parser = PathBufValueParser::new().try_map(process::program))]
+    stress: PathBuf,
+    /// Where the results go; every host must see it too
+    folder: PathBuf,
+    /// The numbers of nodes, such as 1,2,4
+    #[arg(value_parser = node_counts)]
+    nodes: Arc<[NonZeroU32]>,
+    /// Passed on to sbatch
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    sbatch_options: Vec<OsString>,
+}
+
+fn node_counts(text: &str) -> Result<Arc<[NonZeroU32]>, &'static str> {
+    let counts = text.split(',').map(str::parse).collect::<Result<_, _>>();
+    counts.map_err(|_| "it is not a list of node counts, such as 1,2,4")
+}
+
+/// Returns the exit code.
+pub fn run(args: &ScaleOutArgs) -> Result<u8> {
+    let folder = Folder::create(&args.folder)?;
+    let script = args.job_script.clone().map_or_else(|| write_job_script(&folder), Ok)?;
+    let page = folder.file("scale-out.html");
+    remove_stale(&page)?;
+
+    let (mut reports, mut has_failed) = (Vec::new(), false);
+    for nodes in args.nodes.iter() {
+        let jobs = ["check", "bench"].map(|command| format!("{command}-{nodes}"));
+        jobs.iter().try_for_each(|job| remove_stale(&folder.report_of(job)))?;
+        // One job at a time, so that they do not share the network.
+        let mut sbatch = Command::new("sbatch");
+        sbatch.args(["--wait", "--nodes", &nodes.to_string()]);
+        sbatch.arg("--output").arg(folder.log_of(&format!("slurm-{nodes}")));
+        sbatch.args(&args.sbatch_options).arg(&script).arg(&args.stress).arg(folder.path());
+        has_failed |= process::run(&mut sbatch)?.code != 0;
+
+        for job in &jobs {
+            let (path, report) = (folder.report_of(job), folder.read_report(job));
+            let problem = match &report {
+                Ok(report) if report.passed() => None,
+                Ok(report) => Some(format!("its status is {}", report.status)),
+                Err(why) => Some(why.to_string()),
+            };
+            if let Some(problem) = problem {
+                has_failed = true;
+                Console::new(true).complain(format_args!("FAILED: {}: {problem}", path.display()));
+            }
+            reports.extend(report.is_ok().then_some(path));
+        }
+    }
+    if !reports.is_empty() {
+        let mut command = Command::new(&args.stress);
+        command.arg("report").args(reports).arg("--html").arg(page);
+        has_failed |= process::run(&mut command)?.code != 0;
+    }
+    Ok(if has_failed { JOB_FAILED_EXIT_CODE } else { 0 })
+}
+
+fn write_job_script(folder: &Folder) -> Result<PathBuf> {
+    let path = folder.file("stress.sbatch");
+    files::write_atomically(&path, JOB_SCRIPT.as_bytes())?;
+    fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("write", &path))?;
+    Ok(path)
+}
