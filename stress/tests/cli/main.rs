@@ -10,6 +10,7 @@ mod networks;
 mod nightly;
 mod scale_out;
 mod sessions;
+mod stored;
 mod suite;
 mod summary;
 mod sweep;
