@@ -1,18 +1,54 @@
 //! For symheap's own tests and benchmarks. Outside the compatibility promise.
 
-use std::any::Any;
+use std::{any::Any, collections::BTreeSet};
 
 pub use symheap_kernels::locate;
 
 use crate::{
-    Communicator, Error, Group, Kernel, Result, Runtime, Stream, Tensor,
-    backend::{cuda::NvshmemHeap, sim::Simulator},
+    Communicator, Error, Graph, Group, Kernel, Result, Runtime, Stream, Tensor,
+    backend::{
+        cuda::NvshmemHeap,
+        sim::{Rendezvous, Simulator},
+    },
     memory::Origin,
 };
 pub use crate::{
-    backend::sim::{Adversary, Link, SimulatedDevice, Traffic},
+    backend::sim::{Link, SimulatedDevice, Traffic},
     communicator::Tamper,
 };
+
+/// The hostile simulator: replays the graphs of a job whose ranks are threads of this process.
+pub struct Adversary(Rendezvous);
+
+impl Adversary {
+    /// For a job of `ranks`, each of which has room for `most_resident` blocks at a time.
+    pub fn new(ranks: usize, most_resident: usize) -> Self {
+        Self(Rendezvous::new(ranks, most_resident))
+    }
+
+    /// Makes `sim::is_removed(site)` true in kernels. Instrumented [headers](SimulatedDevice::headers)
+    /// ask that before each barrier, fence and wait.
+    #[must_use]
+    pub fn without(mut self, site: Option<u32>) -> Self {
+        self.0.removed = site;
+        self
+    }
+
+    /// Runs every rank's graph to its end, under schedule `seed`. All ranks call it, with idle
+    /// devices, and all get the first race or deadlock. Their communicators are then unusable.
+    ///
+    /// # Panics
+    /// If the graph is not the simulator's.
+    pub fn replay(&self, rank: usize, graph: &Graph, seed: u64) -> Result<(), String> {
+        let (device, executable) = graph.parts();
+        self.0.replay(rank, device, executable, seed)
+    }
+
+    /// The sites about which kernels have asked, in all replays so far.
+    pub fn sites_reached(&self) -> BTreeSet<u32> {
+        self.0.reached()
+    }
+}
 
 impl Communicator {
     /// Plants a fault in this rank's next call.

@@ -19,8 +19,12 @@ namespace symheap {
 
 constexpr u32 kNobody = ~0u;
 constexpr u32 kTreeChunks = 8;
+#ifdef SYMHEAP_CHUNK_VECTORS  // only in tests on the simulator
+constexpr u32 kLeastChunkVectors = SYMHEAP_CHUNK_VECTORS;
+#else
 // A smaller chunk would cost more in fences than its pipelining saves.
 constexpr u32 kLeastChunkVectors = 1024;
+#endif
 
 struct TreeNode {
   u32 parent, children[2];

@@ -205,13 +205,15 @@ inline void store_flag(u64* flag, u64 value, sim::Proxy proxy = {}, SYMHEAP_CALL
 
 class BulkBarrier {
  public:
-  void open() { *this = {}; }
-  void close() {
-    if (vectors_ != 0) __builtin_trap();
+  void open() { *this = {}, self_ = this; }
+  void close(SYMHEAP_CALLER) {
+    if (vectors_ != 0) sim::fail("a barrier is closed before its copy was awaited", line);
   }
 
   void start_copy(Vec* to, const Vec* from, u32 vectors, SYMHEAP_CALLER) {
-    if (vectors_ != 0 || vectors == 0) __builtin_trap();
+    if (vectors_ != 0) sim::fail("a bulk copy starts before the last one was awaited", line);
+    if (vectors == 0) sim::fail("a bulk copy is empty", line);
+    sim::lane->host->use_stage(sim::lane, this, sim::StageUse::kRefill, &line);
     __builtin_memset(checked<Vec>(to), 0x7b, vectors * sizeof(Vec));
     for (u32 i = 0; i < vectors && sim::lane->hostile; ++i) {
       load_as<Vec>(from + i, {line, sim::Access::kProbe, Order::kRelaxed, {}, sim::Proxy::kBulk});
@@ -219,8 +221,12 @@ class BulkBarrier {
     to_ = to, from_ = from, vectors_ = vectors;
   }
 
-  bool has_landed(u32 n) {
-    if (landed_ % 2 != n % 2) return true;
+  bool has_landed(u32 n, SYMHEAP_CALLER) {
+    if (self_ != this) sim::fail("a barrier is used before it is opened", line);
+    if (landed_ % 2 != n % 2) {
+      sim::lane->host->use_stage(sim::lane, this, sim::StageUse::kRead, &line);
+      return true;
+    }
     if (vectors_ == 0) return false;
     // The loads can switch fibers, and no other may land the copy again.
     const u32 vectors = vectors_;
@@ -231,13 +237,14 @@ class BulkBarrier {
   }
 
  private:
+  const BulkBarrier* self_ = nullptr;  // tells an open barrier from fresh shared memory
   Vec* to_ = nullptr;
   const Vec* from_ = nullptr;
   u32 vectors_ = 0, landed_ = 0;
 };
 
 inline void fence_bulk() { fence(sim::Fence::kBulk); }
-inline void fence_bulk_shared() {}
+inline void fence_bulk_shared() { fence(sim::Fence::kBulkShared); }
 
 // ---- Network
 
@@ -251,13 +258,18 @@ inline bool test_signal(u64* flag, u64 value, u32 pe) {
   return sim::lane->host->test_signal(sim::lane, checked<u64>(flag), value, pe);
 }
 
-// Outside a hostile run only collectives put, and their receivers wait for each.
-inline u64 start_errand(Errand errand) {
-  if (errand == Errand::kCompletePuts) fence(sim::Fence::kPuts);
+inline u64 start_errand(Errand) {
+  sim::lane->is_transport_busy = sim::lane->hostile;
   return 0;
 }
 
-inline bool is_done(Errand, u64) { return true; }
+// In a hostile run it takes effect only at the second look, so only a real wait gets it. Otherwise
+// it need do nothing: only collectives put, and their receivers wait for each.
+inline bool is_done(Errand errand, u64) {
+  if (sim::lane->is_transport_busy) return sim::lane->is_transport_busy = false;
+  fence(errand == Errand::kCompletePuts ? sim::Fence::kPuts : sim::Fence::kArrivals);
+  return true;
+}
 
 // ---- Conversions
 

@@ -1,5 +1,5 @@
-// How simulated kernels call back into their scheduler. runtime/src/backend/sim/abi.rs is the other
-// side.
+// How simulated kernels call back into their scheduler. The other side is abi.rs and lane.rs in
+// runtime/src/backend/sim.
 #pragma once
 
 namespace symheap::sim {
@@ -16,7 +16,8 @@ struct Put {
 enum class Access : u32 { kLoad, kStore, kPoll, kPost, kSignal, kProbe };
 enum class Reach : u32 { kSystem, kGpu };
 enum class Proxy : u32 { kGeneric, kMulticast, kBulk };
-enum class Fence : u32 { kAlias, kBulk, kPreviousKernel, kPuts };
+enum class Fence : u32 { kAlias, kBulk, kBulkShared, kPreviousKernel, kPuts, kArrivals };
+enum class StageUse : u32 { kRead, kRefill };
 
 // As a default argument, the line that called a primitive.
 struct Line {
@@ -51,7 +52,11 @@ struct Host {
   bool (*test_signal)(Lane*, const u64* flag, u64 value, u32 pe);
   // Hears of every access while `Lane::observed` is set. If hostile, it makes the access too.
   void (*observe)(Lane*, const Operation*);
+  // These four matter only in a hostile run. There, `fail` does not return.
   void (*fence)(Lane*, Fence);
+  void (*use_stage)(Lane*, const void* barrier, StageUse, const Line*);
+  void (*fail)(Lane*, const char* why, const Line*);
+  bool (*is_removed)(Lane*, u32 site);
 };
 
 struct Dim {
@@ -63,6 +68,7 @@ struct Lane {
   char* shared_memory;
   Dim thread, block, threads, blocks;
   bool observed, hostile;
+  bool is_transport_busy;
 };
 
 // The running fiber. Per OS thread, since one process may run many ranks.
@@ -76,6 +82,22 @@ inline auto suspend(Callback callback) {
     ~Resume() { lane = self; }
   } resume;
   return callback(resume.self);
+}
+
+// Ends the run, where a GPU would fault or its behaviour would be undefined.
+[[noreturn]] inline void fail(const char* why, Line line) {
+  lane->host->fail(lane, why, &line);
+  __builtin_trap();
+}
+
+// scripts/mutate-kernels wraps each barrier, fence and wait in one of these two. So a kernel is
+// compiled once, and each run chooses what to leave out.
+inline bool is_removed(u32 site) { return lane->host->is_removed(lane, site); }
+
+// A wait that is left out says that it succeeded.
+template <class Call>
+inline auto unless_removed(u32 site, Call call) {
+  return is_removed(site) ? decltype(call())(true) : call();
 }
 
 }  // namespace symheap::sim

@@ -6,9 +6,9 @@ use corosensei::{Coroutine, CoroutineResult, stack::DefaultStack};
 use symheap_kernels::abi::WARP_LANES;
 
 use super::{
-    Machine, POISON,
-    abi::{Entry, HOST, Lane, Suspend},
-    hostile::Thread,
+    lane::{ActorHandle, Entry, HOST, Lane, Suspend},
+    machine::Machine,
+    model::POISON,
 };
 use crate::{Error, LaunchShape, Result};
 
@@ -49,17 +49,17 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// `adversary` gives each thread its own, in a hostile run.
+    /// In a hostile run, `actor_of` gives each thread its memory model.
     ///
     /// # Safety
-    /// The kernel's arguments, and all that they point to, must be valid. They and the machine must
-    /// outlive the block.
+    /// The kernel's arguments, and all that they point to, must be valid. They, the machine and
+    /// the memory model must outlive the block.
     pub unsafe fn start(
         kernel: &Kernel,
         block: u32,
         machine: &Machine,
         stacks: &mut Stacks,
-        adversary: impl Fn(u32) -> Option<Thread>,
+        actor_of: impl Fn(u32) -> Option<ActorHandle>,
     ) -> Result<Self> {
         let (entry, arguments) = (kernel.entry, kernel.arguments.as_ptr());
         let LaunchShape { blocks, threads, shared_bytes, .. } = kernel.shape;
@@ -73,7 +73,7 @@ impl Block {
         let stacks = (0..threads).map(|_| stacks.0.pop().map_or_else(new_stack, Ok));
         let fibers =
             stacks.collect::<Result<Vec<_>>>()?.into_iter().zip(0..).map(|(stack, thread)| {
-                let (adversary, machine) = (adversary(thread), ptr::from_ref(machine));
+                let (actor, machine) = (actor_of(thread), ptr::from_ref(machine));
                 let coroutine = Coroutine::with_stack(stack, move |yielder, _| {
                     let mut lane = Lane {
                         host: &HOST,
@@ -82,12 +82,13 @@ impl Block {
                         block,
                         threads,
                         blocks,
-                        observed: is_counted || adversary.is_some(),
-                        hostile: adversary.is_some(),
+                        observed: is_counted || actor.is_some(),
+                        hostile: actor.is_some(),
+                        is_transport_busy: false,
                         yielder,
                         machine,
                         history: Default::default(),
-                        adversary,
+                        actor,
                     };
                     // SAFETY: the caller's promise.
                     unsafe { entry(&mut lane, arguments) }
@@ -107,7 +108,7 @@ impl Block {
     }
 
     /// Lets the warps and the block go on where all their threads have arrived. True if the block has.
-    pub fn complete_meetings(&mut self) -> bool {
+    pub fn complete_barriers(&mut self) -> bool {
         self.fibers.chunks_mut(WARP_LANES as usize).for_each(complete_shuffle);
         complete_barrier(&mut self.fibers)
     }

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::{Machine, SimulatedDevice, network::Network};
+use super::{machine::Machine, model::SimulatedDevice, network::Network};
 use crate::{
     Error, Result,
     backend::{Export, Heap, HeapRequest, Setup},

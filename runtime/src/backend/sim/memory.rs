@@ -26,6 +26,15 @@ struct Region {
     repeats: usize,
 }
 
+/// Where one rank sees a piece of memory.
+pub(super) struct Mapping {
+    pub range: Range<u64>,
+    /// The same in every rank that maps the memory.
+    pub file: u64,
+    /// Whether this rank created it.
+    pub is_owners: bool,
+}
+
 /// One rank's mappings, by address.
 #[derive(Default)]
 pub(super) struct Memory(Mutex<BTreeMap<u64, Region>>);
@@ -79,16 +88,15 @@ impl Memory {
         }))
     }
 
-    /// Each mapping, which file it is, and whether this rank created it.
-    pub fn mappings(&self) -> Vec<(Range<u64>, u64, bool)> {
+    pub fn mappings(&self) -> Vec<Mapping> {
         let describe = |(&start, region): (&u64, &Region)| {
             let created =
                 region.file.as_ref().and_then(|file| file.metadata().ok()).map(|own| own.ino());
-            (
-                start..start + region.mapping.len() as u64,
-                created.or(region.identity).unwrap_or(0),
-                created.is_some(),
-            )
+            Mapping {
+                range: start..start + region.mapping.len() as u64,
+                file: created.or(region.identity).unwrap_or(0),
+                is_owners: created.is_some(),
+            }
         };
         self.0.lock().iter().map(describe).collect()
     }

@@ -17,22 +17,11 @@ use std::{
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use super::abi::Put;
 use crate::{Bootstrap, Error, Result};
 
 /// Groups take channels from the bottom.
 const CHANNEL: u16 = 32_766;
-
-/// A put with a signal. All addresses are the sender's own, as in NVSHMEM.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct Put {
-    pub to: u64,
-    pub from: u64,
-    pub bytes: u64,
-    pub flag: u64,
-    pub value: u64,
-    pub pe: u64,
-}
 
 /// Offset of the data, offset of the flag, its value, and the serial steps behind the put.
 type Header = [u64; 4];

@@ -10,9 +10,9 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 use super::{
-    Machine,
-    abi::Entry,
     block::{Kernel, Stacks},
+    lane::Entry,
+    machine::Machine,
     network::Network,
     scheduler,
 };

@@ -1,9 +1,9 @@
 //! Runs one grid on the calling thread, with all its blocks live at once.
 
 use super::{
-    Machine,
-    abi::Suspend,
     block::{Block, Kernel, Stacks, State},
+    lane::Suspend,
+    machine::Machine,
     network::Network,
 };
 use crate::{Error, Result, backoff::Backoff};
@@ -50,7 +50,7 @@ fn run_to_end(grid: &mut [Block], machine: &Machine) -> Result<()> {
 fn advance(block: &mut Block) -> bool {
     let progressed = block.fibers.iter_mut().fold(false, |any, fiber| any | fiber.step());
     if progressed {
-        block.complete_meetings();
+        block.complete_barriers();
     }
     progressed
 }

@@ -4,17 +4,17 @@ use std::rc::Rc;
 
 use super::super::abi::Proxy;
 
-/// A CUDA thread, or a rank's stream. A thread's number is reused by the rank's next kernel.
+/// A CUDA thread, or a rank's stream or NIC. A thread's number is reused by the rank's next kernel.
 pub(super) type Actor = usize;
 
 /// For each actor, the time up to which its accesses are ordered before the holder's. Then the
 /// same again for each other proxy: what a fence for that proxy has covered.
 #[derive(Clone)]
-pub(super) struct Knowledge(Rc<[u32]>);
+pub(super) struct VectorClock(Rc<[u32]>);
 
 const PROXIES: usize = 3;
 
-impl Knowledge {
+impl VectorClock {
     pub fn nothing(actors: usize) -> Self {
         Self(vec![0; PROXIES * actors].into())
     }
@@ -25,6 +25,10 @@ impl Knowledge {
 
     pub fn covers(&self, proxy: Proxy, actor: Actor, time: u32) -> bool {
         self.0[proxy as usize * self.actors() + actor] >= time
+    }
+
+    pub fn time_of(&self, actor: Actor) -> u32 {
+        self.0[actor]
     }
 
     pub fn learn(&mut self, actor: Actor, time: u32) {

@@ -9,23 +9,25 @@ use std::{
     ptr,
 };
 
-use super::{clocks::Knowledge, races::VECTOR_BYTES};
+use super::{clocks::VectorClock, races::VECTOR_BYTES};
 
 /// What an acquire of an atomic store learns: on the storing rank, and on others.
 #[derive(Clone)]
 pub(super) struct Message {
     pub rank: usize,
-    pub near: Knowledge,
-    pub far: Knowledge,
+    pub near: VectorClock,
+    pub far: VectorClock,
+    /// Whether it is a put's signal.
+    pub by_nic: bool,
 }
 
-struct Held {
+struct BufferedStore {
     bytes: usize,
     data: [u8; VECTOR_BYTES as usize],
     message: Option<Message>,
 }
 
-pub(super) struct Put {
+pub(super) struct PendingPut {
     pub from: Range<u64>,
     pub to: Range<u64>,
     pub flag: u64,
@@ -36,10 +38,10 @@ pub(super) struct Put {
 #[derive(Default)]
 pub(super) struct WeakMemory {
     /// By block and address.
-    held: BTreeMap<(usize, u64), Held>,
+    buffered: BTreeMap<(usize, u64), BufferedStore>,
     /// Those of them that must arrive in the end.
     atomic: Vec<(usize, u64)>,
-    pub puts: Vec<Put>,
+    pub puts: Vec<PendingPut>,
     /// By the address of a word.
     messages: HashMap<u64, Message>,
     /// The vectors that have changed since someone last took this list.
@@ -58,27 +60,27 @@ pub(super) unsafe fn bytes_at<'a>(address: u64, bytes: usize) -> &'a mut [u8] {
 impl WeakMemory {
     /// A block sees its own stores.
     pub fn load(&mut self, block: usize, address: u64, data: &mut [u8]) {
-        self.show_within_vector(block, address, data.len());
-        // SAFETY: the adversary has found the address among the ranks' mappings.
+        self.flush_overlapping(block, address, data.len());
+        // SAFETY: the world has found the address among the ranks' mappings.
         data.copy_from_slice(unsafe { bytes_at(address, data.len()) });
     }
 
     pub fn store(&mut self, block: usize, address: u64, new: &[u8], message: Option<Message>) {
-        self.show_within_vector(block, address, new.len());
+        self.flush_overlapping(block, address, new.len());
         let mut data = [0; VECTOR_BYTES as usize];
         data[..new.len()].copy_from_slice(new);
         self.atomic.extend(message.is_some().then_some((block, address)));
-        self.held.insert((block, address), Held { bytes: new.len(), data, message });
+        self.buffered.insert((block, address), BufferedStore { bytes: new.len(), data, message });
     }
 
     pub fn message_at(&self, address: u64) -> Option<&Message> {
         self.messages.get(&address)
     }
 
-    pub fn show_all(&mut self, block: usize) {
+    pub fn flush_block(&mut self, block: usize) {
         let keys: Vec<_> =
-            self.held.range((block, 0)..(block + 1, 0)).map(|(&key, _)| key).collect();
-        keys.into_iter().for_each(|key| self.show(key));
+            self.buffered.range((block, 0)..(block + 1, 0)).map(|(&key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.flush(key));
     }
 
     /// The stores and puts that are on their way.
@@ -90,13 +92,13 @@ impl WeakMemory {
     pub fn deliver(&mut self, nth: usize) {
         let Some(nth) = nth.checked_sub(self.atomic.len()) else {
             let key = self.atomic.swap_remove(nth);
-            return if self.held.get(&key).is_some_and(|held| held.message.is_some()) {
-                self.show(key)
+            return if self.buffered.get(&key).is_some_and(|buffered| buffered.message.is_some()) {
+                self.flush(key)
             };
         };
-        let Put { from, to, flag, value, message } = self.puts.swap_remove(nth);
+        let PendingPut { from, to, flag, value, message } = self.puts.swap_remove(nth);
         let bytes = (from.end - from.start) as usize;
-        // SAFETY: the adversary has found both ranges among the ranks' mappings.
+        // SAFETY: the world has found both ranges among the ranks' mappings.
         unsafe { bytes_at(to.start, bytes).copy_from_slice(bytes_at(from.start, bytes)) };
         self.write(flag, &value.to_ne_bytes(), Some(message));
     }
@@ -107,22 +109,24 @@ impl WeakMemory {
         }
     }
 
-    fn show_within_vector(&mut self, block: usize, address: u64, bytes: usize) {
+    fn flush_overlapping(&mut self, block: usize, address: u64, bytes: usize) {
         let range = (block, address / VECTOR_BYTES * VECTOR_BYTES)..(block, address + bytes as u64);
-        let overlaps = |(key, held): &(&(usize, u64), &Held)| key.1 + held.bytes as u64 > address;
-        while let Some((&key, _)) = self.held.range(range.clone()).find(overlaps) {
-            self.show(key);
+        let overlaps = |(key, buffered): &(&(usize, u64), &BufferedStore)| {
+            key.1 + buffered.bytes as u64 > address
+        };
+        while let Some((&key, _)) = self.buffered.range(range.clone()).find(overlaps) {
+            self.flush(key);
         }
     }
 
-    fn show(&mut self, key: (usize, u64)) {
-        if let Some(Held { bytes, data, message }) = self.held.remove(&key) {
+    fn flush(&mut self, key: (usize, u64)) {
+        if let Some(BufferedStore { bytes, data, message }) = self.buffered.remove(&key) {
             self.write(key.1, &data[..bytes], message);
         }
     }
 
     fn write(&mut self, address: u64, data: &[u8], message: Option<Message>) {
-        // SAFETY: the adversary has found the address among the ranks' mappings.
+        // SAFETY: the world has found the address among the ranks' mappings.
         unsafe { bytes_at(address, data.len()) }.copy_from_slice(data);
         match message {
             Some(message) => self.messages.insert(address, message),

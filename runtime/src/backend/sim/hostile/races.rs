@@ -1,10 +1,10 @@
 //! The happens-before checker. docs/memory-model.md states its rules.
 
-use std::{collections::HashMap, ffi::CStr, fmt};
+use std::{collections::HashMap, fmt};
 
 use super::{
     super::abi::{Line, Proxy, Reach},
-    clocks::{Actor, Knowledge},
+    clocks::{Actor, VectorClock},
 };
 
 /// Accesses are kept by aligned vector, with a bit for each of its bytes.
@@ -37,20 +37,24 @@ pub(super) struct Event {
     /// Of an atomic access.
     pub reach: Option<Reach>,
     pub proxy: Proxy,
-    /// For the write of a put: the rank whose NIC made it, which alone is sure to see it.
-    pub nic_of: Option<usize>,
+    pub put: Option<PutWrite>,
+}
+
+/// What sets the write of a put apart. It outlasts its thread's later accesses, and its kernel.
+#[derive(Clone, Copy)]
+pub(super) struct PutWrite {
+    /// The only rank that is sure to see it.
+    pub receiver: usize,
+    /// The sender's NIC, and the put's number there. Only its signal or a quiet tells of these.
+    pub nic: Actor,
+    pub number: u32,
 }
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the {} ", if self.is_write { "write" } else { "read" })?;
         match self.line {
-            Some(Line { file, number }) => {
-                // SAFETY: it is a string of a kernel, which stays loaded until teardown.
-                let path = unsafe { CStr::from_ptr(file) }.to_string_lossy();
-                let folder = path.rmatch_indices('/').nth(1).map_or(0, |(at, _)| at + 1);
-                write!(f, "at {}:{number} ({})", &path[folder..], self.by)
-            }
+            Some(line) => write!(f, "at {line} ({})", self.by),
             None => write!(f, "by a copy ({})", self.by),
         }
     }
@@ -67,7 +71,7 @@ impl Checker {
         address: u64,
         bytes: usize,
         event: Event,
-        known: &Knowledge,
+        known: &VectorClock,
         has_polled: bool,
     ) -> Result<(), String> {
         let mask = (((1u32 << bytes) - 1) << (address % VECTOR_BYTES)) as u16;
@@ -80,10 +84,13 @@ impl Checker {
             .iter()
             .filter(|(own, past)| own & mask != 0 && (past.is_write || event.is_write))
         {
-            if !event.is_write && past.nic_of.is_some_and(|owner| owner != event.by.rank) {
+            if !event.is_write && past.put.is_some_and(|put| put.receiver != event.by.rank) {
                 return Err(format!(
                     "race: {event} is of what a NIC wrote to another GPU, by {past}"
                 ));
+            }
+            if past.put.is_some_and(|put| !known.covers(Proxy::Generic, put.nic, put.number)) {
+                return Err(format!("race: {event} may find {past} still in flight"));
             }
             let is_near = |reach| reach == Reach::System || past.by.rank == event.by.rank;
             let are_atomic = past.reach.is_some_and(is_near) && event.reach.is_some_and(is_near);

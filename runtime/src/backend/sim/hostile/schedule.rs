@@ -1,6 +1,6 @@
 //! Runs all ranks' graphs on one thread, in an order that the seed alone decides.
 
-use std::{cell::RefCell, collections::HashMap};
+use std::{cell::RefCell, collections::HashMap, sync::Arc};
 
 use rand::{
     Rng,
@@ -9,18 +9,34 @@ use rand::{
 
 use super::{
     super::{
-        abi::{Proxy, Suspend},
+        abi::Proxy,
         block::{Block, Kernel, Stacks, State},
+        lane::{ActorHandle, Suspend},
+        machine::Machine,
         queue::Work,
     },
-    Entrant,
-    clocks::{Actor, Knowledge},
+    clocks::{Actor, VectorClock},
     races::Identity,
-    world::{Source, Thread, World},
+    world::{Source, World},
 };
 
 /// No test's schedule is this long unless it never ends.
 const MOST_TURNS: u64 = 20_000_000;
+
+/// One rank's part in a run.
+pub(super) struct RankGraph {
+    pub machine: Arc<Machine>,
+    pub work: Arc<[Work]>,
+}
+
+/// A rank's first actor is its stream. The others are enough for the threads of any kernel.
+pub(super) fn actors_per_rank(graphs: &[RankGraph]) -> usize {
+    let threads = |work: &Work| match work {
+        Work::Launch(kernel) => kernel.shape.blocks * kernel.shape.threads,
+        _ => 0,
+    };
+    1 + graphs.iter().flat_map(|graph| graph.work.iter()).map(threads).max().unwrap_or(0) as usize
+}
 
 struct Resident {
     block: Block,
@@ -30,7 +46,7 @@ struct Resident {
 }
 
 struct RankRun<'a> {
-    entrant: &'a Entrant,
+    graph: &'a RankGraph,
     stream: Actor,
     /// How often it is picked, against the others.
     speed: u32,
@@ -50,16 +66,15 @@ pub(super) struct Schedule<'a> {
 }
 
 impl<'a> Schedule<'a> {
-    /// Each rank has `stride` actors, of which the first is its stream.
     pub fn new(
         world: &'a RefCell<World>,
-        entrants: &'a [Entrant],
-        stride: usize,
+        graphs: &'a [RankGraph],
         most_resident: usize,
         stacks: &'a mut Stacks,
     ) -> Self {
-        let run = |(rank, entrant)| RankRun {
-            entrant,
+        let stride = actors_per_rank(graphs);
+        let run = |(rank, graph)| RankRun {
+            graph,
             stream: rank * stride,
             speed: 1 << world.borrow_mut().random.random_range(0..8),
             next_step: 0,
@@ -69,7 +84,7 @@ impl<'a> Schedule<'a> {
         Self {
             world,
             stacks,
-            ranks: entrants.iter().enumerate().map(run).collect(),
+            ranks: graphs.iter().enumerate().map(run).collect(),
             most_resident,
             sleepers: HashMap::new(),
         }
@@ -132,7 +147,7 @@ impl<'a> Schedule<'a> {
         world.actors[own.stream].identity =
             Identity { actor: own.stream, rank, step: own.next_step, block_and_thread: None };
         own.next_step += 1;
-        match own.entrant.work[own.next_step - 1] {
+        match own.graph.work[own.next_step - 1] {
             Work::Copy { to, from, bytes } => {
                 world.copy(own.stream, to, Source::Memory(from), bytes)
             }
@@ -171,11 +186,12 @@ impl<'a> Schedule<'a> {
             (state.block, state.may_overlap, state.has_polled_data) =
                 (first_actor, kernel.shape.pdl, false);
         }
-        let thread =
-            |thread: u32| Some(Thread { world: self.world, actor: first_actor + thread as usize });
+        let thread = |thread: u32| {
+            Some(ActorHandle { model: self.world, number: first_actor + thread as usize })
+        };
         // SAFETY: the graph keeps its memory alive, and `run` retires every block.
         let block =
-            unsafe { Block::start(kernel, number, &own.entrant.machine, self.stacks, thread) };
+            unsafe { Block::start(kernel, number, &own.graph.machine, self.stacks, thread) };
         let polls = vec![(None, false); kernel.shape.threads as usize];
         own.resident.push(Resident {
             block: block.map_err(|error| error.to_string())?,
@@ -207,7 +223,7 @@ impl<'a> Schedule<'a> {
                 .filter(|_| sleeps)
                 .for_each(|vector| self.sleepers.entry(vector).or_default().push(actor));
         }
-        if !resident.block.complete_meetings() {
+        if !resident.block.complete_barriers() {
             return;
         }
         let (world, actors) = (
@@ -245,26 +261,27 @@ impl<'a> Schedule<'a> {
 
 impl RankRun<'_> {
     fn can_move(&self, most_resident: usize) -> bool {
-        self.kernel.as_ref().map_or(self.next_step < self.entrant.work.len(), |(_, waiting)| {
+        self.kernel.as_ref().map_or(self.next_step < self.graph.work.len(), |(_, waiting)| {
             (!waiting.is_empty() && self.resident.len() < most_resident)
                 || self.resident.iter().any(|own| own.awake().next().is_some())
         })
     }
 
-    /// Hands the stream `all` that the block knew, and all that it heard.
-    fn end_block(&mut self, at: usize, mut all: Knowledge, world: &mut World) -> Block {
+    /// Hands the stream `all` that the block knew, and all that it saw without acquiring it.
+    fn end_block(&mut self, at: usize, mut all: VectorClock, world: &mut World) -> Block {
         let Resident { block, first_actor, polls } = self.resident.swap_remove(at);
-        let mut joined: Vec<Knowledge> = Vec::new();
-        for heard in world.actors[first_actor..][..polls.len()]
+        let mut joined: Vec<VectorClock> = Vec::new();
+        for unacquired in world.actors[first_actor..][..polls.len()]
             .iter_mut()
-            .flat_map(|own| own.heard.drain(..))
+            .flat_map(|own| own.unacquired.drain(..).chain(own.unflushed.drain(..)))
         {
-            if !joined.iter().any(|own| own.is(&heard)) {
-                all.join(&heard);
-                joined.push(heard);
+            if !joined.iter().any(|own| own.is(&unacquired)) {
+                all.join(&unacquired);
+                joined.push(unacquired);
             }
         }
-        world.memory.show_all(first_actor);
+        world.memory.flush_block(first_actor);
+        world.stages.remove(&first_actor);
         let stream = &mut world.actors[self.stream];
         stream.known.join(&all);
         stream.known.fence(Proxy::Multicast);

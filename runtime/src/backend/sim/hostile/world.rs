@@ -2,21 +2,25 @@
 
 use std::{
     cell::RefCell,
+    collections::{BTreeSet, HashMap},
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
 };
 
-use rand::Rng;
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::{
     super::{
-        abi::{Access, Fence, Line, Operation, Order, Proxy, Reach},
-        network,
+        abi::{Access, Fence, Line, Operation, Order, Proxy, Put, Reach, StageUse},
+        lane::MemoryModel,
+        machine::Machine,
+        memory::Mapping,
     },
-    clocks::{Actor, Knowledge},
-    memory::{Message, Put, WeakMemory, bytes_at},
-    races::{Checker, Event, Identity, VECTOR_BYTES},
+    clocks::{Actor, VectorClock},
+    memory::{Message, PendingPut, WeakMemory, bytes_at},
+    races::{Checker, Event, Identity, PutWrite, VECTOR_BYTES},
+    stages::Stages,
 };
 
 #[derive(Clone)]
@@ -25,11 +29,13 @@ pub(super) struct ActorState {
     /// Its block's number in the whole job.
     pub block: usize,
     pub time: u32,
-    pub known: Knowledge,
+    pub known: VectorClock,
     /// At its kernel's start. The boundary between kernels is a fence, so any atomic store releases this.
-    pub inherited: Knowledge,
+    pub inherited: VectorClock,
     /// What its relaxed loads have seen, which the kernel's end acquires.
-    pub heard: Vec<Knowledge>,
+    pub unacquired: Vec<VectorClock>,
+    /// What it has acquired from NICs, which holds only once the transport has flushed their writes.
+    pub unflushed: Vec<VectorClock>,
     pub may_overlap: bool,
     pub has_polled_data: bool,
     /// The vectors that it has polled since it last spun, and a hash of what it saw.
@@ -40,11 +46,20 @@ pub(super) struct World {
     pub random: ChaCha8Rng,
     pub actors: Vec<ActorState>,
     pub memory: WeakMemory,
-    pub checker: Checker,
+    checker: Checker,
+    /// By block.
+    pub stages: HashMap<usize, Stages>,
     /// Every rank's mappings, ascending, each with the start of its owner's.
-    pub mappings: Vec<(Range<u64>, u64)>,
-    pub heaps: Vec<u64>,
+    mappings: Vec<(Range<u64>, u64)>,
+    /// The start of each rank's heap.
+    heaps: Vec<u64>,
+    /// By each rank, so far.
+    puts_issued: Vec<u32>,
+    /// The first one.
     pub finding: Option<String>,
+    /// The barrier, fence or wait that instrumented kernels leave out, and those that they came to.
+    removed: Option<u32>,
+    pub reached: BTreeSet<u32>,
 }
 
 pub(super) enum Source {
@@ -52,84 +67,156 @@ pub(super) enum Source {
     Byte(u8),
 }
 
-/// One CUDA thread's way to the adversary.
-#[derive(Clone, Copy)]
-pub(in super::super) struct Thread {
-    pub(super) world: *const RefCell<World>,
-    pub(super) actor: Actor,
-}
-
-impl Thread {
-    fn in_world<T: Default>(
-        &self,
-        action: impl FnOnce(&mut World, Actor) -> Result<T, String>,
-    ) -> T {
-        // SAFETY: the world outlives the run's fibers.
-        let world = &mut *unsafe { &*self.world }.borrow_mut();
-        action(world, self.actor)
-            .map_err(|why| world.finding.get_or_insert(why))
-            .unwrap_or_default()
-    }
-
+impl MemoryModel for RefCell<World> {
     /// Never before a poll, so that a thread that goes to sleep has seen the latest.
-    pub fn is_preempted(&self, operation: &Operation) -> bool {
-        self.in_world(|world, _| {
-            Ok(operation.access != Access::Poll && world.random.random_ratio(1, 8))
-        })
+    fn preempts(&self, operation: &Operation) -> bool {
+        operation.access != Access::Poll && self.borrow_mut().random.random_ratio(1, 8)
     }
 
-    /// # Safety
-    /// The operation's `data` must have its `bytes`.
-    pub unsafe fn access(&self, operation: &Operation) {
-        // SAFETY: the caller's promise.
-        let data = unsafe { std::slice::from_raw_parts_mut(operation.data, operation.bytes) };
-        self.in_world(|world, actor| world.access(actor, operation, data));
+    fn access(&self, actor: Actor, operation: &Operation, data: &mut [u8]) {
+        self.borrow_mut().attempt(|world| world.access(actor, operation, data));
     }
 
-    pub fn put(&self, put: &network::Put, line: Line) {
-        self.in_world(|world, actor| world.put(actor, put, line));
+    fn put(&self, actor: Actor, put: &Put, line: Line) {
+        self.borrow_mut().attempt(|world| world.put(actor, put, line));
     }
 
-    pub fn fence(&self, fence: Fence) {
-        self.in_world(|world, actor| {
-            match fence {
-                Fence::Alias => world.fence(actor, Proxy::Multicast),
-                Fence::Bulk => world.fence(actor, Proxy::Bulk),
-                Fence::PreviousKernel => world.actors[actor].may_overlap = false,
-                Fence::Puts => world.memory.complete_puts_of(world.actors[actor].identity.rank),
-            }
-            Ok(())
+    fn fence(&self, actor: Actor, fence: Fence) {
+        self.borrow_mut().fence(actor, fence);
+    }
+
+    fn use_stage(&self, actor: Actor, stage: u64, how: StageUse, line: Line) {
+        self.borrow_mut().attempt(|world| world.use_stage(actor, stage, how, line));
+    }
+
+    fn fail(&self, actor: Actor, why: &str, line: Line) {
+        self.borrow_mut().attempt(|world| {
+            Err(format!("fault: {why} at {line} ({})", world.actors[actor].identity))
         });
+    }
+
+    fn is_removed(&self, site: u32) -> bool {
+        let mut world = self.borrow_mut();
+        world.reached.insert(site);
+        world.removed == Some(site)
     }
 }
 
 impl World {
+    /// For one machine a rank, and this many streams and threads in all.
+    pub fn new(machines: &[&Machine], actors: usize, seed: u64, removed: Option<u32>) -> Self {
+        let nothing = VectorClock::nothing(actors + machines.len());
+        let fresh = ActorState {
+            identity: Identity::default(),
+            block: 0,
+            time: 1,
+            known: nothing.clone(),
+            inherited: nothing,
+            unacquired: Vec::new(),
+            unflushed: Vec::new(),
+            may_overlap: false,
+            has_polled_data: false,
+            polled: Default::default(),
+        };
+        let all: Vec<_> = machines.iter().flat_map(|machine| machine.memory.mappings()).collect();
+        let owners_start = |file| {
+            all.iter().find(|own| own.file == file && own.is_owners).map(|own| own.range.start)
+        };
+        let with_owner = |own: &Mapping| Some((own.range.clone(), owners_start(own.file)?));
+        let mut mappings: Vec<_> = all.iter().filter_map(with_owner).collect();
+        mappings.sort_by_key(|(range, _)| range.start);
+        let heap_of = |machine: &&Machine| machine.with_network(|network| Ok(network.heap_start()));
+        Self {
+            random: ChaCha8Rng::seed_from_u64(seed),
+            actors: vec![fresh; actors],
+            memory: WeakMemory::default(),
+            checker: Checker::default(),
+            stages: HashMap::new(),
+            mappings,
+            heaps: machines.iter().map(heap_of).collect(),
+            puts_issued: vec![0; machines.len()],
+            finding: None,
+            removed,
+            reached: BTreeSet::new(),
+        }
+    }
+
+    fn attempt(&mut self, action: impl FnOnce(&mut Self) -> Result<(), String>) {
+        if let Err(finding) = action(self) {
+            self.finding.get_or_insert(finding);
+        }
+    }
+
     /// All that `actor` knows, its own accesses so far included.
-    pub fn release(&mut self, actor: Actor) -> Knowledge {
+    pub fn release(&mut self, actor: Actor) -> VectorClock {
         let own = &mut self.actors[actor];
         own.known.learn(actor, own.time);
         own.time += 1;
         own.known.clone()
     }
 
-    fn fence(&mut self, actor: Actor, proxy: Proxy) {
+    fn fence(&mut self, actor: Actor, fence: Fence) {
+        let rank = self.actors[actor].identity.rank;
+        let (nic, own) = (self.nic_of(rank), &mut self.actors[actor]);
+        if let (Fence::Bulk | Fence::BulkShared, Some(stages)) =
+            (fence, self.stages.get_mut(&own.block))
+        {
+            stages.fence(actor, own.time);
+        }
+        match fence {
+            Fence::Alias => self.fence_proxy(actor, Proxy::Multicast),
+            Fence::Bulk => self.fence_proxy(actor, Proxy::Bulk),
+            Fence::BulkShared => {}
+            Fence::PreviousKernel => own.may_overlap = false,
+            Fence::Puts => {
+                own.known.learn(nic, self.puts_issued[rank]);
+                self.memory.complete_puts_of(rank);
+            }
+            Fence::Arrivals => own.unflushed.drain(..).for_each(|clock| own.known.join(&clock)),
+        }
+    }
+
+    /// NICs are numbered after all other actors.
+    fn nic_of(&self, rank: usize) -> Actor {
+        self.actors.len() + rank
+    }
+
+    fn fence_proxy(&mut self, actor: Actor, proxy: Proxy) {
         self.release(actor);
         self.actors[actor].known.fence(proxy);
     }
 
+    fn use_stage(
+        &mut self,
+        actor: Actor,
+        stage: u64,
+        how: StageUse,
+        line: Line,
+    ) -> Result<(), String> {
+        let event = self.plain_event(actor, how == StageUse::Refill, Some(line));
+        let own = &self.actors[actor];
+        let stages = self.stages.entry(own.block).or_default();
+        match how {
+            StageUse::Read => stages.read(stage, event),
+            StageUse::Refill => stages.refill(stage, event, &own.known)?,
+        }
+        Ok(())
+    }
+
+    fn plain_event(&self, actor: Actor, is_write: bool, line: Option<Line>) -> Event {
+        let ActorState { identity: by, time, .. } = self.actors[actor];
+        Event { by, time, line, is_write, reach: None, proxy: Proxy::Generic, put: None }
+    }
+
     /// Checks a plain access of any length, and gives its owner's address.
-    pub fn touch(
+    fn touch(
         &mut self,
         actor: Actor,
         range: Range<u64>,
         is_write: bool,
         line: Option<Line>,
     ) -> Result<Range<u64>, String> {
-        let ActorState { identity: by, time, .. } = self.actors[actor];
-        self.check(
-            range,
-            Event { by, time, line, is_write, reach: None, proxy: Proxy::Generic, nic_of: None },
-        )
+        self.check(range, self.plain_event(actor, is_write, line))
     }
 
     fn check(&mut self, range: Range<u64>, event: Event) -> Result<Range<u64>, String> {
@@ -177,8 +264,7 @@ impl World {
         let is_write = matches!(access, Access::Store | Access::Post | Access::Signal);
         let atomic =
             matches!(access, Access::Poll | Access::Post | Access::Signal).then_some(reach);
-        let event =
-            Event { by, time, line: Some(line), is_write, reach: atomic, proxy, nic_of: None };
+        let event = Event { by, time, line: Some(line), is_write, reach: atomic, proxy, put: None };
         let address = self.check(address..address + bytes as u64, event)?.start;
         match access {
             Access::Probe => {}
@@ -198,12 +284,18 @@ impl World {
 
     fn message(&mut self, actor: Actor, order: Order, reach: Reach) -> Message {
         let ActorState { identity: Identity { rank, .. }, block, .. } = self.actors[actor];
-        let inherited = self.actors[actor].inherited.clone();
+        // A put that is complete needs no release: any store that follows the quiet comes after it.
+        let (nic, own) = (self.nic_of(rank), &mut self.actors[actor]);
+        if own.inherited.time_of(nic) < own.known.time_of(nic) {
+            own.inherited.learn(nic, own.known.time_of(nic));
+        }
+        let inherited = own.inherited.clone();
         let near = if order == Order::Release { self.release(actor) } else { inherited.clone() };
         if (order, reach) == (Order::Release, Reach::System) {
-            self.memory.show_all(block);
+            self.memory.flush_block(block);
         }
-        Message { rank, far: if reach == Reach::System { near.clone() } else { inherited }, near }
+        let far = if reach == Reach::System { near.clone() } else { inherited };
+        Message { rank, near, far, by_nic: false }
     }
 
     fn poll(&mut self, actor: Actor, address: u64, data: &mut [u8], operation: &Operation) {
@@ -216,25 +308,36 @@ impl World {
         let Some(message) = self.memory.message_at(address) else { return };
         let is_near = message.rank == own.identity.rank;
         let told = if is_near { &message.near } else { &message.far };
-        if operation.order == Order::Acquire && (is_near || operation.reach == Reach::System) {
-            own.known.join(told);
-        } else if !own.heard.iter().any(|heard| heard.is(told)) {
-            own.heard.push(told.clone());
+        let acquires =
+            operation.order == Order::Acquire && (is_near || operation.reach == Reach::System);
+        let deferred = match (acquires, message.by_nic) {
+            (true, false) => return own.known.join(told),
+            (true, true) => &mut own.unflushed,
+            (false, _) => &mut own.unacquired,
+        };
+        if !deferred.iter().any(|clock| clock.is(told)) {
+            deferred.push(told.clone());
         }
     }
 
-    fn put(&mut self, actor: Actor, put: &network::Put, line: Line) -> Result<(), String> {
-        let own_heap = self.heaps[self.actors[actor].identity.rank];
+    fn put(&mut self, actor: Actor, put: &Put, line: Line) -> Result<(), String> {
+        let rank = self.actors[actor].identity.rank;
+        let own_heap = self.heaps[rank];
         let [to, flag] =
             [put.to, put.flag].map(|address| address - own_heap + self.heaps[put.pe as usize]);
         let from = self.touch(actor, put.from..put.from + put.bytes, false, Some(line))?;
-        let ActorState { identity: by, time, .. } = self.actors[actor];
-        let (line, nic_of) = (Some(line), Some(put.pe as usize));
-        let write =
-            Event { by, time, line, is_write: true, reach: None, proxy: Proxy::Generic, nic_of };
+        self.puts_issued[rank] += 1;
+        let (nic, number) = (self.nic_of(rank), self.puts_issued[rank]);
+        let write = Event {
+            put: Some(PutWrite { receiver: put.pe as usize, nic, number }),
+            ..self.plain_event(actor, true, Some(line))
+        };
         let to = self.check(to..to + put.bytes, write)?;
-        let message = self.message(actor, Order::Release, Reach::System);
-        self.memory.puts.push(Put { from, to, flag, value: put.value, message });
+        let mut known = self.release(actor);
+        known.learn(nic, number);
+        self.memory.flush_block(self.actors[actor].block);
+        let message = Message { rank, near: known.clone(), far: known, by_nic: true };
+        self.memory.puts.push(PendingPut { from, to, flag, value: put.value, message });
         Ok(())
     }
 
