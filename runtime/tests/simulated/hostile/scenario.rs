@@ -1,5 +1,7 @@
 //! A few calls of one kind in a graph, between copies that overwrite their operands as soon as they may.
 
+use std::{collections::BTreeSet, ops::Range};
+
 use symheap::{
     AllReduce, BarrierMode, DeviceSlice, Epilogue, Format, KernelArgs, LaunchShape, Method, Result,
     SessionBuffer,
@@ -12,6 +14,8 @@ use crate::harness::{Rank, integers, job_with_scratch, simulator, sum_of_integer
 const COUNTS: [usize; 4] = [420, 12, 420, 132];
 const HIDDEN: usize = 420;
 const ROOM: usize = 8192;
+/// The elements that self_test/network.cuh sends.
+const SELF_TEST_COUNT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -26,6 +30,10 @@ pub enum Kind {
     },
     /// After a user's put to the next domain, or a store to the next rank.
     Barrier(BarrierMode),
+    /// A user's sum, by the `signal` and `wait` of symheap.cuh.
+    OwnKernel,
+    /// The known-answer test of the network.
+    SelfTest,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,12 +45,52 @@ pub struct Scenario {
     pub switch: bool,
     /// Multiplies the first call's size, so that it takes several rounds or chunks.
     pub scale: usize,
-    /// How many ranks have operands off a 16-byte boundary, which the express form does not take.
+    /// How many ranks have operands off a 16-byte boundary, which the fast path does not take.
     pub skewed_ranks: usize,
+    /// Makes the second call empty, so that no data keeps its ranks together.
+    pub has_empty_call: bool,
+    /// The grid that an all-reduce asks for.
+    pub blocks: Option<u32>,
+    pub chunk_vectors: Option<u32>,
     pub resident_blocks: usize,
     /// With 64, a block can hold a row in its registers.
     pub block_threads: u32,
     pub edit: Option<[&'static str; 3]>,
+}
+
+/// Instrumented headers, and the site in them that is left out.
+#[derive(Clone, Copy, Default)]
+pub struct Mutant {
+    pub headers: &'static [(String, String)],
+    pub removed: Option<u32>,
+}
+
+pub struct Outcome {
+    /// The first race, deadlock or wrong result.
+    pub failure: Option<String>,
+    pub sites_reached: BTreeSet<u32>,
+}
+
+/// The memory of one call.
+#[derive(Clone, Copy)]
+struct Operands<'a> {
+    input: DeviceSlice<'a, f32>,
+    output: DeviceSlice<'a, f32>,
+    /// What lies at and behind the input.
+    pool: DeviceSlice<'a, f32>,
+    /// These two are the call's alone, so they can be checked after the last call.
+    result: DeviceSlice<'a, f32>,
+    /// An epilogue's norm, and behind it a scale for each row.
+    norm: DeviceSlice<'a, f32>,
+}
+
+/// The memory that only some kinds of call use.
+struct Extras<'a> {
+    zeros: DeviceSlice<'a, f32>,
+    quant: DeviceSlice<'a, f32>,
+    /// Symmetric: a flag for each rank, then a counter.
+    flags: DeviceSlice<'a, u64>,
+    sessions: Option<SessionBuffer<'a>>,
 }
 
 impl Scenario {
@@ -55,6 +103,9 @@ impl Scenario {
             switch: false,
             scale: 1,
             skewed_ranks: 0,
+            has_empty_call: false,
+            blocks: None,
+            chunk_vectors: None,
             resident_blocks: 3,
             block_threads: 32,
             edit: None,
@@ -66,69 +117,83 @@ impl Scenario {
     }
 
     /// The first race, deadlock or wrong result under any of `seeds`.
-    pub fn first_failure(self, seeds: std::ops::Range<u64>) -> Option<String> {
+    pub fn first_failure(self, seeds: Range<u64>) -> Option<String> {
+        self.outcome(seeds, Mutant::default()).failure
+    }
+
+    /// # Panics
+    /// If a kernel does not compile.
+    pub fn outcome(self, seeds: Range<u64>, mutant: Mutant) -> Outcome {
         let device = SimulatedDevice {
+            chunk_vectors: self.chunk_vectors,
+            headers: mutant.headers,
             block_threads: self.block_threads,
             switch: self.switch,
             edit: self.edit,
             ..Default::default()
         };
         let builder = simulator().domain_size(self.domain_size).simulated_device(device);
-        let adversary = Adversary::new(self.ranks, self.resident_blocks);
+        let adversary = Adversary::new(self.ranks, self.resident_blocks).without(mutant.removed);
         let by_rank = job_with_scratch(self.ranks, builder, 256 << 10, |rank| {
             self.run(rank, &adversary, seeds.clone()).unwrap()
         });
-        by_rank.into_iter().next().flatten()
+        let failure = by_rank.into_iter().next().flatten();
+        Outcome { failure, sites_reached: adversary.sites_reached() }
     }
 
-    fn run(
-        self,
-        rank: &Rank,
-        adversary: &Adversary,
-        seeds: std::ops::Range<u64>,
-    ) -> Result<Option<String>> {
+    fn run(self, rank: &Rank, adversary: &Adversary, seeds: Range<u64>) -> Result<Option<String>> {
         let (stream, room) = (&rank.stream, ROOM * self.scale);
         let (symmetric, ordinary) =
             (rank.world.alloc::<f32>(2 * room)?, rank.runtime.alloc::<f32>(2 * room)?);
         let pool = if self.symmetric { symmetric.as_slice() } else { ordinary.as_slice() };
         let pool = pool.slice(usize::from(rank.number < self.skewed_ranks)..)?;
-        let (inputs, results) =
-            (rank.runtime.alloc::<f32>(4 * room)?, rank.runtime.alloc::<f32>(4 * room)?);
-        let extras = rank.runtime.alloc::<f32>(3 * room)?;
-        stream.fill(&extras, 0)?;
+        let [inputs, results, norms, zeros, quant] =
+            [4, 4, 4, 1, 1].map(|rooms| rank.runtime.alloc::<f32>(rooms * room));
+        let (inputs, results, norms, zeros, quant) = (inputs?, results?, norms?, zeros?, quant?);
+        let flags = rank.world.alloc::<u64>(self.ranks + 1)?;
+        stream.fill(&zeros, 0)?;
+        stream.fill(flags.as_slice(), 0)?;
         let sessions = rank.communicator.session_buffer(SessionBuffer::bytes_for(1, [4 * room]), 1);
-        let sessions = matches!(self.kind, Kind::Session { .. }).then_some(sessions?);
-        let calls = || {
-            (0..).zip(COUNTS).map(|(call, count)| {
-                (call, self.sizes(if call == 0 { count * self.scale } else { count }))
-            })
+        let extras = Extras {
+            zeros: zeros.as_slice(),
+            quant: quant.as_slice(),
+            flags: flags.as_slice(),
+            sessions: matches!(self.kind, Kind::Session { .. }).then_some(sessions?),
         };
+        let mut calls = Vec::new();
+        for (start, count) in (0..).step_by(room).zip(self.counts()) {
+            let [taken, given] = self.sizes(count);
+            let operands = Operands {
+                input: pool.slice(..taken)?,
+                output: pool.slice(room..room + given)?,
+                pool,
+                result: results.as_slice().slice(start..start + given)?,
+                norm: norms.as_slice().slice(start..start + given + given / HIDDEN)?,
+            };
+            calls.push((inputs.as_slice().slice(start..start + taken)?, operands));
+        }
 
         let graph = stream.capture(|| {
-            calls().try_for_each(|(call, [taken, given])| {
-                let (input, output) = (pool.slice(..taken)?, pool.slice(room..room + given)?);
-                let result = results.as_slice().slice(call * room..)?.slice(..given)?;
-                stream.copy(input, inputs.as_slice().slice(call * room..)?.slice(..taken)?)?;
-                self.queue(rank, [input, output, result], extras.as_slice(), sessions.as_ref())
+            calls.iter().try_for_each(|&(source, operands)| {
+                stream.copy(operands.input, source)?;
+                self.queue(rank, operands, &extras)
             })
         })?;
         for seed in seeds {
             let key = |call: usize| 4 * seed as usize + call;
-            for (call, [taken, _]) in calls() {
-                stream.upload(
-                    inputs.as_slice().slice(call * room..)?.slice(..taken)?,
-                    &integers(key(call), rank.number, taken),
-                )?;
+            for (call, &(source, _)) in calls.iter().enumerate() {
+                stream.upload(source, &integers(key(call), rank.number, source.len()))?;
             }
             if let Err(finding) = adversary.replay(rank.number, &graph, seed) {
                 return Ok(Some(finding));
             }
             let mut wrong = None;
-            for (call, [taken, given]) in calls() {
-                let found =
-                    stream.download(results.as_slice().slice(call * room..)?.slice(..given)?)?;
-                wrong = wrong
-                    .or((found != self.expected(key(call), rank.number, taken)).then_some(call));
+            for (call, &(source, operands)) in calls.iter().enumerate() {
+                let expected = self.expected(key(call), rank.number, source.len());
+                let is_right = stream.download(operands.result)? == expected
+                    && (!matches!(self.kind, Kind::Fused(_))
+                        || is_norm_of(&stream.download(operands.norm)?, &expected));
+                wrong = wrong.or((!is_right).then_some(call));
             }
             if let Some(call) = rank.world.host_all_gather(wrong)?.into_iter().flatten().next() {
                 return Ok(Some(format!("seed {seed}: wrong result in call {call}")));
@@ -137,19 +202,27 @@ impl Scenario {
         Ok(None)
     }
 
+    fn counts(self) -> [usize; 4] {
+        let [first, second, third, fourth] = COUNTS;
+        [first * self.scale, if self.has_empty_call { 0 } else { second }, third, fourth]
+    }
+
     /// Of a call's input and output.
     fn sizes(self, count: usize) -> [usize; 2] {
         match self.kind {
             Kind::Gather | Kind::Session { .. } => [count, self.ranks * count],
             Kind::Scatter => [self.ranks * count, count],
             Kind::Fused(_) => [count.next_multiple_of(HIDDEN); 2],
+            Kind::SelfTest => [SELF_TEST_COUNT; 2],
             _ => [count; 2],
         }
     }
 
     fn expected(self, key: usize, rank: usize, taken: usize) -> Vec<f32> {
         match self.kind {
-            Kind::Sum(_) | Kind::Fused(_) => sum_of_integers(key, self.ranks, taken),
+            Kind::Sum(_) | Kind::Fused(_) | Kind::OwnKernel => {
+                sum_of_integers(key, self.ranks, taken)
+            }
             Kind::Gather | Kind::Session { .. } => {
                 (0..self.ranks).flat_map(|own| integers(key, own, taken)).collect()
             }
@@ -158,45 +231,41 @@ impl Scenario {
                 .nth(rank)
                 .unwrap()
                 .into(),
-            Kind::Barrier(_) => {
+            Kind::Barrier(_) | Kind::SelfTest => {
                 integers(key, (rank + self.ranks - self.stride()) % self.ranks, taken)
             }
         }
     }
 
-    /// To the rank that gets this one's data before a barrier.
+    /// To the rank that gets this one's data, where only one does.
     fn stride(self) -> usize {
         if self.ranks > self.domain_size { self.domain_size + 1 } else { 1 }
     }
 
-    fn queue(
-        self,
-        rank: &Rank,
-        [input, output, result]: [DeviceSlice<f32>; 3],
-        extras: DeviceSlice<f32>,
-        sessions: Option<&SessionBuffer>,
-    ) -> Result<()> {
+    fn queue(self, rank: &Rank, operands: Operands, extras: &Extras) -> Result<()> {
         let Rank { communicator, stream, .. } = rank;
-        let sum = |method| AllReduce::new(input, output).method(method).pdl(true);
+        let Operands { input, output, result, norm, .. } = operands;
+        let sum = |method| {
+            let call = AllReduce::new(input, output).method(method).pdl(true);
+            self.blocks.map_or(call, |blocks| call.blocks(blocks))
+        };
         match self.kind {
             Kind::Sum(method) => communicator.all_reduce(&sum(method), stream).map(drop),
             Kind::Fused(method) => {
-                let [zeros, quant, scales] = [0, 1, 2].map(|at| {
-                    extras.slice(at * extras.len() / 3..).unwrap().slice(..input.len()).unwrap()
-                });
-                let epilogue = Epilogue::new(zeros, zeros.slice(..HIDDEN)?)
-                    .quant_out(Format::DynamicFp8, quant.as_bytes());
-                communicator
-                    .all_reduce(
-                        &sum(method).epilogue(epilogue.scale_out(scales.as_bytes())),
-                        stream,
-                    )
-                    .map(drop)
+                let (zeros, count) = (extras.zeros, input.len());
+                let epilogue = Epilogue::new(zeros.slice(..count)?, zeros.slice(..HIDDEN)?)
+                    .weight_bias(1.0)
+                    .norm_out(norm.slice(..count)?)
+                    .quant_out(Format::DynamicFp8, extras.quant.as_bytes())
+                    .scale_out(norm.slice(count..)?.as_bytes());
+                communicator.all_reduce(&sum(method).epilogue(epilogue), stream).map(drop)
             }
+            Kind::OwnKernel => return own_sum(rank, operands, extras.flags),
+            Kind::SelfTest => return self.self_test(rank, operands),
             Kind::Gather => communicator.all_gather(input, output, stream),
             Kind::Scatter => communicator.reduce_scatter(input, output, stream),
             Kind::Session { copies } => {
-                let buffer = sessions.unwrap();
+                let buffer = extras.sessions.as_ref().unwrap();
                 buffer.set_overlap_from(if copies { 0 } else { usize::MAX });
                 let session = buffer.open(stream)?;
                 stream.copy(result, session.all_gather(input)?.wait()?.as_slice())?;
@@ -211,6 +280,23 @@ impl Scenario {
         }?;
         stream.copy(result, output)?;
         stream.fill(output, 0x7b)
+    }
+
+    /// Between barriers, since the kernel needs its flag cleared and leaves its put in flight.
+    fn self_test(self, rank: &Rank, Operands { pool, result, .. }: Operands) -> Result<()> {
+        let Rank { communicator, stream, world, .. } = rank;
+        let part = |nth: usize| pool.slice(nth * SELF_TEST_COUNT..(nth + 1) * SELF_TEST_COUNT);
+        let (seen, flag) = (part(2)?, part(3)?);
+        let pes = [self.stride(), self.ranks - self.stride()]
+            .map(|distance| world.pe_of((rank.number + distance) % self.ranks) as u64);
+        let arguments = KernelArgs::new().pointer(pool).value(pes).value(u64::MAX);
+        let kernel = world.network_kernel("#include \"self_test/network.cuh\"", "test_network")?;
+        stream.fill(flag, 0)?;
+        communicator.barrier(BarrierMode::Flat, stream)?;
+        // SAFETY: the arguments are its `NetworkTestArgs`, and the pool holds all four parts.
+        unsafe { kernel.launch(stream, LaunchShape::new(1, 32), &arguments) }?;
+        stream.copy(result, seen)?;
+        communicator.barrier(BarrierMode::Flat, stream)
     }
 
     /// A put that nobody waits for.
@@ -241,4 +327,52 @@ impl Scenario {
             )
         }
     }
+}
+
+fn own_sum(rank: &Rank, operands: Operands, flags: DeviceSlice<u64>) -> Result<()> {
+    const SOURCE: &str = r#"#include "symheap.cuh"
+        using namespace symheap;
+        struct Args { Watch watch; Window input, output, flags; Vec* result; u64 rank, vectors; };
+        SYMHEAP_DEVICE bool meet(const Args& args, u64 step) {
+          const View flags{args.flags};
+          for (u32 peer = 0; peer < kRanks; ++peer) signal(flags, args.rank, peer, step);
+          for (u32 peer = 0; peer < kRanks; ++peer)
+            if (!wait(args.watch, flags.on<u64>(args.rank, peer), peer, step)) return false;
+          return true;
+        }
+        SYMHEAP_KERNEL(sum, Args, 32) {
+          u64* const counter = View{args.flags}.on<u64>(args.rank, kRanks);
+          const u64 steps = load_scalar<u64>(counter);
+          const Range all = {0, u32(args.vectors)};
+          if (!meet(args, steps + 1)) return;
+          transform(all.part(args.rank, all.end / kRanks + 1),
+                    Multicast::load_reduce<F32>(View{args.input}), Multicast::store(View{args.output}));
+          if (!meet(args, steps + 2)) return;
+          get(args.result, View{args.output}, args.rank, all.end);
+          if (threadIdx.x == 0) store_scalar(counter, steps + 2);
+        }"#;
+    let arguments = KernelArgs::new()
+        .watch(&rank.communicator)
+        .window(operands.input)?
+        .window(operands.output)?
+        .window(flags)?
+        .pointer(operands.result)
+        .value([rank.number, operands.input.len() / 4].map(|field| field as u64));
+    let kernel = rank.world.kernel(SOURCE, "sum")?;
+    // SAFETY: the arguments are its `Args`, and its three operands are of one length.
+    unsafe { kernel.launch(&rank.stream, LaunchShape::new(1, 32), &arguments) }
+}
+
+/// Whether `found` is the RMS norm of each row of `sums`, followed by each row's FP8 scale. A row's
+/// statistics pass through shared memory, where a race shows only as a wrong value.
+fn is_norm_of(found: &[f32], sums: &[f32]) -> bool {
+    const LARGEST_FP8: f32 = 448.0;
+    let (mut norms, mut scales) = (Vec::new(), Vec::new());
+    for row in sums.chunks(HIDDEN) {
+        let root = (row.iter().map(|x| x * x).sum::<f32>() / HIDDEN as f32).sqrt();
+        norms.extend(row.iter().map(|x| x / root));
+        scales.push(row.iter().map(|x| x.abs()).fold(0.0, f32::max) / root / LARGEST_FP8);
+    }
+    let expected = norms.into_iter().chain(scales);
+    expected.zip(found).all(|(expected, found)| (found - expected).abs() <= 1e-4 * expected.abs())
 }

@@ -1,0 +1,176 @@
+//! The scenarios that correct kernels must pass. SYMHEAP_SCHEDULES sets the number of schedules for each.
+
+use std::ops::Range;
+
+use symheap::{BarrierMode, Method};
+
+use super::scenario::{Kind, Scenario};
+
+/// Makes each list of scenarios a test, and a part of `all`.
+macro_rules! tests {
+    ($($test:ident: $list:ident,)*) => {
+        $(
+            #[test]
+            fn $test() {
+                all_pass($list());
+            }
+        )*
+
+        pub fn all() -> Vec<Scenario> {
+            [$($list()),*].concat()
+        }
+    };
+}
+
+tests! {
+    every_method_passes: methods,
+    hardware_multicast_passes: through_a_switch,
+    the_fast_path_and_the_general_one_work_together: mixed_paths,
+    an_empty_call_keeps_ranks_together: empty_calls,
+    tiles_that_are_drawn_by_ticket_pass: tickets,
+    messages_of_several_rounds_pass: several_rounds,
+    pipelines_of_several_chunks_pass: pipelines,
+    every_method_passes_across_domains: across_domains,
+    several_blocks_pass_across_domains: blocks_across_domains,
+    epilogues_pass: epilogues,
+    the_other_collectives_pass: other_collectives,
+    kernels_that_are_not_collectives_pass: other_kernels,
+}
+
+pub fn seeds() -> Range<u64> {
+    0..std::env::var("SYMHEAP_SCHEDULES").map_or(4, |count| count.parse().unwrap())
+}
+
+fn all_pass(scenarios: Vec<Scenario>) {
+    let failures: Vec<String> = scenarios
+        .into_iter()
+        .filter_map(|own| Some(format!("{own:?}\n  {}", own.first_failure(seeds())?)))
+        .collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+fn on_both_memories(kinds: impl Iterator<Item = Kind>) -> impl Iterator<Item = Scenario> {
+    kinds.flat_map(|kind| [true, false].map(|symmetric| Scenario::of(kind, symmetric)))
+}
+
+fn methods() -> Vec<Scenario> {
+    on_both_memories(Method::all().map(Kind::Sum)).collect()
+}
+
+fn through_a_switch() -> Vec<Scenario> {
+    let methods = Method::all().filter(|method| method.uses_multicast());
+    on_both_memories(methods.map(Kind::Sum)).map(|own| Scenario { switch: true, ..own }).collect()
+}
+
+fn mixed_paths() -> Vec<Scenario> {
+    let kinds =
+        [Method::OneShotLl, Method::TwoShotLl].map(|own| [Kind::Sum(own), Kind::Fused(own)]);
+    let scenarios = kinds.into_iter().flatten().map(|kind| Scenario::of(kind, false));
+    scenarios.map(|own| Scenario { skewed_ranks: 1, block_threads: 64, ..own }).collect()
+}
+
+fn empty_calls() -> Vec<Scenario> {
+    let empty =
+        Scenario { has_empty_call: true, ..Scenario::of(Kind::Sum(Method::OneShotLl), false) };
+    vec![empty, Scenario { skewed_ranks: 3, ..empty }]
+}
+
+fn tickets() -> Vec<Scenario> {
+    vec![Scenario { scale: 12, ..Scenario::of(Kind::Sum(Method::TwoShot), true) }]
+}
+
+fn several_rounds() -> Vec<Scenario> {
+    let scales = [
+        (Method::OneShotLl, 14),
+        (Method::TwoShotLl, 20),
+        (Method::TwoShot, 40),
+        (Method::DoubleTree, 30),
+    ];
+    scales
+        .map(|(method, scale)| Scenario { scale, ..Scenario::of(Kind::Sum(method), false) })
+        .into()
+}
+
+/// Both trees, each with a rank between the root and a leaf.
+fn pipelines() -> Vec<Scenario> {
+    let tree = Scenario::of(Kind::Sum(Method::DoubleTree), false).across(1, 4);
+    vec![Scenario { blocks: Some(2), chunk_vectors: Some(16), ..tree }]
+}
+
+fn across_domains() -> Vec<Scenario> {
+    let scenarios = Method::all()
+        .zip([true, false].into_iter().cycle())
+        .map(|(method, symmetric)| Scenario::of(Kind::Sum(method), symmetric).across(2, 2));
+    scenarios.chain([Scenario::of(Kind::Sum(Method::TwoShot), true).across(3, 1)]).collect()
+}
+
+/// Left to itself, the plan gives messages this small one block.
+fn blocks_across_domains() -> Vec<Scenario> {
+    [Method::TwoShot, Method::OneShotLl, Method::DoubleTree]
+        .map(|method| Scenario {
+            blocks: Some(2),
+            ..Scenario::of(Kind::Sum(method), true).across(2, 2)
+        })
+        .into()
+}
+
+fn epilogues() -> Vec<Scenario> {
+    let methods = [
+        Method::OneShot,
+        Method::OneShotLl,
+        Method::TwoShot,
+        Method::TwoShotLl,
+        Method::DoubleTree,
+    ];
+    // Five rows, so that blocks share some.
+    let scenarios =
+        methods.map(|method| Scenario { scale: 5, ..Scenario::of(Kind::Fused(method), true) });
+    let in_one_pass = Scenario { block_threads: 64, scale: 6, ..scenarios[2] };
+    scenarios.into_iter().chain([in_one_pass]).collect()
+}
+
+fn other_collectives() -> Vec<Scenario> {
+    let sessions = [true, false].map(|copies| Kind::Session { copies });
+    let others =
+        sessions.into_iter().chain([BarrierMode::Hybrid, BarrierMode::Flat].map(Kind::Barrier));
+    let scenarios = on_both_memories([Kind::Gather, Kind::Scatter].into_iter())
+        .chain(others.map(|kind| Scenario::of(kind, true)));
+    scenarios.flat_map(|own| [own, own.across(3, 2)]).collect()
+}
+
+fn other_kernels() -> Vec<Scenario> {
+    vec![
+        Scenario { switch: true, ..Scenario::of(Kind::OwnKernel, true) },
+        Scenario::of(Kind::SelfTest, true).across(3, 1),
+    ]
+}
+
+#[track_caller]
+fn assert_caught(scenario: Scenario, edit: [&'static str; 3]) {
+    let finding = Scenario { edit: Some(edit), ..scenario }.first_failure(seeds());
+    assert!(finding.as_ref().is_some_and(|own| own.contains("race")), "{finding:?}");
+}
+
+#[test]
+fn a_wait_that_takes_an_earlier_chunk_for_its_own_is_caught() {
+    assert_caught(
+        pipelines()[0],
+        ["all_reduce/double_tree.cuh", "phase, sender, step)", "phase, sender, 0)"],
+    );
+}
+
+#[test]
+fn a_wait_that_takes_another_blocks_put_for_its_own_is_caught() {
+    assert_caught(blocks_across_domains()[0], ["prims/rail.cuh", "blockIdx.x * kRailFlags + ", ""]);
+}
+
+#[test]
+fn a_grid_that_is_not_all_resident_deadlocks_and_its_seed_repeats_that() {
+    let cramped =
+        Scenario { resident_blocks: 1, scale: 8, ..Scenario::of(Kind::Sum(Method::TwoShot), true) };
+    let failure = cramped.first_failure(0..20).unwrap();
+    let (seed, finding) = failure.strip_prefix("seed ").unwrap().split_once(": ").unwrap();
+    assert!(finding.starts_with("deadlock"), "{failure}");
+    let seed: u64 = seed.parse().unwrap();
+    assert_eq!(cramped.first_failure(seed..seed + 1), Some(failure));
+}
