@@ -118,6 +118,26 @@ fn the_runtime_imports_one_way() {
 }
 
 #[test]
+fn the_simulator_imports_one_way() {
+    assert_layers(
+        "runtime/src",
+        "backend::sim",
+        "abi model switch traffic memory network machine lane block scheduler queue heap device hostile",
+    );
+    assert_layers(
+        "runtime/src",
+        "backend::sim::hostile",
+        "clocks races memory stages world schedule rendezvous",
+    );
+}
+
+#[test]
+fn stress_imports_one_way_and_no_command_imports_another() {
+    assert_layers("stress/src", "", "support oracle libraries timing commands cli");
+    assert_eq!(among_children(&imports_of("stress/src"), "commands"), BTreeSet::new());
+}
+
+#[test]
 fn the_kernels_crate_imports_one_way() {
     assert_layers(
         "kernels/src",

@@ -11,7 +11,7 @@
 // area is free two epochs later. In place is safe: a chunk comes down only after it went up.
 #pragma once
 
-#include "all_reduce/scope.cuh"
+#include "prims/scope.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
 
@@ -19,8 +19,12 @@ namespace symheap {
 
 constexpr u32 kNobody = ~0u;
 constexpr u32 kTreeChunks = 8;
+#ifdef SYMHEAP_CHUNK_VECTORS  // only in tests on the simulator
+constexpr u32 kLeastChunkVectors = SYMHEAP_CHUNK_VECTORS;
+#else
 // A smaller chunk would cost more in fences than its pipelining saves.
 constexpr u32 kLeastChunkVectors = 1024;
+#endif
 
 struct TreeNode {
   u32 parent, children[2];

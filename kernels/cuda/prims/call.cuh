@@ -179,6 +179,7 @@ SYMHEAP_DEVICE void run_call(const Args& all, const CallArgs& args, const HeadSt
                              Body body) {
   preload_arguments(all);
   wait_for_previous_kernel();
+  // Releasing it later, or working out addresses before the wait, gains little or loses elsewhere.
   if (!args.completes_late) release_next_kernel();
   const auto loaded = head_start.load();
   const Counters counters = args.counters[blockIdx.x];

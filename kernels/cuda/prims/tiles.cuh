@@ -22,7 +22,7 @@ SYMHEAP_DEVICE void transform_tiles(const CallArgs& args, u64 vectors, SourceAt 
   for (u32 tile = threadIdx.x / kWarpLanes * gridDim.x + blockIdx.x; tile < tiles;) {
     // A warp's first tile needs no ticket. Each tile draws one, so the count ends at 0 again.
     u32 ticket = 0;
-    if (lane == 0 && tiles > warps) ticket = atomicInc(&args.watch.ledger->tickets, tiles - 1);
+    if (lane == 0 && tiles > warps) ticket = atomicInc(&args.watch.state().tickets, tiles - 1);
     const u64 first = (u64(tile) * kRanks + args.rank) * kTile;
     transform_batch(lane, kWarpLanes, u32(least<u64>(vectors - first, kTile)), source_at(first),
                     sink_at(first));

@@ -2,12 +2,12 @@
 
 use std::{io, sync::Arc};
 
-use super::{Machine, SimulatedDevice, network::Network};
+use super::{machine::Machine, model::SimulatedDevice, network::Network};
 use crate::{
-    Error, Result,
     backend::{Export, Heap, HeapRequest, Setup},
     bootstrap::Exchange,
-    domains,
+    plan::domains,
+    types::{Error, Result},
 };
 
 pub(super) struct SimHeap {
@@ -58,7 +58,7 @@ impl SimHeap {
         };
         *machine.network.lock() = Some(network);
         let setup = Setup {
-            network: crate::Network::Simulated,
+            network: crate::types::Network::Simulated,
             nic: None,
             has_gdrcopy: false,
             variables: Vec::new(),

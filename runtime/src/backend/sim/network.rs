@@ -17,22 +17,14 @@ use std::{
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Bootstrap, Error, Result};
+use super::abi::Put;
+use crate::{
+    bootstrap::Bootstrap,
+    types::{Error, Result},
+};
 
 /// Groups take channels from the bottom.
 const CHANNEL: u16 = 32_766;
-
-/// A put with a signal. All addresses are the sender's own, as in NVSHMEM.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct Put {
-    pub to: u64,
-    pub from: u64,
-    pub bytes: u64,
-    pub flag: u64,
-    pub value: u64,
-    pub pe: u64,
-}
 
 /// Offset of the data, offset of the flag, its value, and the serial steps behind the put.
 type Header = [u64; 4];
@@ -168,7 +160,7 @@ fn checksum(bytes: &[u8]) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ThreadBootstrap;
+    use crate::bootstrap::ThreadBootstrap;
 
     /// A lone rank, which sends to itself, on a heap of 64 words.
     fn network() -> (Network, &'static [AtomicU64], impl Fn(u64, u64) -> Put) {

@@ -10,16 +10,16 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 use super::{
-    Machine,
-    abi::Entry,
     block::{Kernel, Stacks},
+    lane::Entry,
+    machine::Machine,
     network::Network,
     scheduler,
 };
 use crate::{
-    Error, LaunchShape, Result,
     backend::{Event, Function, Graph, Queue, own},
     backoff::Backoff,
+    types::{Error, LaunchShape, Result},
 };
 
 pub(super) enum Work {
