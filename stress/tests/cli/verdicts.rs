@@ -13,6 +13,8 @@ use symheap::Method;
 use crate::harness::{Folder, Run, stress};
 
 const TIMEOUT_SECONDS: f64 = 2.0;
+/// A job with a planted fault spends most of its time waiting for its timeout.
+const CONCURRENT_JOBS: usize = 2;
 
 /// The fault, its status, its exit code and its verdict's kind.
 const FAULTS: [(&str, &str, i32, &str); 10] = [
@@ -106,7 +108,13 @@ fn assert_no_process_is_left(folder: &Folder) {
 fn planted_faults_are_blamed_on_the_right_rank() {
     let range = std::env::var("SYMHEAP_CAMPAIGN").unwrap_or("0..20".into());
     let (first, end) = range.split_once("..").expect("a range such as 0..200");
-    (first.parse().unwrap()..end.parse().unwrap()).for_each(plant);
+    let numbers = first.parse::<u64>().unwrap()..end.parse().unwrap();
+    thread::scope(|scope| {
+        for lane in 0..CONCURRENT_JOBS {
+            let own = numbers.clone().skip(lane).step_by(CONCURRENT_JOBS);
+            scope.spawn(|| own.for_each(plant));
+        }
+    });
 }
 
 /// Signals `victim` of a job that this test started, once the job is under way.
