@@ -72,7 +72,7 @@ fn mixed_paths() -> Vec<Scenario> {
 fn empty_calls() -> Vec<Scenario> {
     let empty =
         Scenario { has_empty_call: true, ..Scenario::of(Kind::Sum(Method::OneShotLl), false) };
-    vec![empty, Scenario { skewed_ranks: 3, ..empty }]
+    vec![empty, Scenario { skewed_ranks: 3, ..empty }, empty.across(2, 2)]
 }
 
 fn tickets() -> Vec<Scenario> {
