@@ -122,12 +122,12 @@ fn the_simulator_imports_one_way() {
     assert_layers(
         "runtime/src",
         "backend::sim",
-        "abi model switch traffic memory network machine lane block scheduler queue heap device hostile",
+        "abi model traffic switch memory network machine lane block scheduler queue heap device hostile",
     );
     assert_layers(
         "runtime/src",
         "backend::sim::hostile",
-        "clocks races memory stages world schedule rendezvous",
+        "clocks races stages memory world schedule rendezvous",
     );
 }
 

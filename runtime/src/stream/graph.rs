@@ -38,6 +38,7 @@ pub struct Graph {
     uses: Uses,
 }
 
+#[cfg(feature = "testing")]
 impl Graph {
     pub(crate) fn parts(&self) -> (&dyn backend::Device, &dyn backend::Graph) {
         (&*self.context.device, &*self.executable)

@@ -1,7 +1,4 @@
 //! The simulator: runs the kernels' own source on the CPU, lane by lane.
-//!
-//! A module imports only those before it in this order: `abi`, `model`, `traffic`, `switch`,
-//! `memory`, `network`, `machine`, `lane`, `block`, `scheduler`, `queue`, `heap`, `device`, `hostile`.
 
 mod abi;
 mod block;
