@@ -13,10 +13,12 @@ use super::{
     teams::Teams,
     toolkits, transport,
 };
+#[cfg(feature = "testing")]
+use crate::types::Dtype;
 use crate::{
     backend::{Heap, HeapRequest, Setup},
     bootstrap::Exchange,
-    types::{Dtype, Error, Network, Result},
+    types::{Error, Network, Result},
 };
 
 /// The library is one to a process, is never unloaded, and takes one caller at a time.
