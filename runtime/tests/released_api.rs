@@ -11,6 +11,9 @@ const CRATES: [&str; 3] = ["nvshmem_sys", "symheap_kernels", "symheap"];
 const RENAMED: [(&str, &str); 1] = [("abi::Ledger", "abi::DeviceState")];
 const _: fn(symheap_kernels::abi::Ledger) -> symheap_kernels::abi::DeviceState = |same| same;
 
+/// New methods of released traits that have a default body, which a listing does not show.
+const PROVIDED: [&str; 1] = ["Compiler::linked_programs("];
+
 /// Each public item of `name` with its signature, and each trait that a public type implements.
 fn listing(name: &str, rustdoc_json: &Path) -> String {
     let builder = public_api::Builder::from_rustdoc_json(rustdoc_json).omit_blanket_impls(true);
@@ -40,6 +43,7 @@ fn breaks(released: &str, current: &str) -> Vec<String> {
     let gone = released.difference(&current).map(|item| format!("gone: {item}"));
     let added = current.difference(&released);
     let added = added.filter(|item| members.iter().any(|start| item.starts_with(start)));
+    let added = added.filter(|item| !PROVIDED.iter().any(|method| item.contains(method)));
     gone.chain(added.map(|item| format!("added: {item}"))).collect()
 }
 
