@@ -5,7 +5,7 @@
 
 namespace symheap {
 
-// Mirrored by runtime/src/communicator/self_test.rs. Places count vectors from the window's start.
+// Mirrored by runtime/src/collective/self_test.rs. Places count vectors from the window's start.
 constexpr u32 kTerms = 0, kSums = 96, kStores = 192, kFlags = 288;
 
 struct MulticastTestArgs {

@@ -7,7 +7,7 @@
 
 namespace symheap {
 
-// Mirrored by runtime/src/communicator/self_test.rs. Places count vectors.
+// Mirrored by runtime/src/collective/self_test.rs. Places count vectors.
 constexpr u32 kLength = 64, kSent = 0, kLanded = 64, kSeen = 128, kFlag = 192;
 
 struct NetworkTestArgs {

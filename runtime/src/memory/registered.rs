@@ -29,19 +29,26 @@ impl Mapping {
         let export = memory.check_owner(context, "memory").map(|()| {
             (shareable.then(|| context.device.export(memory.address(), memory.len()))).flatten()
         });
+        // Before the vote, which can succeed on a peer and still fail here.
+        let own = memory.origin.token();
+        let token = Token::joining(own);
+        if matches!(export, Ok(Some(_))) {
+            context.lifetimes.begin_export(&token);
+        }
         let exports: Option<Vec<Export>> =
             exchange.vote("register memory", export)?.into_iter().collect();
-        let Some(exports) = exports else { return Ok(None) };
+        let Some(exports) = exports else {
+            context.lifetimes.release_export(&token);
+            return Ok(None);
+        };
 
-        let own = memory.origin.token();
         let mut mapping = Self {
             group: group.clone(),
             id: group.next_registration(),
             addresses: Vec::new(),
-            token: Token::joining(own),
+            token,
             memory: own.cloned(),
         };
-        context.lifetimes.begin_export(&mapping.token);
         let neighbours = (0..group.domain().size()).filter_map(|at| group.rank_of_neighbour(at));
         for (rank, export) in neighbours.map(|rank| (rank, &exports[rank])) {
             if rank == group.rank() {

@@ -141,6 +141,19 @@ fn memory_stays_allocated_for_as_long_as_peers_map_it() {
 }
 
 #[test]
+fn memory_is_not_kept_when_a_peer_could_not_share_its_own() {
+    job(2, simulator(), |rank| {
+        let before = rank.mib_in_use();
+        let buffer = rank.runtime.alloc::<u8>(MIB).unwrap();
+        // Only aligned memory can be shared.
+        let view = buffer.as_slice().slice(rank.number..rank.number + 64).unwrap();
+        assert!(!rank.world.register(view).unwrap().is_shared());
+        drop(buffer);
+        assert_eq!(rank.mib_in_use(), before);
+    });
+}
+
+#[test]
 fn a_graph_keeps_the_buffers_that_it_uses_and_no_others() {
     job(1, simulator(), |rank| {
         let before = rank.mib_in_use();
