@@ -116,6 +116,23 @@ fn the_sweep_goes_on_after_a_failure_and_gathers_the_reports() {
 }
 
 #[test]
+fn the_sweep_passes_on_the_code_of_a_page_that_cannot_be_written() {
+    let folder = Folder::new();
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/0d776ec/check.json");
+    for (name, body) in [("sbatch", r#"cp "$REPORT" "$8/check-1.json""#), ("stress", "exit 2")] {
+        fs::write(folder.path(name), format!("#!/bin/sh\n{body}\n")).unwrap();
+        fs::set_permissions(folder.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let path = format!("{}:{}", folder.path("").display(), std::env::var("PATH").unwrap());
+    let mut suite = Command::new(env!("CARGO_BIN_EXE_stress"));
+    suite.env("PATH", path).env("REPORT", stored).args(["suite", "scale-out"]);
+    let output =
+        suite.arg(folder.path("stress")).arg(folder.path("out")).arg("1").output().unwrap();
+    assert!(folder.path("out/check-1.json").exists());
+    assert_eq!(output.status.code(), Some(2));
+}
+
+#[test]
 fn qualify_never_passes_a_simulator_for_hardware_and_fails_with_a_job() {
     for (flags, code, line) in
         [("", 5, "pass"), ("--inject corrupt:rank=0,call=1", 1, "FAILED (wrong_result")]

@@ -25,7 +25,8 @@ use crate::support::{console::Console, files};
 pub const NOTES: &str =
     "FOLDER gets check-N.json, bench-N.json and slurm-N.log for each number, and scale-out.html.
 
-Exit codes: 0 every report says pass, 1 a job failed, 2 bad usage, 6 set-up failed, 8 interrupted.";
+Exit codes: 0 every report says pass, 1 a job failed, 2 bad usage, 6 set-up failed, 8 interrupted.
+If the page cannot be written, the code is that of `stress report`.";
 
 /// Built in, so that an installed `stress` needs no checkout.
 const JOB_SCRIPT: &str = include_str!("stress.sbatch");
@@ -88,7 +89,10 @@ pub fn run(args: &ScaleOutArgs) -> Result<u8> {
     if !reports.is_empty() {
         let mut command = Command::new(&args.stress);
         command.arg("report").args(reports).arg("--html").arg(page);
-        has_failed |= process::run(&mut command)?.code != 0;
+        let code = process::run(&mut command)?.code;
+        if code != 0 {
+            return Ok(code.try_into().unwrap_or(JOB_FAILED_EXIT_CODE));
+        }
     }
     Ok(if has_failed { JOB_FAILED_EXIT_CODE } else { 0 })
 }
