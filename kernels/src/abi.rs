@@ -216,6 +216,9 @@ pub struct BatchTail {
     pub needs_entry: u64,
 }
 
+/// epilogue/quantize.cuh: set in [`EpilogueArgs::scale_shape`] if each FP8 group's scale is an f32.
+pub const F32_GROUP_SCALES: u32 = 1 << 16;
+
 /// epilogue/rows.cuh
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

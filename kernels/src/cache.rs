@@ -1,4 +1,5 @@
-//! Compiled kernels on disk. A thousand ranks may share the folder.
+//! Compiled kernels on disk. A thousand ranks may share the folder, and so may users whose umask
+//! allows it.
 //!
 //! An entry's key covers the source, the headers that it includes, the options and the compiler. An
 //! entry is the compiler's output followed by its SHA-256, which loaders of ELF files ignore. It
@@ -11,6 +12,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use atomic_write_file::{AtomicWriteFile, unix::OpenOptionsExt};
 use sha2::{Digest, Sha256};
 
 use crate::{compiler::Compiler, error::Error, program::Program};
@@ -63,12 +65,11 @@ impl Cache {
         // One lock a host: locks across hosts are slow or broken on many shared file systems.
         let host = gethostname::gethostname();
         let lock_path = path.with_extension(format!("{}.lock", host.to_string_lossy()));
-        let lock = File::create(&lock_path).map_err(Error::io(&lock_path))?;
-        // Without locks the ranks only repeat each other's work.
-        let _ = lock.lock();
+        // Without the lock, which may be another user's file, ranks only repeat each other's work.
+        let _lock = File::create(&lock_path).and_then(|file| file.lock().map(|()| file));
         let result = match read(&path) {
             Some(found) => Ok(found),
-            None => compiler.compile(program).and_then(|image| self.write(path, image)),
+            None => compiler.compile(program).and_then(|image| write(path, image)),
         };
         let _ = fs::remove_file(lock_path);
         result
@@ -90,17 +91,19 @@ impl Cache {
         let name: String = program.name.chars().filter(is_plain).take(100).collect();
         self.folder.join(format!("{name}-{:.32x}.{}", key.finalize(), compiler.extension()))
     }
+}
 
-    fn write(&self, path: PathBuf, image: Vec<u8>) -> Result<Compiled, Error> {
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
-            file.write_all(&image)?;
-            file.write_all(&Sha256::digest(&image))?;
-            file.persist(&path).map_err(|failure| failure.error)
-        };
-        write().map_err(Error::io(&path))?;
-        Ok(Compiled { path, image })
-    }
+fn write(path: PathBuf, image: Vec<u8>) -> Result<Compiled, Error> {
+    let write = || {
+        // The entry that this replaces may be one that only its owner can read.
+        let mut file =
+            AtomicWriteFile::options().preserve_mode(false).preserve_owner(false).open(&path)?;
+        file.write_all(&image)?;
+        file.write_all(&Sha256::digest(&image))?;
+        file.commit()
+    };
+    write().map_err(Error::io(&path))?;
+    Ok(Compiled { path, image })
 }
 
 fn read(path: &Path) -> Option<Compiled> {
@@ -163,6 +166,16 @@ mod tests {
             }
         });
         assert_eq!(compiler.runs.into_inner(), 1);
+    }
+
+    #[test]
+    fn a_lock_that_cannot_be_opened_is_no_failure() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, compiler) = (Cache::at(folder.path()), Counting::default());
+        let lock = format!("{}.lock", gethostname::gethostname().display());
+        // Not even root can open a folder for writing.
+        fs::create_dir(cache.path_of(&compiler, &Program::hold()).with_extension(lock)).unwrap();
+        cache.get(&compiler, &Program::hold()).unwrap();
     }
 
     #[test]

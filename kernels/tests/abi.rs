@@ -68,6 +68,7 @@ fn host_and_device_agree_on_every_field() {
             format!("kOwnTransport == {}", abi::OWN_TRANSPORT_PHASE),
             format!("kOwnBlocks == {}", abi::OWN_BLOCKS_PHASE),
             format!("kRailFlags == {}", abi::RAIL_FLAGS),
+            format!("kF32GroupScales == {}", abi::F32_GROUP_SCALES),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
             format!(
                 "__builtin_offsetof(DeviceState, waited_ns) == {}",

@@ -157,7 +157,7 @@ impl Group {
     }
 
     /// Gives each member its own result if all succeeded, and otherwise the first failure.
-    /// Collective, within the set-up timeout. `step` completes "rank 3 failed to ...".
+    /// Collective, within the step timeout. `step` completes "rank 3 failed to ...".
     pub fn vote<T>(&self, step: &str, result: Result<T>) -> Result<T> {
         self.exchange().confirm(step, result)
     }

@@ -27,13 +27,13 @@
 //! ```
 
 mod backend;
-mod backoff;
 mod bootstrap;
 mod collective;
 mod context;
 mod group;
 mod memory;
 mod plan;
+mod process;
 mod runtime;
 mod stream;
 #[cfg(test)]
@@ -46,7 +46,7 @@ pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
 pub use collective::{
     AllReduce, BarrierMode, Communicator, CommunicatorBuilder, DelayPoint, Epilogue, Gathered,
-    Pending, Rounding, RuleSource, Scale, Session, SessionBuffer,
+    Pending, Rounding, RuleSource, Scale, Session, SessionBuffer, TimeoutGuard,
 };
 pub use group::Group;
 pub use half::{bf16, f16};
@@ -55,9 +55,9 @@ pub use plan::{Machine, Plan, Rule, Rules, Tuning};
 pub use runtime::{Runtime, RuntimeBuilder};
 pub use stream::{Event, Graph, Hold, Kernel, KernelArgs, Stream};
 pub use types::{
-    Backend, DeviceInfo, Dtype, Error, Evidence, ExpiredWait, Format, LaunchShape, MAX_HEAP_BYTES,
-    MAX_HIDDEN, MAX_MESSAGE_BYTES, Method, Multicast, MulticastMode, Network, Operation, Pattern,
-    RankInfo, Result, ScaleLayout, Topology, Verdict, VerdictKind,
+    Backend, Cause, DeviceInfo, Dtype, Error, Evidence, ExpiredWait, Format, LaunchShape, Link,
+    MAX_HEAP_BYTES, MAX_HIDDEN, MAX_MESSAGE_BYTES, MAX_TIMEOUT, Method, Multicast, MulticastMode,
+    Network, Operation, Pattern, RankInfo, Result, ScaleLayout, Topology, Verdict, VerdictKind,
 };
 pub use watch::{CallRecord, CommunicatorState, Straggler, VerdictHandler, Wait, WaitMatrix};
 

@@ -15,16 +15,16 @@ use crate::{
     group::Group,
     memory::DeviceBuffer,
     plan::domains,
+    process::Interrupt,
     stream::{Event, Stream},
     types::{
         Backend, DeviceInfo, Error, MAX_HEAP_BYTES, MulticastMode, RankInfo, Result, Topology,
+        check_timeout,
     },
     watch::{Settings, VerdictHandler, Watchdog},
 };
 
-const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
-
-/// Options for [`Runtime`]. Except for the device and the cache, all ranks must pass the same.
+/// Options for [`Runtime`]. Except for the device, the cache and the outer rank, all ranks must pass the same.
 #[derive(Clone)]
 #[must_use]
 pub struct RuntimeBuilder {
@@ -33,11 +33,14 @@ pub struct RuntimeBuilder {
     heap_bytes: usize,
     timeout: Duration,
     setup_timeout: Duration,
+    step_timeout: Option<Duration>,
     multicast: MulticastMode,
     domain_size: Option<usize>,
     queue_pairs: Option<u32>,
     cache: Option<PathBuf>,
     handler: Option<Arc<dyn VerdictHandler>>,
+    outer_rank: Option<usize>,
+    interrupt: Interrupt,
     simulated_device: sim::SimulatedDevice,
 }
 
@@ -68,6 +71,12 @@ impl RuntimeBuilder {
         Self { setup_timeout, ..self }
     }
 
+    /// Replaces the set-up timeout once [`init`](Self::init) is over: in allocations, splits and
+    /// teardown. A rank that is compiling, or inside NVSHMEM, still gets the set-up timeout.
+    pub fn step_timeout(self, step_timeout: Duration) -> Self {
+        Self { step_timeout: Some(step_timeout), ..self }
+    }
+
     /// Which multicast to use.
     pub fn multicast(self, multicast: MulticastMode) -> Self {
         Self { multicast, ..self }
@@ -95,6 +104,21 @@ impl RuntimeBuilder {
         Self { handler: Some(handler), ..self }
     }
 
+    /// This rank's number in a larger job, if the runtime spans only a subgroup of that. Verdicts
+    /// then give both numbers.
+    pub fn outer_rank(self, rank: usize) -> Self {
+        Self { outer_rank: Some(rank), ..self }
+    }
+
+    /// Lets the program end waits on the host, on Ctrl-C for example. A thread that waits calls
+    /// `is_wanted` about every 50 ms, and gives [`Error::Interrupted`] if that is true.
+    ///
+    /// Queued work goes on, so a wait for a stream may be repeated. A group whose collective step
+    /// was interrupted gives [`Error::Aborted`] for all later ones.
+    pub fn interrupt_when(self, is_wanted: Arc<dyn Fn() -> bool + Send + Sync>) -> Self {
+        Self { interrupt: Interrupt(Some(is_wanted)), ..self }
+    }
+
     /// The device that the simulator imitates.
     #[cfg(feature = "testing")]
     pub fn simulated_device(self, simulated_device: sim::SimulatedDevice) -> Self {
@@ -106,7 +130,8 @@ impl RuntimeBuilder {
     /// On a GPU it may set the `NVSHMEM_*` variables that docs/library.md lists. Unless you have set
     /// them, no other thread may read the environment from C meanwhile.
     pub fn init(self, bootstrap: impl Bootstrap + 'static) -> Result<Runtime> {
-        let mut world = Exchange::world(Arc::new(bootstrap), self.setup_timeout);
+        let mut world =
+            Exchange::world(Arc::new(bootstrap), self.setup_timeout, self.interrupt.clone());
         *world.steps_to_failure.lock() = self.simulated_device.failing_step;
         let rank = world.index();
         let backend = self.backend.unwrap_or_else(Backend::detect);
@@ -118,10 +143,14 @@ impl RuntimeBuilder {
         let local_rank = hosts[..rank].iter().filter(|host| **host == hosts[rank]).count();
         let device =
             world.confirm("open its device", self.open_device(backend, rank, local_rank))?;
-        let devices = world.vote("describe its device", Ok(device.info()))?;
+        let own = (device.info(), self.outer_rank.unwrap_or(rank));
+        let (devices, outer_ranks): (Vec<_>, _) =
+            world.vote("describe its device", Ok(own))?.into_iter().unzip();
         let cache = self.cache.clone().map_or_else(Cache::from_environment, Cache::at);
         // The first kernel also shows that the compiler and the cache work, before NVSHMEM starts.
-        let prepared = (device.load(&cache, &Program::hold(), "hold"))
+        let hold = Program::hold();
+        let prepared = (device.compile(&cache, &hold))
+            .and_then(|compiled| device.load(&compiled, &hold, "hold"))
             .and_then(|hold| Ok((hold, device.queue()?)));
         let (hold_kernel, service) = world.confirm("compile a kernel", prepared)?;
 
@@ -130,9 +159,11 @@ impl RuntimeBuilder {
         };
         let settings = Settings {
             timeout: self.timeout,
+            setup_timeout: self.setup_timeout,
             handler: self.handler.clone(),
             spans_hosts: hosts.iter().any(|host| *host != hosts[0]),
             places: hosts.iter().zip(&devices).map(place).collect(),
+            outer_ranks,
         };
         let watchdog = Watchdog::start(&world, Arc::clone(&device), settings)?;
         world.watched_by(watchdog.shared.clone());
@@ -148,20 +179,23 @@ impl RuntimeBuilder {
         let heap = world
             .inside_library("set up the symmetric heap", || device.open_heap(&world, &request))?;
         let topology = self.find_topology(&world, &*heap, hosts, devices).inspect_err(|error| {
-            if !matches!(error, Error::RanksMissing { .. } | Error::Verdict(_)) {
+            if !matches!(error, Error::RanksMissing { .. } | Error::Verdict(_) | Error::Interrupted)
+            {
                 let _ = heap.close();
             }
         })?;
 
+        world.vote_timeout = self.step_timeout.unwrap_or(self.setup_timeout);
         let context = Arc::new(Context {
             backend,
-            lifetimes: Lifetimes::new(Arc::clone(&device)),
+            lifetimes: Lifetimes::new(Arc::clone(&device), self.interrupt.clone()),
             device,
             heap,
             arena: arena.into(),
             topology,
             cache,
             timeout: self.timeout,
+            interrupt: self.interrupt,
             multicast_mode: self.multicast,
             service,
             hold_kernel,
@@ -178,10 +212,9 @@ impl RuntimeBuilder {
             let reason = format!("{} is not between 1 and {MAX_HEAP_BYTES}", self.heap_bytes);
             return Err(Error::invalid("heap_bytes", reason));
         }
-        if self.timeout.is_zero() || self.timeout.max(self.setup_timeout) > MAX_TIMEOUT {
-            return Err(Error::invalid("timeout", "it must be above zero, and at most ten years"));
-        }
-        Ok(())
+        check_timeout(self.timeout)?;
+        self.step_timeout.map(check_timeout).transpose()?;
+        check_timeout(self.setup_timeout.max(self.timeout)).map(drop)
     }
 
     fn open_device(
@@ -255,11 +288,14 @@ impl Runtime {
             heap_bytes: 256 << 20,
             timeout: Duration::from_secs(30),
             setup_timeout: Duration::from_secs(120),
+            step_timeout: None,
             multicast: MulticastMode::Auto,
             domain_size: None,
             queue_pairs: None,
             cache: None,
             handler: None,
+            outer_rank: None,
+            interrupt: Interrupt::default(),
             simulated_device: sim::SimulatedDevice::default(),
         }
     }
@@ -333,7 +369,18 @@ impl Runtime {
     /// Waits for this rank's device, then frees the heap and all that is in it. Collective over the
     /// job. Handles that are left give [`Error::Closed`].
     pub fn destroy(self) -> Result<()> {
+        self.destroy_then("close", || ())
+    }
+
+    /// The same, and if that succeeds, runs `last_step` while the watchdog still answers. It is for
+    /// a collective step of another library, such as `MPI_Finalize`: see [`Group::watched`].
+    pub fn destroy_then(self, step: &str, last_step: impl FnOnce()) -> Result<()> {
         let (context, world) = (&self.context, self.world.exchange());
+        if context.lifetimes.process.has_forked() {
+            return Ok(());
+        }
+        context.lifetimes.refuse_work();
+        self.announce_closing();
         let idle = context.lifetimes.close();
         context.watchdog.shared.begin_leaving();
         let closed = world.confirm("shut down", idle).and_then(|()| {
@@ -341,16 +388,28 @@ impl Runtime {
             let step = "free the symmetric heap";
             world.confirm(step, world.inside_library(step, || context.heap.close()))
         });
+        // A rank that wakes after a verdict must not go on: Open MPI's launcher can hang or crash
+        // if one enters `MPI_Finalize` while the job is being aborted.
+        let closed = closed.and_then(|()| context.watchdog.catch_up());
+        let closed = closed.map(|()| world.inside_library(step, last_step));
         context.watchdog.stop();
         closed
     }
 
+    /// [`Communicator::announce_closing`](crate::Communicator::announce_closing) for all of this
+    /// rank's communicators. [`destroy`](Self::destroy) does this itself.
+    pub fn announce_closing(&self) {
+        self.context.watchdog.shared.announce_closing();
+    }
+
     /// Leaves the job without waiting for anyone, even while other handles live on: queued
-    /// collectives give up, the watchdog ends, and the heap stays mapped. To ranks that still
-    /// make calls, this one has died.
+    /// collectives give up, the watchdog ends, and the heap stays mapped. Ranks that wait for this
+    /// one hear within two seconds that it has died.
     pub fn abandon(self) {
-        self.context.watchdog.shared.abort_all();
-        self.context.lifetimes.refuse_work();
-        self.context.watchdog.stop();
+        if !self.context.lifetimes.process.has_forked() {
+            self.context.watchdog.begin_abandoning();
+            self.context.lifetimes.refuse_work();
+            self.context.watchdog.stop();
+        }
     }
 }

@@ -7,6 +7,7 @@ pub use symheap_kernels::locate;
 pub use crate::{
     backend::sim::{Link, SimulatedDevice, Traffic},
     collective::Tamper,
+    process::Moment,
 };
 use crate::{
     backend::{
@@ -58,6 +59,11 @@ impl Communicator {
     /// Plants a fault in this rank's next call.
     pub fn tamper_with_next_call(&self, tamper: Tamper) {
         *self.tamper.lock() = Some(tamper);
+    }
+
+    /// As if a graph of someone else's held one of its calls.
+    pub fn lose_count_of_calls(&self) {
+        self.recorder.order.lose_count();
     }
 }
 

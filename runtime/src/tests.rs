@@ -1,6 +1,6 @@
-//! What reaches a back end, which the public API does not show.
+//! What the public API neither shows nor lets a test bring about.
 
-use std::sync::Arc;
+use std::{sync::Arc, thread, time::Duration};
 
 use parking_lot::Mutex;
 
@@ -10,7 +10,7 @@ use crate::{
     collective::{AllReduce, BarrierMode},
     runtime::Runtime,
     stream::Stream,
-    types::{Backend, Error, LaunchShape, Result},
+    types::{Backend, Error, LaunchShape, Result, VERDICT_TIME},
 };
 
 /// Runs nothing, and notes whether each kernel was launched with PDL.
@@ -28,6 +28,7 @@ impl Queue for Launches {
     }
 
     fn raw(&self) -> usize { 0 }
+    fn synchronize_for(&self, _: Duration) -> Result<bool> { refuse() }
     fn capture_id(&self) -> Result<Option<u64>> { Ok(None) }
     unsafe fn copy(&self, _: u64, _: u64, _: usize) -> Result<()> { refuse() }
     unsafe fn fill(&self, _: u64, _: u8, _: usize) -> Result<()> { refuse() }
@@ -57,4 +58,37 @@ fn every_collective_uses_pdl_only_if_the_caller_chose_it() -> Result<()> {
         assert_eq!(*launches.lock(), [pdl, pdl, pdl, !pdl]);
     }
     runtime.destroy()
+}
+
+#[test]
+fn a_rank_that_compiles_may_outlast_the_step_timeout_but_one_that_sleeps_may_not() {
+    let timeout = Duration::from_millis(500);
+    let pause = || thread::sleep(4 * timeout + VERDICT_TIME);
+    let vote = |bootstrap, is_late: bool, is_compiling: bool| {
+        let builder = Runtime::builder().backend(Backend::Sim).timeout(timeout);
+        let runtime = builder.step_timeout(timeout).init(bootstrap)?;
+        match (is_late, is_compiling) {
+            (true, true) => runtime.context.watchdog.shared.while_compiling(pause),
+            (true, false) => pause(),
+            (false, _) => {}
+        }
+        runtime.world().host_all_gather(())?;
+        runtime.destroy()
+    };
+    thread::scope(|scope| {
+        let jobs = [true, false].map(|is_compiling| {
+            let ranks = ThreadBootstrap::world(2).into_iter().zip([false, true]);
+            let ranks =
+                ranks.map(|(own, is_late)| scope.spawn(move || vote(own, is_late, is_compiling)));
+            ranks.collect::<Vec<_>>()
+        });
+        let [compiling, sleeping] =
+            jobs.map(|ranks| ranks.into_iter().map(|own| own.join().unwrap()));
+        assert_eq!(compiling.collect::<Vec<_>>(), [Ok(()), Ok(())]);
+        let sleeping = Vec::from_iter(sleeping);
+        assert!(
+            matches!(&sleeping[..], [Err(Error::RanksMissing { ranks, .. }), Err(_)] if *ranks == [1]),
+            "{sleeping:?}"
+        );
+    });
 }

@@ -113,7 +113,7 @@ fn the_runtime_imports_one_way() {
     assert_layers(
         "runtime/src",
         "",
-        "types backoff plan bootstrap backend watch context group memory stream collective runtime testing tests",
+        "types process plan bootstrap backend watch context group memory stream collective runtime testing tests",
     );
 }
 

@@ -52,7 +52,7 @@ fn every_released_item_is_as_it_was() {
     let (runtime, scratch) =
         (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(env!("CARGO_TARGET_TMPDIR")));
     let mut doc = Command::new(env!("CARGO"));
-    doc.args(["doc", "--quiet", "--locked", "--release", "--no-deps", "--lib"]);
+    doc.args(["doc", "--quiet", "--locked", "--no-deps", "--lib"]);
     doc.args(["-p", "nvshmem-sys", "-p", "symheap-kernels", "-p", "symheap"]);
     assert!(
         doc.env("RUSTDOC", runtime.join("../scripts/rustdoc-json")).status().unwrap().success()

@@ -115,12 +115,16 @@ struct DynamicFp8 : Quantizer<Access> {
   }
 };
 
+// Set in `scale_shape` if each group's scale is a whole f32, instead of its exponent byte.
+constexpr u32 kF32GroupScales = 1u << 16;
+
+// The scales lie in columns of 4-byte words, with a row for each token.
 template <class Access>
 struct GroupFp8 : Quantizer<Access> {
   using Quantizer<Access>::Quantizer;
 
   SYMHEAP_DEVICE void store(Place at, const Vec& y, float) const {
-    const u32 lanes = this->args_.scale_shape / Access::kLanes;
+    const u32 lanes = group_size() / Access::kLanes;
     const float largest =
         across_lanes(largest_magnitude<typename Access::Type>(y), lanes, LargerMagnitude{});
     const float scale = larger_magnitude(largest / E4m3::kLargest, 1e-10f);
@@ -129,24 +133,32 @@ struct GroupFp8 : Quantizer<Access> {
     const float factor = exponent == 255 ? 1.0f / scale : __uint_as_float((254 - exponent) << 23);
     this->template store_codes<E4m3>(at, y, [=](float value) { return value * factor; });
     if (!at.exists || (at.column & (lanes - 1)) != 0) return;
-    store_scalar(this->args_.scale_out + offset(at.token, at.column / lanes), u8(exponent));
+    const u32 group = at.column / lanes;
+    u8* const word = this->args_.scale_out + offset(at.token, column_of(group));
+    if (is_packed()) return store_scalar(word + group % 4, u8(exponent));
+    Access::store_bytes(word, exponent == 255 ? __float_as_uint(scale) : exponent << 23);
   }
 
   // Every column of words but the last is padded to four rows.
   SYMHEAP_DEVICE void pad() const {
-    this->pad_words(groups(), [&](u32 token, u32 group) { return offset(token, group); });
+    if (is_packed()) {
+      this->pad_words(groups(),
+                      [&](u32 token, u32 group) { return offset(token, group / 4) + group % 4; });
+    }
     const u32 tokens = this->args_.tokens, missing = -tokens % 4;
-    this->across_grid((groups() - 1) / 4 * missing, [&](u32 n) {
-      Access::store_bytes(this->args_.scale_out + offset(tokens + n % missing, n / missing * 4),
-                          0u);
+    this->across_grid(column_of(groups() - 1) * missing, [&](u32 n) {
+      Access::store_bytes(this->args_.scale_out + offset(tokens + n % missing, n / missing), 0u);
     });
   }
 
  private:
-  SYMHEAP_DEVICE u32 groups() const { return this->args_.hidden / this->args_.scale_shape; }
+  SYMHEAP_DEVICE bool is_packed() const { return this->args_.scale_shape < kF32GroupScales; }
+  SYMHEAP_DEVICE u32 group_size() const { return this->args_.scale_shape % kF32GroupScales; }
+  SYMHEAP_DEVICE u32 groups() const { return this->args_.hidden / group_size(); }
+  SYMHEAP_DEVICE u32 column_of(u32 group) const { return is_packed() ? group / 4 : group; }
 
-  SYMHEAP_DEVICE u64 offset(u32 token, u32 group) const {
-    return 4 * (u64(group / 4) * ((this->args_.tokens + 3) / 4 * 4) + token) + group % 4;
+  SYMHEAP_DEVICE u64 offset(u32 token, u32 column) const {
+    return 4 * (u64(column) * ((this->args_.tokens + 3) / 4 * 4) + token);
   }
 };
 

@@ -43,7 +43,8 @@ struct DeviceState {
   u32 tickets, spare;            // prims/tiles.cuh
   u64 calls[kRecordedCalls][4];  // the flight recorder: prims/call.cuh
   u64 finished[kMaxBlocks];      // calls that each block saw to their end, modulo 2^32
-  u64 waited_ns[1];              // for each peer
+  // For each call, by its number modulo kRecordedCalls. The same time follows, for each peer.
+  u64 waited_ns[kRecordedCalls + 1];
 };
 
 struct Watch {
@@ -82,23 +83,32 @@ SYMHEAP_DEVICE void mirror_latest_calls(const Watch& watch) {
   }
 }
 
+// Each run of calls starts a golden angle further round, so that no rhythm keeps to a few slots.
+SYMHEAP_DEVICE u32 slot_of_call(u32 call) {
+  return (call + (call / kRecordedCalls * 0x9e3779b1u >> 26)) % kRecordedCalls;
+}
+
 // The slow path. `since` is 0 on a wait's first visit.
 SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& poll, u64& since) {
   DeviceState& state = watch.state();
   Status& status = *watch.status;
-
-  // However many threads wait at once, each stretch of time is counted once.
-  const u64 now = now_ns();
-  if (since == 0) since = now;
-  const u64 accounted = atomicMax(&state.accounted, now),
-            start = accounted > since ? accounted : since;
-  if (now > start) atomicAdd(state.waited_ns + poll.peer, now - start);
 
   Waiter& waiter = own_waiter(watch);
   store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
   store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
   store_flag<Order::kRelaxed>(
       &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
+
+  // However many threads wait at once, each stretch of time is counted once.
+  const u64 now = now_ns();
+  if (since == 0) since = now;
+  const u64 accounted = atomicMax(&state.accounted, now),
+            start = accounted > since ? accounted : since;
+  if (now > start) {
+    atomicAdd(state.waited_ns + (kRecordedCalls + poll.peer), now - start);
+    const u32 call = u32(load_flag<Order::kRelaxed>(&state.started)) - 1;
+    atomicAdd(state.waited_ns + slot_of_call(call), now - start);
+  }
   // One thread, at a call's first visit and then about once a millisecond.
   if (now >> 20 > accounted >> 20) mirror_latest_calls(watch);
 

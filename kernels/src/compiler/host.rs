@@ -12,8 +12,8 @@ use crate::{error::Error, program::Program};
 const OPTIONS: &[&str] = &[
     "-xc++",
     "-std=c++17",
-    // -O2 takes half as long again to compile, and the simulator runs no faster.
-    "-O1",
+    // -O1 takes half as long again to compile, and most of a run's time is the scheduler's.
+    "-Og",
     "-DSYMHEAP_SIM",
     "-ffp-contract=off",
     "-fno-strict-aliasing",

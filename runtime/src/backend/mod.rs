@@ -8,7 +8,7 @@ pub(crate) mod sim;
 use std::{any::Any, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use symheap_kernels::{Cache, Program};
+use symheap_kernels::{Cache, Compiled, Program};
 
 use crate::{
     bootstrap::Exchange,
@@ -48,8 +48,10 @@ pub(crate) trait Device: Any + Send + Sync {
     fn info(&self) -> DeviceInfo;
     /// Names and versions of the software beneath.
     fn versions(&self) -> Vec<(String, String)>;
-    /// Compiles `program` unless it is cached, and loads its kernel `name`.
-    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function>;
+    /// Compiles `program` unless it is cached.
+    fn compile(&self, cache: &Cache, program: &Program) -> Result<Compiled>;
+    /// Loads the kernel `name` from what `compile` made of `program`. It may wait for the device.
+    fn load(&self, compiled: &Compiled, program: &Program, name: &str) -> Result<Function>;
     /// # Safety
     /// No kernel is running, and none will be launched again.
     unsafe fn unload_all(&self) -> Result<()>;
@@ -150,6 +152,8 @@ pub(crate) trait Queue: Send + Sync {
     fn record(&self, event: &dyn Event) -> Result<()>;
     fn wait(&self, event: &dyn Event) -> Result<()>;
     fn synchronize(&self) -> Result<()>;
+    /// The same for at most `limit`. True if the work has ended.
+    fn synchronize_for(&self, limit: Duration) -> Result<bool>;
     /// Identifies the capture that the queue is in, whoever began it.
     fn capture_id(&self) -> Result<Option<u64>>;
     fn begin_capture(&self) -> Result<()>;

@@ -4,10 +4,12 @@
 //! deadline passes it knows exactly who is missing.
 
 use std::{
-    any::Any,
     fmt::Debug,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -15,18 +17,45 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::Bootstrap;
 use crate::{
-    backoff::Backoff,
+    process::{Backoff, Interrupt, Moment, Process},
     types::{Error, Result, VERDICT_TIME},
 };
 
 /// What an exchange needs of the watchdog, which itself starts over an exchange.
 pub(crate) trait WaitWatcher: Send + Sync {
-    /// Notes a wait for other ranks, which lasts until the result is dropped. It is a hang after
-    /// `limit`, or after the timeout if a rank has stopped answering.
-    fn begin_wait(&self, step: &str, limit: Duration, is_unbounded: bool) -> Arc<dyn Any>;
+    /// Notes a wait for other ranks, which lasts until `wait` is dropped.
+    fn begin_wait(&self, wait: &Arc<StepWait>);
 
     /// Fails once there is a verdict.
     fn check(&self) -> Result<()>;
+
+    /// The longest timeout that a rank is known to ask for at present, or zero.
+    fn longest_timeout(&self) -> Duration;
+}
+
+/// A collective step that this rank is in.
+pub(crate) struct StepWait {
+    pub step: String,
+    /// It is a hang after this long, or after the timeout if a rank has stopped answering.
+    pub limit: Duration,
+    pub group: Arc<Membership>,
+    pub is_in_library: bool,
+    pub is_aborted: AtomicBool,
+}
+
+pub(crate) struct Membership {
+    /// Ranks in the whole job, ascending.
+    pub members: Vec<usize>,
+    /// None of this rank's other groups has it.
+    pub channel: u16,
+    parent: Option<Arc<Self>>,
+}
+
+impl Membership {
+    /// Whether it came from the group with this `channel`, by one split or more.
+    pub fn is_split_from(&self, channel: u16) -> bool {
+        self.parent.as_ref().is_some_and(|own| own.channel == channel || own.is_split_from(channel))
+    }
 }
 
 /// What a member sends: the step that it is in, and its value or its failure.
@@ -36,27 +65,30 @@ type Tally = Result<Vec<Vec<u8>>>;
 
 pub(crate) struct Exchange {
     bootstrap: Arc<dyn Bootstrap>,
-    /// Ranks in the whole job, ascending.
-    members: Vec<usize>,
+    group: Arc<Membership>,
     index: usize,
-    channel: u16,
-    timeout: Duration,
+    pub vote_timeout: Duration,
+    library_timeout: Duration,
+    interrupt: Interrupt,
+    process: Process,
     watchdog: Option<Arc<dyn WaitWatcher>>,
-    /// Set once a rank went missing: its late message would be taken for a later step's.
+    /// Set once a vote was left unfinished: a late message would be taken for a later step's.
     broken: Mutex<Option<Error>>,
     /// A planted fault: the steps, of any exchange, that this rank passes before it fails one.
     pub steps_to_failure: Arc<Mutex<Option<usize>>>,
 }
 
 impl Exchange {
-    pub fn world(bootstrap: Arc<dyn Bootstrap>, timeout: Duration) -> Self {
+    pub fn world(bootstrap: Arc<dyn Bootstrap>, timeout: Duration, interrupt: Interrupt) -> Self {
         let (members, index) = ((0..bootstrap.world_size()).collect(), bootstrap.rank());
         Self {
             bootstrap,
-            members,
+            group: Arc::new(Membership { members, channel: 0, parent: None }),
             index,
-            channel: 0,
-            timeout,
+            vote_timeout: timeout,
+            library_timeout: timeout,
+            interrupt,
+            process: Process::here(),
             watchdog: None,
             broken: Mutex::default(),
             steps_to_failure: Arc::default(),
@@ -69,10 +101,12 @@ impl Exchange {
         let bootstrap = Arc::clone(&self.bootstrap);
         Self {
             bootstrap,
-            members,
+            group: Arc::new(Membership { members, channel, parent: Some(Arc::clone(&self.group)) }),
             index,
-            channel,
-            timeout: self.timeout,
+            vote_timeout: self.vote_timeout,
+            library_timeout: self.library_timeout,
+            interrupt: self.interrupt.clone(),
+            process: self.process,
             watchdog: self.watchdog.clone(),
             broken: Mutex::default(),
             steps_to_failure: Arc::clone(&self.steps_to_failure),
@@ -86,12 +120,23 @@ impl Exchange {
 
     /// Runs a collective step of another library. It cannot be ended, but can get a verdict.
     pub fn inside_library<T>(&self, step: &str, work: impl FnOnce() -> T) -> T {
-        let _wait = self.watchdog.as_ref().map(|own| own.begin_wait(step, self.timeout, true));
+        let _wait = self.begin_wait(step, self.library_timeout, true);
         work()
     }
 
+    fn begin_wait(&self, step: &str, limit: Duration, is_in_library: bool) -> Arc<StepWait> {
+        let (step, group, is_aborted) = (step.into(), Arc::clone(&self.group), false.into());
+        let wait = Arc::new(StepWait { step, limit, group, is_in_library, is_aborted });
+        self.watchdog.iter().for_each(|watchdog| watchdog.begin_wait(&wait));
+        wait
+    }
+
+    pub fn is_split_from(&self, channel: u16) -> bool {
+        self.group.is_split_from(channel)
+    }
+
     pub fn channel(&self) -> u16 {
-        self.channel
+        self.group.channel
     }
 
     pub fn bootstrap(&self) -> Arc<dyn Bootstrap> {
@@ -99,7 +144,7 @@ impl Exchange {
     }
 
     pub fn members(&self) -> &[usize] {
-        &self.members
+        &self.group.members
     }
 
     /// This rank's place among the members.
@@ -114,7 +159,7 @@ impl Exchange {
         step: &str,
         own: Result<T>,
     ) -> Result<Vec<T>> {
-        self.vote_within(self.timeout, step, own)
+        self.vote_within(self.vote_timeout, step, own)
     }
 
     /// A vote on a step whose result stays with each rank.
@@ -133,7 +178,7 @@ impl Exchange {
             None => Ok(()),
             Some(other) => Err(Error::Mismatch(format!(
                 "ranks disagree on {what}: rank {} has {:?}, rank {} has {:?}",
-                self.members[0], values[0], self.members[other], values[other]
+                self.group.members[0], values[0], self.group.members[other], values[other]
             ))),
         }
     }
@@ -144,24 +189,23 @@ impl Exchange {
         step: &str,
         own: Result<T>,
     ) -> Result<Vec<T>> {
+        self.process.refuse_child()?;
         let mut broken = self.broken.lock();
         if let Some(error) = &*broken {
             return Err(error.clone());
         }
         let ballot = (step.to_owned(), self.count_step().and(own).and_then(|value| encode(&value)));
-        let run = |timeout| {
-            if self.index == 0 { self.lead(timeout, ballot) } else { self.follow(timeout, &ballot) }
+        let wait = self.begin_wait(step, timeout, false);
+        let tally = match &ballot {
+            (_, Err(Error::Interrupted)) => Err(Error::Interrupted),
+            _ if self.index == 0 => self.lead(&wait, ballot),
+            _ => self.follow(&wait, &ballot),
         };
-        let tally = match &self.watchdog {
-            // The watchdogs can tell a stopped rank from a late one, so they get to speak first.
-            Some(watchdog) => {
-                let _wait = watchdog.begin_wait(step, timeout, false);
-                run(timeout + VERDICT_TIME)
-            }
-            None => run(timeout),
-        };
-        if let Err(error @ Error::RanksMissing { .. }) = &tally {
-            *broken = Some(error.clone());
+        match &tally {
+            Err(error @ Error::RanksMissing { .. }) => *broken = Some(error.clone()),
+            Err(Error::Interrupted) => *broken = Some(Error::Aborted),
+            Err(_) if wait.is_aborted.load(Ordering::Relaxed) => *broken = Some(Error::Aborted),
+            _ => {}
         }
         tally?.iter().map(|bytes| decode(bytes)).collect()
     }
@@ -173,34 +217,39 @@ impl Exchange {
         if fails { Err(Error::System("a planted failure".into())) } else { Ok(()) }
     }
 
-    fn lead(&self, timeout: Duration, own: Ballot) -> Tally {
+    fn lead(&self, wait: &StepWait, own: Ballot) -> Tally {
         let step = own.0.clone();
-        let mut ballots: Vec<Option<Ballot>> = self.members.iter().map(|_| None).collect();
+        let mut ballots: Vec<Option<Ballot>> = self.group.members.iter().map(|_| None).collect();
         ballots[0] = Some(own);
-        self.poll(timeout, || {
-            for (ballot, &rank) in ballots.iter_mut().zip(&self.members) {
-                if ballot.is_none() {
-                    *ballot = self.receive(rank)?;
+        self.poll(
+            wait,
+            || self.patience(wait),
+            || {
+                for (ballot, &rank) in ballots.iter_mut().zip(&self.group.members) {
+                    if ballot.is_none() {
+                        *ballot = self.receive(rank)?;
+                    }
                 }
-            }
-            Ok(ballots.iter().all(Option::is_some).then_some(()))
-        })?;
+                Ok(ballots.iter().all(Option::is_some).then_some(()))
+            },
+        )?;
 
-        let absent = ballots.iter().zip(&self.members).filter(|(ballot, _)| ballot.is_none());
+        let absent = ballots.iter().zip(&self.group.members).filter(|(ballot, _)| ballot.is_none());
         let ranks: Vec<usize> = absent.map(|(_, &rank)| rank).collect();
         // A missing rank will not take its answer either.
-        let patience = if ranks.is_empty() { timeout } else { timeout.min(ANSWER_MARGIN) };
+        let waited = self.patience(wait);
+        let patience = if ranks.is_empty() { waited } else { waited.min(ANSWER_MARGIN) };
         let tally = if ranks.is_empty() {
-            let ballots = ballots.into_iter().flatten().zip(&self.members);
+            let ballots = ballots.into_iter().flatten().zip(&self.group.members);
             ballots.map(|(ballot, &rank)| self.count(&step, rank, ballot)).collect()
         } else {
-            Err(Error::RanksMissing { ranks, step, waited: timeout })
+            Err(Error::RanksMissing { ranks, step, waited })
         };
         let answer = encode(&tally)?;
-        for &rank in &self.members[1..] {
-            self.bootstrap.send(rank, self.channel, &answer)?;
+        for &rank in &self.group.members[1..] {
+            self.bootstrap.send(rank, self.group.channel, &answer)?;
         }
-        self.poll(patience, || Ok(self.bootstrap.try_flush()?.then_some(())))?;
+        self.poll(wait, || patience, || Ok(self.bootstrap.try_flush()?.then_some(())))?;
         tally
     }
 
@@ -208,44 +257,66 @@ impl Exchange {
         match value {
             Ok(_) if their_step != step => Err(Error::Mismatch(format!(
                 "rank {} came to {step}, but rank {rank} came to {their_step}",
-                self.members[0]
+                self.group.members[0]
             ))),
             Err(Error::System(cause)) => Err(Error::Setup { rank, step: their_step, cause }),
             other => other,
         }
     }
 
-    fn follow(&self, timeout: Duration, own: &Ballot) -> Tally {
-        let leader = self.members[0];
-        self.bootstrap.send(leader, self.channel, &encode(own)?)?;
-        // The leader's deadline must pass first, or it would be blamed for whoever it waits for.
-        let waited = timeout + ANSWER_MARGIN;
-        let tally =
-            self.poll(waited, || self.bootstrap.try_flush().and_then(|_| self.receive(leader)))?;
+    fn follow(&self, wait: &StepWait, own: &Ballot) -> Tally {
+        let leader = self.group.members[0];
+        self.bootstrap.send(leader, self.group.channel, &encode(own)?)?;
+        let attempt = || self.bootstrap.try_flush().and_then(|_| self.receive(leader));
+        let tally = match self.poll(wait, || self.patience(wait), attempt)? {
+            // The leader's deadline must pass first, or it would be blamed for whoever it waits for.
+            // The margin is timed apart, since the patience of both drops when an extension ends.
+            None => self.poll(wait, || ANSWER_MARGIN, attempt)?,
+            tally => tally,
+        };
         tally.unwrap_or_else(|| {
+            let waited = self.patience(wait) + ANSWER_MARGIN;
             Err(Error::RanksMissing { ranks: vec![leader], step: own.0.clone(), waited })
         })
+    }
+
+    /// The watchdogs can tell a stopped rank from a late one, so they get to speak first.
+    fn patience(&self, wait: &StepWait) -> Duration {
+        let watched = |own: &Arc<dyn WaitWatcher>| wait.limit.max(own.longest_timeout());
+        self.watchdog.as_ref().map_or(wait.limit, |own| watched(own) + VERDICT_TIME)
     }
 
     /// Repeats `attempt` until it gives a value or the time is up.
     fn poll<T>(
         &self,
-        timeout: Duration,
+        wait: &StepWait,
+        patience: impl Fn() -> Duration,
         mut attempt: impl FnMut() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (start, mut backoff) = (Instant::now(), Backoff::default());
+        let (start, mut backoff) = (Moment::now(), Backoff::default());
+        let mut last_asked = start;
         loop {
             self.watchdog.as_ref().map_or(Ok(()), |watchdog| watchdog.check())?;
+            if wait.is_aborted.load(Ordering::Relaxed) {
+                return Err(Error::Aborted);
+            }
             let value = attempt()?;
-            if value.is_some() || start.elapsed() >= timeout {
+            if value.is_some() || start.elapsed() >= patience() {
                 return Ok(value);
+            }
+            if last_asked.elapsed() >= Interrupt::PERIOD {
+                last_asked = Moment::now();
+                self.interrupt.check()?;
             }
             backoff.pause();
         }
     }
 
     fn receive<T: DeserializeOwned>(&self, from: usize) -> Result<Option<T>> {
-        self.bootstrap.try_receive(from, self.channel)?.map(|bytes| decode(&bytes)).transpose()
+        self.bootstrap
+            .try_receive(from, self.group.channel)?
+            .map(|bytes| decode(&bytes))
+            .transpose()
     }
 }
 

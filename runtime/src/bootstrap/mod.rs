@@ -8,7 +8,7 @@ mod sockets;
 pub(crate) mod tcp;
 mod threads;
 
-pub(crate) use exchange::{Exchange, WaitWatcher};
+pub(crate) use exchange::{Exchange, StepWait, WaitWatcher};
 pub use sockets::SocketBootstrap;
 pub use threads::ThreadBootstrap;
 

@@ -94,7 +94,7 @@ impl MpiBootstrap {
     pub fn sum(&self, terms: Vec<f32>, timeout: Duration) -> Result<Vec<f32>> {
         use mpi::{collective::SystemOperation, traits::CommunicatorCollectives};
 
-        let start = std::time::Instant::now();
+        let start = crate::process::Moment::now();
         // MPI keeps both if this gives up, so then they must leak.
         let mut buffers = mem::ManuallyDrop::new((vec![0.0; terms.len()], terms));
         // SAFETY: the vectors are freed or moved only after the request has completed.

@@ -1,8 +1,9 @@
 //! What a group's collectives share.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
 use super::{
     Rounding, RuleSource, Tamper,
@@ -45,7 +46,7 @@ pub struct Communicator {
     pub(super) group: Group,
     pub(super) planner: Planner,
     pub(super) workspace: SymmetricBuffer<u8>,
-    pub(super) recorder: Arc<Recorder>,
+    pub(crate) recorder: Arc<Recorder>,
     pub(super) rails: Rails,
     /// A claim on the memory of those three, which every call touches.
     pub(super) token: Token,
@@ -55,7 +56,8 @@ pub struct Communicator {
     pub(super) pdl: bool,
     /// Whether other ranks' blocks can take the SMs that this one sees.
     pub(super) competes_for_sms: bool,
-    pub(super) kernels: Mutex<HashMap<Spec, Function>>,
+    /// Read in every call, where the default hash would cost more than the planning.
+    pub(super) kernels: Mutex<FxHashMap<Spec, Function>>,
     /// Engines repeat one call for every layer.
     pub(super) last_plan: Mutex<Option<Arc<CachedPlan>>>,
     pub(super) machine: Machine,
@@ -109,6 +111,10 @@ impl Communicator {
     /// Waits for all members' devices, then frees the workspace. Collective. Replaying a graph
     /// that used the communicator does nothing afterwards.
     pub fn destroy(self) -> Result<()> {
+        if self.recorder.is_in_forked_child() {
+            return Ok(());
+        }
+        self.announce_closing();
         self.workspace.free()?;
         self.recorder.poison()?;
         self.registrar.close()

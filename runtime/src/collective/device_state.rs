@@ -1,6 +1,7 @@
 //! The part of a communicator's records that lies in device memory, where kernels write it cheaply.
 
 use std::{
+    iter,
     mem::offset_of,
     sync::{
         Arc,
@@ -11,12 +12,13 @@ use std::{
     time::Duration,
 };
 
-use symheap_kernels::abi;
+use symheap_kernels::abi::{self, RECORDED_CALLS};
 
 use crate::{
     backend::Queue,
     context::{Context, Token},
     memory::DeviceBuffer,
+    process::Moment,
     types::Result,
 };
 
@@ -24,7 +26,7 @@ const ANSWER_TIME: Duration = Duration::from_millis(200);
 const HEAD_WORDS: usize = size_of::<abi::DeviceState>() / size_of::<u64>();
 
 pub(super) struct DeviceState {
-    /// The kernels' `DeviceState`, then a waiting time for each peer.
+    /// The kernels' `DeviceState`, then a waiting time for each slot of calls, and for each peer.
     words: DeviceBuffer<u64>,
     /// Its own, since every other stream may be stuck.
     queue: Box<dyn Queue>,
@@ -33,7 +35,7 @@ pub(super) struct DeviceState {
 
 impl DeviceState {
     pub fn new(context: &Arc<Context>, peers: usize) -> Result<Arc<Self>> {
-        let words = DeviceBuffer::new(context, HEAD_WORDS + peers)?;
+        let words = DeviceBuffer::new(context, HEAD_WORDS + RECORDED_CALLS + peers)?;
         // SAFETY: the write covers exactly the buffer, which nothing uses yet.
         unsafe { context.service.fill(words.as_slice().address(), 0, words.as_slice().bytes()) }?;
         Ok(Arc::new(Self { words, queue: context.device.queue()?, is_being_read: false.into() }))
@@ -55,7 +57,19 @@ impl DeviceState {
     }
 
     pub fn waiting_times(&self) -> Result<impl Iterator<Item = Duration>> {
-        Ok(self.read()?.into_iter().skip(HEAD_WORDS).map(Duration::from_nanos))
+        Ok(self.read()?.into_iter().skip(HEAD_WORDS + RECORDED_CALLS).map(Duration::from_nanos))
+    }
+
+    /// The same waiting by call, in nanoseconds. `slot_of_call` in prims/wait.cuh deals them out.
+    ///
+    /// # Safety
+    /// The state that `watch` points to must be alive, and belong to `context`.
+    pub unsafe fn waiting_by_slot(context: &Context, watch: abi::Watch) -> Result<Vec<u64>> {
+        let mut slots = vec![0; RECORDED_CALLS];
+        let address = watch.ledger + size_of::<abi::DeviceState>() as u64;
+        // SAFETY: the buffer has these words after its head.
+        unsafe { context.service.download(bytemuck::cast_slice_mut(&mut slots), address) }?;
+        Ok(slots)
     }
 
     /// None if the device does not answer soon. A CUDA call can block behind another thread's, so
@@ -71,7 +85,11 @@ impl DeviceState {
             let _ = sender.send(words);
         };
         thread::Builder::new().name("symheap-state".into()).spawn(read).ok()?;
-        let words = receiver.recv_timeout(ANSWER_TIME).ok()?.ok()?;
+        // In short waits, since the watchdog's clock runs only while it is read.
+        let start = Moment::now();
+        let mut attempts = iter::repeat_with(|| receiver.recv_timeout(ANSWER_TIME / 4));
+        let words =
+            attempts.find(|own| own.is_ok() || start.elapsed() >= ANSWER_TIME)?.ok()?.ok()?;
         Some(*bytemuck::from_bytes(bytemuck::cast_slice(&words[..HEAD_WORDS])))
     }
 

@@ -1,8 +1,8 @@
 //! Asking a communicator how it is doing.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
-use super::Communicator;
+use super::{Communicator, device_state::DeviceState};
 use crate::{
     bootstrap::WaitWatcher,
     stream::Stream,
@@ -17,7 +17,12 @@ impl Communicator {
         match self.poll_error() {
             // The watchdogs can say more than who was waiting.
             Some(Error::Timeout(wait)) if wait.call.is_some() => {
-                self.group.context().watchdog.shared.await_verdict().and(Err(Error::Timeout(wait)))
+                let context = self.group.context();
+                context
+                    .watchdog
+                    .shared
+                    .await_verdict(&context.interrupt)
+                    .and(Err(Error::Timeout(wait)))
             }
             error => error.map_or(Ok(()), Err),
         }
@@ -27,34 +32,54 @@ impl Communicator {
     ///
     /// The outputs of the call that failed, and of all later ones, are undefined.
     pub fn poll_error(&self) -> Option<Error> {
-        (self.group.context().watchdog.shared.check().err())
-            .or_else(|| self.recorder.is_aborted().then_some(Error::Aborted))
-            .or_else(|| self.recorder.expired_wait().map(Error::Timeout))
+        let context = self.group.context();
+        context.lifetimes.process.refuse_child().err().or_else(|| {
+            let own = (self.recorder.is_aborted().then_some(Error::Aborted))
+                .or_else(|| self.recorder.expired_wait().map(Error::Timeout));
+            // Read second, since a verdict that comes just now causes those.
+            context.watchdog.shared.check().err().or(own)
+        })
     }
 
     /// This rank's flight recorder: the latest calls, and where its kernel is waiting. Local, and
     /// safe to call from another thread while the communicator hangs.
     pub fn dump_state(&self) -> CommunicatorState {
-        self.recorder.state(true).unwrap_or_default()
+        let is_rank = !self.recorder.is_in_forked_child();
+        is_rank.then(|| self.recorder.state(true)).flatten().unwrap_or_default()
     }
 
-    /// Makes this rank's kernels stop waiting for peers, and fails all further calls.
+    /// Makes this rank's kernels stop waiting for peers, and fails all further calls. That also ends
+    /// a vote in progress on its group, and this rank's communicators on groups split from that one.
     pub fn abort(&self) {
-        self.recorder.abort();
+        if !self.recorder.is_in_forked_child() {
+            self.recorder.abort();
+            self.group.context().watchdog.shared.abort_splits(self.group.exchange().channel());
+        }
+    }
+
+    /// Promises that this rank makes no further call on it, so that ranks which wait for one get a
+    /// verdict at once. [`destroy`](Self::destroy) does this itself: it is for programs that take
+    /// collective steps of their own to close.
+    pub fn announce_closing(&self) {
+        self.recorder.is_closing.store(true, Ordering::Release);
     }
 
     /// How long the members have waited for each other so far, and so who is late. Collective.
     pub fn waits(&self) -> Result<WaitMatrix> {
+        self.group.context().lifetimes.process.refuse_child()?;
         let started = self.dump_state().started;
-        let all = self
-            .group
-            .exchange()
-            .vote("gather waiting times", self.recorder.waited().map(|own| (own, started)))?;
-        let row = |(waits, _): &(Vec<(usize, Duration)>, u64)| {
+        // SAFETY: the recorder owns that state.
+        let slots =
+            unsafe { DeviceState::waiting_by_slot(self.group.context(), self.recorder.watch()) };
+        let own = slots.and_then(|slots| Ok((self.recorder.waited()?, started, slots)));
+        let all = self.group.exchange().vote("gather waiting times", own)?;
+        let row = |(waits, ..): &(Vec<(usize, Duration)>, u64, Vec<u64>)| {
             let mut row = vec![Duration::ZERO; all.len()];
             waits.iter().for_each(|&(peer, time)| row[peer] += time);
             row
         };
-        Ok(WaitMatrix { waited: all.iter().map(row).collect(), calls: all[0].1 })
+        let (waited, calls) = (all.iter().map(row).collect(), all[0].1);
+        let slots_ns = all.into_iter().map(|(.., slots)| slots).collect();
+        Ok(WaitMatrix { waited, calls, slots_ns })
     }
 }

@@ -19,6 +19,7 @@ mod reduce_scatter;
 mod self_test;
 mod session;
 mod submit;
+mod timeouts;
 mod tuned;
 
 pub use all_reduce::{AllReduce, Epilogue, Scale};
@@ -28,4 +29,5 @@ pub use communicator::Communicator;
 pub use options::{DelayPoint, Tamper};
 pub use self_test::Rounding;
 pub use session::{Gathered, Pending, Session, SessionBuffer};
+pub use timeouts::TimeoutGuard;
 pub use tuned::RuleSource;

@@ -3,8 +3,11 @@
 
 use std::{
     mem::offset_of,
-    sync::{Arc, atomic::Ordering},
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -13,18 +16,25 @@ use symheap_kernels::abi::{
     Status, Waiter, Watch,
 };
 
-use super::{call_log::CallLog, device_state::DeviceState, rails::Peers};
+use super::{call_log::CallLog, device_state::DeviceState, rails::Peers, timeouts::Timeouts};
 use crate::{
     context::Token,
     group::Group,
     memory::{DeviceBuffer, Mapped},
     plan::rail::Algorithm,
+    process::Moment,
     stream::StreamOrder,
-    types::{ExpiredWait, Result, VERDICT_TIME},
+    types::{ExpiredWait, Members, Result, VERDICT_TIME},
     watch::{CommunicatorId, CommunicatorState, Wait, Watched},
 };
 
-pub(super) struct Recorder {
+/// A kernel's clock runs on while its job is suspended. So while the watchdog runs, it is the host
+/// that ends a wait, and the kernel's own deadline is only a last resort: this much later.
+const LAST_RESORT: Duration = Duration::from_secs(24 * 3600);
+/// On a shared GPU a kernel that spins takes others' time, so there it is this many timeouts.
+const LAST_RESORT_IF_SHARED: u32 = 10;
+
+pub(crate) struct Recorder {
     id: CommunicatorId,
     group: Group,
     /// What a wait's `peer` indexes.
@@ -36,7 +46,12 @@ pub(super) struct Recorder {
     /// The latest calls that the host has learnt of.
     log: Mutex<CallLog>,
     /// The call and round in which the waits stand, and since when.
-    standing: Mutex<Option<((u64, u32), Instant)>>,
+    standing: Mutex<Option<((u64, u32), Moment)>>,
+    /// Since when some block has always been found waiting, in whatever kernel.
+    waiting_since: Mutex<Option<Moment>>,
+    last_resort: Duration,
+    pub(super) timeouts: Mutex<Timeouts>,
+    pub is_closing: AtomicBool,
 }
 
 impl Recorder {
@@ -50,18 +65,32 @@ impl Recorder {
         let peers = Peers::of(group)?;
         let first = [Counters { call: 0, epoch: start_epoch }; MAX_BLOCKS as usize];
         let counters = DeviceBuffer::holding(context, &first)?;
+        let (shared, process) =
+            (Arc::downgrade(&context.watchdog.shared), context.lifetimes.process);
+        let at_end = move |enqueued| {
+            if let Some(shared) = shared.upgrade().filter(|_| !process.has_forked()) {
+                shared.note_dropped(id, enqueued);
+            }
+        };
         let recorder = Arc::new(Self {
             id,
             group: group.clone(),
             device_state: DeviceState::new(context, peers.ranks.len())?,
             peers,
-            order: StreamOrder::new(context.device.event()?, workspace.clone()),
+            order: StreamOrder::new(context.device.event()?, workspace.clone(), at_end),
             counters,
             log: Mutex::default(),
             status: Mapped::new(context, size_of::<Status>())?,
             standing: Mutex::default(),
+            waiting_since: Mutex::default(),
+            last_resort: match context.topology.shares_gpu() {
+                true => context.timeout * LAST_RESORT_IF_SHARED,
+                false => LAST_RESORT,
+            },
+            timeouts: Mutex::default(),
+            is_closing: false.into(),
         });
-        recorder.renew(context.timeout + VERDICT_TIME);
+        recorder.renew(false);
         context.watchdog.shared.watch(Arc::<Self>::downgrade(&recorder));
         Ok(recorder)
     }
@@ -88,6 +117,11 @@ impl Recorder {
     pub fn waited(&self) -> Result<Vec<(usize, Duration)>> {
         let waits = self.peers.ranks.iter().copied().zip(self.device_state.waiting_times()?);
         Ok(waits.filter(|(_, time)| !time.is_zero()).collect())
+    }
+
+    /// Such a child may not even have the memory in which the records lie.
+    pub fn is_in_forked_child(&self) -> bool {
+        self.group.context().lifetimes.process.has_forked()
     }
 
     pub fn is_aborted(&self) -> bool {
@@ -198,6 +232,8 @@ impl Watched for Recorder {
     }
 
     fn state(&self, ask_device: bool) -> Option<CommunicatorState> {
+        // Read before the counts, which are then final.
+        let is_closing = self.is_closing.load(Ordering::Acquire);
         let on_device = ask_device.then(|| self.device_state.try_read()).flatten();
         let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.calls[..]));
         let started = log.started();
@@ -207,7 +243,7 @@ impl Watched for Recorder {
         let mut standing = self.standing.lock();
         let place = waits.iter().map(|wait| (started, wait.round)).min();
         *standing = place
-            .map(|place| standing.filter(|own| own.0 == place).unwrap_or((place, Instant::now())));
+            .map(|place| standing.filter(|own| own.0 == place).unwrap_or((place, Moment::now())));
         let stalled_for = standing.map_or(Duration::ZERO, |(_, since)| since.elapsed());
         drop(standing);
 
@@ -222,9 +258,12 @@ impl Watched for Recorder {
         };
         let (enqueued, expired) =
             (self.order.enqueued(), self.read(offset_of!(Status, expired)) != 0);
+        let usual = self.group.context().timeout;
+        let timeout = self.timeouts.lock().of_call(started.saturating_sub(1), usual);
         Some(CommunicatorState {
             id: self.id,
             group_size: self.group.size(),
+            members: Members::new(self.group.members()),
             enqueued,
             started,
             finished,
@@ -232,11 +271,44 @@ impl Watched for Recorder {
             waits,
             stalled_for,
             expired,
+            timeout,
+            is_closing,
+            is_aborted: self.is_aborted(),
         })
     }
 
-    fn renew(&self, deadline: Duration) {
+    fn abort_if_split_from(&self, channel: u16) {
+        if self.group.exchange().is_split_from(channel) {
+            self.abort();
+        }
+    }
+
+    fn renew(&self, is_last_time: bool) {
+        let places: Vec<Place> = (0..MAX_BLOCKS).filter_map(|block| self.place(block)).collect();
+        let mut since = self.waiting_since.lock();
+        *since = (!places.is_empty()).then(|| since.unwrap_or_else(Moment::now));
+        let waited = since.map_or(Duration::ZERO, Moment::elapsed);
+
+        let usual = self.group.context().timeout;
+        let limit = self.longest_timeout().unwrap_or_default().max(usual) + VERDICT_TIME;
+        // A collective's wait ends with a verdict. No other does, such as one in a user's kernel.
+        let is_overdue = waited >= limit && places.iter().all(|place| place.phase.is_none());
+        let deadline =
+            if is_last_time || is_overdue { limit } else { waited + limit + self.last_resort };
         let nanoseconds = deadline.as_nanos().try_into().unwrap_or(u64::MAX);
         self.status.word(offset_of!(Status, timeout_ns)).store(nanoseconds, Ordering::Relaxed);
+    }
+
+    fn longest_timeout(&self) -> Option<Duration> {
+        self.timeouts.lock().longest(self.group.context().timeout)
+    }
+}
+
+impl Drop for Recorder {
+    /// Its kernels may still be queued, or in a graph, and nobody will watch them.
+    fn drop(&mut self) {
+        if !self.is_in_forked_child() {
+            self.renew(true);
+        }
     }
 }

@@ -20,6 +20,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::{
     backend::{Device, MemoryKind},
+    process::{Interrupt, Process},
     types::{Error, Result},
 };
 
@@ -88,6 +89,9 @@ impl Drop for Capture<'_> {
 
 pub(crate) struct Lifetimes {
     device: Arc<dyn Device>,
+    interrupt: Interrupt,
+    /// The one that owns the memory.
+    pub process: Process,
     is_closed: RwLock<bool>,
     /// Read by steps that would wreck a capture, and written to begin one.
     capture_gate: RwLock<()>,
@@ -101,9 +105,11 @@ pub(crate) struct Lifetimes {
 }
 
 impl Lifetimes {
-    pub fn new(device: Arc<dyn Device>) -> Arc<Self> {
+    pub fn new(device: Arc<dyn Device>, interrupt: Interrupt) -> Arc<Self> {
         Arc::new(Self {
             device,
+            interrupt,
+            process: Process::here(),
             is_closed: RwLock::default(),
             capture_gate: RwLock::default(),
             captures: 0.into(),
@@ -115,6 +121,7 @@ impl Lifetimes {
     }
 
     pub fn enter(&self) -> Result<Open<'_>> {
+        self.process.refuse_child()?;
         let is_closed = self.is_closed.read_recursive();
         if *is_closed { Err(Error::Closed) } else { Ok(is_closed) }
     }
@@ -126,7 +133,7 @@ impl Lifetimes {
     /// Refuses more work, waits for what is queued, and releases all that only this rank could use.
     pub fn close(&self) -> Result<()> {
         self.refuse_work();
-        self.device.synchronize()?;
+        self.wait_for_device()?;
         // SAFETY: the device is idle, and stays so.
         unsafe { self.device.unload_all() }?;
         let registrations: Vec<usize> = self.mapped.lock().keys().copied().collect();
@@ -160,7 +167,7 @@ impl Lifetimes {
                 |block: &mut Dropped| block.claims.iter().all(|claim| claim.strong_count() == 0);
             let blocks: Vec<_> = self.dropped.lock().extract_if(.., is_unclaimed).collect();
             if !blocks.is_empty() {
-                self.device.synchronize()?;
+                self.wait_for_device()?;
                 self.free(blocks)?;
             }
             self.device.alloc(bytes.max(1), kind)
@@ -189,7 +196,7 @@ impl Lifetimes {
             let gate = self.replay_gate.write();
             token.0.is_revoked.store(true, Ordering::Relaxed);
             drop(gate);
-            self.device.synchronize()
+            self.wait_for_device()
         })
     }
 
@@ -225,6 +232,11 @@ impl Lifetimes {
         released.into_values().for_each(|mapped| drop(ManuallyDrop::into_inner(mapped.token)));
     }
 
+    fn wait_for_device(&self) -> Result<()> {
+        let device = Arc::clone(&self.device);
+        self.interrupt.run(move || device.synchronize())
+    }
+
     /// The device must have been idle since `blocks` were dropped.
     fn free(&self, blocks: Vec<Dropped>) -> Result<()> {
         // SAFETY: nothing claims them, and queued work has ended.
@@ -235,6 +247,9 @@ impl Lifetimes {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let Self { ref lifetimes, address, kind } = *self;
+        if lifetimes.process.has_forked() {
+            return;
+        }
         let block = Dropped { address, kind, claims: lifetimes.claims_on_all.lock().clone() };
         if let Ok(_open) = lifetimes.enter() {
             lifetimes.dropped.lock().push(block);

@@ -16,6 +16,7 @@ use symheap_kernels::{Cache, Program};
 
 use crate::{
     backend::{Device, Function, Heap, Queue},
+    process::Interrupt,
     types::{Backend, Error, MulticastMode, Result, Topology},
     watch::Watchdog,
 };
@@ -28,6 +29,7 @@ pub(crate) struct Context {
     pub topology: Topology,
     pub cache: Cache,
     pub timeout: Duration,
+    pub interrupt: Interrupt,
     pub multicast_mode: MulticastMode,
     /// For set-up work, which must not queue behind the caller's.
     pub service: Box<dyn Queue>,
@@ -56,9 +58,10 @@ impl Context {
         }
         let edited = self.planted_edit.map(|edit| with_edit(program, edit)).transpose()?;
         let program = edited.as_ref().unwrap_or(program);
-        let load = || {
-            self.watchdog.shared.while_compiling(|| self.device.load(&self.cache, program, name))
-        };
+        // Loading is no progress: it may be waiting for a kernel that hangs.
+        let compile = || self.device.compile(&self.cache, program);
+        let compiled = self.watchdog.shared.while_compiling(compile)?;
+        let load = || self.device.load(&compiled, program, name);
         // Registering a module with NVSHMEM waits for the whole device.
         let function = if program.uses_network && self.backend == Backend::Cuda {
             self.lifetimes.outside_capture("load an unprepared kernel that crosses domains", load)

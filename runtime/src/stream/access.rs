@@ -61,6 +61,15 @@ impl Access<'_> {
         &*self.stream.0.queue
     }
 
+    /// Comes before a call that blocks on the queue, which the program could not interrupt.
+    pub fn wait_interruptibly(&self) -> Result<()> {
+        let interrupt = &self.stream.context().interrupt;
+        if !interrupt.is_possible() {
+            return Ok(());
+        }
+        interrupt.repeat(|limit| self.queue().synchronize_for(limit))
+    }
+
     /// Keeps the memory of `tokens` for the work that is queued next. Only a graph must hold them:
     /// nothing is released before the device has finished what is queued.
     pub fn keep<'t>(&self, tokens: impl IntoIterator<Item = &'t Token>) {

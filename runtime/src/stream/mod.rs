@@ -57,7 +57,8 @@ impl State {
     }
 
     fn release(&self, ticket: u64) {
-        if let Some(released) = self.released.get() {
+        let is_rank = !self.context.lifetimes.process.has_forked();
+        if let Some(released) = self.released.get().filter(|_| is_rank) {
             released.word(0).fetch_max(ticket, Ordering::Release);
         }
     }
@@ -102,6 +103,7 @@ impl Stream {
         let access = self.access_outside_capture()?;
         to.check_owner(self.context(), "to")?;
         check_lengths(to.len(), from.len())?;
+        access.wait_interruptibly()?;
         // SAFETY: the view is live, and as long as the data.
         unsafe { access.queue().upload(to.address(), bytemuck::cast_slice(from)) }
     }
@@ -112,6 +114,7 @@ impl Stream {
         let access = self.access_outside_capture()?;
         from.check_owner(self.context(), "from")?;
         let mut data = vec![T::zeroed(); from.len()];
+        access.wait_interruptibly()?;
         // SAFETY: the view is live, and as long as the data.
         unsafe { access.queue().download(bytemuck::cast_slice_mut(&mut data), from.address()) }?;
         Ok(data)
@@ -161,6 +164,7 @@ impl Stream {
     /// [`Communicator::synchronize`](crate::Communicator::synchronize) does.
     pub fn synchronize(&self) -> Result<()> {
         let access = self.access_outside_capture()?;
+        access.wait_interruptibly()?;
         access.queue().synchronize()
     }
 

@@ -21,6 +21,13 @@ pub(crate) struct StreamOrder {
     enqueued: AtomicU64,
     /// Set once someone else's capture holds a call: its replays cannot be counted.
     has_lost_count: AtomicBool,
+    at_end: Box<dyn Fn(Option<u64>) + Send + Sync>,
+}
+
+impl Drop for StreamOrder {
+    fn drop(&mut self) {
+        (self.at_end)(self.enqueued());
+    }
 }
 
 /// A graph's calls on one communicator.
@@ -33,13 +40,19 @@ pub(super) struct Share {
 pub(crate) type Turn<'a> = MutexGuard<'a, Option<Stream>>;
 
 impl StreamOrder {
-    pub fn new(handover: Box<dyn Event>, workspace: Token) -> Arc<Self> {
+    /// `at_end` gets the count of calls once neither the communicator nor a graph can add one.
+    pub fn new(
+        handover: Box<dyn Event>,
+        workspace: Token,
+        at_end: impl Fn(Option<u64>) + Send + Sync + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
             last: Mutex::default(),
             handover,
             workspace,
             enqueued: 0.into(),
             has_lost_count: false.into(),
+            at_end: Box::new(at_end),
         })
     }
 
@@ -50,6 +63,10 @@ impl StreamOrder {
     pub fn enqueued(&self) -> Option<u64> {
         (!self.has_lost_count.load(Ordering::Relaxed))
             .then(|| self.enqueued.load(Ordering::Relaxed))
+    }
+
+    pub fn lose_count(&self) {
+        self.has_lost_count.store(true, Ordering::Relaxed);
     }
 
     /// Prepares a stream for that many `calls`.
@@ -63,7 +80,7 @@ impl StreamOrder {
             return Ok(last);
         }
         if stream.0.is_borrowed && access.queue().capture_id()?.is_some() {
-            self.has_lost_count.store(true, Ordering::Relaxed);
+            self.lose_count();
         }
         match &*last {
             Some(earlier) if Arc::ptr_eq(&earlier.0, &stream.0) => {}

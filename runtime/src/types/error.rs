@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::verdict::{Awaited, Verdict};
+use super::{Verdict, verdict_text::Awaited};
 
 /// The result of any symheap operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -74,6 +74,10 @@ pub enum Error {
     /// A library, the device or the operating system failed on this rank.
     #[error("{0}")]
     System(String),
+    /// The program ended a wait, through
+    /// [`RuntimeBuilder::interrupt_when`](crate::RuntimeBuilder::interrupt_when).
+    #[error("the wait was interrupted")]
+    Interrupted,
 }
 
 impl Error {
@@ -85,6 +89,16 @@ impl Error {
     pub(crate) fn system<E: fmt::Display>(action: &str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System(format!("cannot {action}: {cause}"))
     }
+}
+
+/// The longest timeout that can be set: ten years.
+pub const MAX_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+pub(crate) fn check_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() || timeout > MAX_TIMEOUT {
+        return Err(Error::invalid("timeout", "it must be above zero, and at most ten years"));
+    }
+    Ok(timeout)
 }
 
 impl From<symheap_kernels::Error> for Error {

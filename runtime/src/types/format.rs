@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-use symheap_kernels::Quantizer;
+use symheap_kernels::{Quantizer, abi::F32_GROUP_SCALES};
 
 use super::{Error, Result};
 
@@ -64,9 +64,12 @@ pub enum Format {
     /// E4M3, with an f32 scale for each token.
     DynamicFp8,
     /// E4M3, with an exponent byte for each group of this many elements: 8, 16, 32, 64 or 128.
+    /// That is what DeepGEMM takes on Blackwell.
     GroupFp8(usize),
     /// E2M1, with an E4M3 scale for each 16 elements, which the [`Scale`](crate::Scale) multiplies.
     Fp4(ScaleLayout),
+    /// [`GroupFp8`](Self::GroupFp8) with each scale as an f32, as DeepGEMM takes them on Hopper.
+    GroupFp8F32(usize),
 }
 
 impl Format {
@@ -74,7 +77,7 @@ impl Format {
     pub fn block_size(self) -> usize {
         match self {
             Self::Fp8 | Self::DynamicFp8 => 1,
-            Self::GroupFp8(size) => size,
+            Self::GroupFp8(size) | Self::GroupFp8F32(size) => size,
             Self::Fp4(_) => FP4_BLOCK,
         }
     }
@@ -82,7 +85,7 @@ impl Format {
     /// Fails unless rows of `hidden` elements can be quantised so.
     pub fn check(self, hidden: usize) -> Result<()> {
         let size = self.block_size();
-        if matches!(self, Self::GroupFp8(_)) && ![8, 16, 32, 64, 128].contains(&size) {
+        if self.quantizer() == Quantizer::GroupFp8 && ![8, 16, 32, 64, 128].contains(&size) {
             return Err(Error::invalid(
                 "group_size",
                 format!("{size} is not 8, 16, 32, 64 or 128"),
@@ -103,13 +106,15 @@ impl Format {
     /// The size of the scales, with their padding.
     pub fn scale_bytes(self, tokens: usize, hidden: usize) -> usize {
         let in_row = hidden.checked_div(self.block_size()).unwrap_or(0);
+        // The last column of words is not padded.
+        let in_columns = |columns: usize| {
+            WORD * (columns.saturating_sub(1) * tokens.next_multiple_of(4) + tokens)
+        };
         match self {
             Self::Fp8 => 0,
             Self::DynamicFp8 => tokens * size_of::<f32>(),
-            // The last column of words is not padded.
-            Self::GroupFp8(_) => {
-                WORD * (in_row.saturating_sub(1) / WORD * tokens.next_multiple_of(4) + tokens)
-            }
+            Self::GroupFp8(_) => in_columns(in_row.div_ceil(WORD)),
+            Self::GroupFp8F32(_) => in_columns(in_row),
             Self::Fp4(ScaleLayout::Linear) => tokens * in_row,
             Self::Fp4(layout) => {
                 tokens.next_multiple_of(layout.tile_rows()) * in_row.next_multiple_of(WORD)
@@ -121,7 +126,7 @@ impl Format {
         match self {
             Self::Fp8 => Quantizer::StaticFp8,
             Self::DynamicFp8 => Quantizer::DynamicFp8,
-            Self::GroupFp8(_) => Quantizer::GroupFp8,
+            Self::GroupFp8(_) | Self::GroupFp8F32(_) => Quantizer::GroupFp8,
             Self::Fp4(_) => Quantizer::Nvfp4,
         }
     }
@@ -130,6 +135,7 @@ impl Format {
     pub(crate) fn scale_shape(self) -> u32 {
         match self {
             Self::Fp4(layout) => layout.tile_rows() as u32,
+            Self::GroupFp8F32(size) => size as u32 | F32_GROUP_SCALES,
             _ => self.block_size() as u32,
         }
     }
@@ -146,5 +152,6 @@ mod tests {
         assert_eq!(sizes, [256 * 184, 136 * 184, 130 * 181]);
         assert_eq!(Format::GroupFp8(128).scale_bytes(5, 5 * 128), 4 * (8 + 5));
         assert_eq!(Format::GroupFp8(128).scale_bytes(0, 5 * 128), 0);
+        assert_eq!(Format::GroupFp8F32(128).scale_bytes(5, 5 * 128), 4 * (4 * 8 + 5));
     }
 }

@@ -6,20 +6,24 @@ mod format;
 pub(crate) mod method;
 mod operation;
 mod pattern;
+mod ranks;
 mod topology;
 mod verdict;
+mod verdict_text;
 
 pub use device::{Backend, DeviceInfo, LaunchShape};
-pub use error::{Error, ExpiredWait, Result};
+pub(crate) use error::check_timeout;
+pub use error::{Error, ExpiredWait, MAX_TIMEOUT, Result};
 pub use format::{Format, ScaleLayout};
 pub use method::Method;
 pub use operation::Operation;
 pub use pattern::Pattern;
+pub(crate) use ranks::{Members, RankList};
 pub use symheap_kernels::Dtype;
 pub(crate) use topology::any_shared;
 pub use topology::{Multicast, MulticastMode, Network, RankInfo, Topology};
 pub(crate) use verdict::VERDICT_TIME;
-pub use verdict::{Evidence, Verdict, VerdictKind};
+pub use verdict::{Cause, Evidence, Link, Verdict, VerdictKind};
 
 /// The largest symmetric heap: 1 TiB a rank.
 pub const MAX_HEAP_BYTES: usize = 1 << 40;

@@ -1,9 +1,6 @@
 //! Verdicts: who is at fault for a hang, and why we think so.
 
-use std::{
-    fmt::{self, Write},
-    time::Duration,
-};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -37,12 +34,19 @@ pub enum VerdictKind {
     Unknown,
     /// Connections to them are refused, but no rank saw them end: a firewall may be in the way.
     Unreachable,
+    /// They are still inside a step of another library, which the other members have come out of.
+    StuckInLibrary,
 }
 
 impl VerdictKind {
     /// The name used in reports.
     pub fn name(self) -> &'static str {
         self.words().0
+    }
+
+    /// Completes "rank 3 ...".
+    pub(super) fn deed(self) -> &'static str {
+        self.words().1
     }
 
     fn words(self) -> (&'static str, &'static str) {
@@ -54,6 +58,7 @@ impl VerdictKind {
             Self::NotStarted => ("not_started", "queued the call, but it never started"),
             Self::CallSkipped => ("call_skipped", "skipped the call"),
             Self::StuckInKernel => ("stuck_in_kernel", "got stuck inside the kernel"),
+            Self::StuckInLibrary => ("stuck_in_library", "got stuck inside another library"),
             Self::SignalLost => ("signal_lost", "sent a signal that never arrived"),
             Self::ArgumentsDiffer => ("arguments_differ", "passed other arguments"),
             Self::Unknown => ("unknown", "kept the others waiting, for a reason that is unknown"),
@@ -89,6 +94,56 @@ pub struct Evidence {
     pub waited_s: f64,
     /// For a culprit to which no connection could be made, the addresses tried and the cure.
     pub connection: Option<String>,
+    /// After a wait that lasted too long, what each culprit did. The verdict's kind is the first's.
+    #[serde(default)]
+    pub causes: Vec<Cause>,
+    /// If the culprit is awaited only through other ranks, the waits that lead to it, in order.
+    #[serde(default)]
+    pub chain: Vec<Link>,
+    /// If the kind is unknown, what the ranks were doing: each activity, with its ranks.
+    #[serde(default)]
+    pub activities: Vec<(String, Vec<usize>)>,
+    /// The timeout that applied to the wait, in seconds.
+    #[serde(default)]
+    pub timeout_s: f64,
+}
+
+/// What some of the culprits did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cause {
+    /// Its kind.
+    pub kind: VerdictKind,
+    /// The culprits, ascending.
+    pub ranks: Vec<usize>,
+    /// More about it, in words, such as "it has closed".
+    pub detail: Option<String>,
+}
+
+impl Cause {
+    pub(crate) fn new(kind: VerdictKind, ranks: Vec<usize>) -> Self {
+        Self { kind, ranks, detail: None }
+    }
+
+    pub(crate) fn because(self, detail: impl Into<String>) -> Self {
+        Self { detail: Some(detail.into()), ..self }
+    }
+
+    pub(crate) fn closed(ranks: Vec<usize>) -> Self {
+        Self::new(VerdictKind::NotIssued, ranks).because("it has closed")
+    }
+}
+
+/// One wait in a chain of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Link {
+    /// The ranks that wait, ascending.
+    pub waiters: Vec<usize>,
+    /// The rank that has not come. It is the culprit, or waits in the next link.
+    pub awaited: usize,
+    /// The call or step, in words.
+    pub place: String,
 }
 
 /// The job's one answer to a hang. All ranks that can be reached get the same. Ranks are numbered in
@@ -122,6 +177,9 @@ pub struct Verdict {
     pub kind: VerdictKind,
     /// The ranks at fault, ascending. May be empty if the kind is unknown.
     pub culprits: Vec<usize>,
+    /// The same ranks by their [`outer_rank`](crate::RuntimeBuilder::outer_rank).
+    #[serde(default)]
+    pub outer_culprits: Vec<usize>,
     /// The call's number on its communicator, if the ranks were in one.
     pub call: Option<u64>,
     /// The facts.
@@ -130,6 +188,9 @@ pub struct Verdict {
     pub reporter: usize,
     /// Where the first few culprits run.
     pub(crate) places: Vec<String>,
+    /// Every rank's outer number; empty if those are the same as the runtime's own.
+    #[serde(default)]
+    pub(crate) outer_ranks: Vec<usize>,
 }
 
 impl Verdict {
@@ -139,92 +200,23 @@ impl Verdict {
         call: Option<u64>,
         evidence: Evidence,
     ) -> Self {
-        Self { kind, culprits, call, evidence, reporter: 0, places: Vec::new() }
+        let (outer_culprits, places, outer_ranks) = Default::default();
+        Self { kind, culprits, outer_culprits, call, evidence, reporter: 0, places, outer_ranks }
     }
 
-    pub(crate) fn signed(self, reporter: usize, places: &[String]) -> Self {
-        let places = self.culprits.iter().take(3).map(|&rank| places[rank].clone()).collect();
-        Self { reporter, places, ..self }
-    }
-}
-
-/// "rank 3", or "ranks 0-2, 5".
-fn ranks(list: &[usize]) -> String {
-    let runs = list.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    format!(
-        "rank{} {}",
-        if list.len() == 1 { "" } else { "s" },
-        runs.collect::<Vec<_>>().join(", ")
-    )
-}
-
-/// What a wait expected and saw.
-pub(super) struct Awaited(pub u64, pub u64);
-
-impl fmt::Display for Awaited {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            // Data that shows its own arrival has no expected value.
-            Self(0, seen) if seen == u64::from(u32::MAX) => f.write_str("its data has not arrived"),
-            Self(expected, seen) => write!(f, "expected {expected:#x}, saw {seen:#x}"),
+    /// `places` and `outer_ranks` have an entry for each rank.
+    pub(crate) fn signed(self, reporter: usize, places: &[String], outer_ranks: &[usize]) -> Self {
+        let is_nested = outer_ranks.iter().enumerate().any(|(rank, &outer)| rank != outer);
+        let place = |&rank: &usize| match is_nested {
+            true => format!("rank {} of the whole job, {}", outer_ranks[rank], places[rank]),
+            false => places[rank].clone(),
+        };
+        Self {
+            reporter,
+            places: self.culprits.iter().take(3).map(place).collect(),
+            outer_culprits: self.culprits.iter().map(|&rank| outer_ranks[rank]).collect(),
+            outer_ranks: if is_nested { outer_ranks.into() } else { Vec::new() },
+            ..self
         }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Evidence {
-            operation,
-            method,
-            waiter,
-            awaited,
-            phase,
-            expected,
-            seen,
-            field,
-            values,
-            waiting,
-            waited_s,
-            connection,
-        } = &self.evidence;
-        let (name, deed) = self.kind.words();
-        match self.culprits.is_empty() {
-            true => write!(f, "{name}: the job is stuck, and the records name no culprit")?,
-            false => {
-                write!(f, "{name}: {} ({}) {deed}", ranks(&self.culprits), self.places.join("; "))?
-            }
-        }
-        let mut details = Vec::new();
-        details.extend(self.call.map(|call| format!("call {call}")));
-        details
-            .extend(method.map(Method::name).or(operation.map(Operation::name)).map(String::from));
-        details.extend(phase.iter().map(|phase| format!("phase: {phase}")));
-        let mut line = details.join(", ");
-        if let (Some(waiter), Some(awaited), Some(expected), Some(seen)) =
-            (waiter, awaited, expected, seen)
-        {
-            write!(
-                line,
-                "; rank {waiter} waits for rank {awaited} ({})",
-                Awaited(*expected, *seen)
-            )?;
-        }
-        if !line.is_empty() {
-            write!(f, "\n  {line}")?;
-        }
-        if let Some(field) = field {
-            let values = values.iter().map(|(value, list)| format!("{value} on {}", ranks(list)));
-            write!(f, "\n  {field}: {}", values.collect::<Vec<_>>().join("; "))?;
-        }
-        if let Some(connection) = connection {
-            write!(f, "\n  {connection}")?;
-        }
-        if !waiting.is_empty() {
-            write!(f, "\n  merely waiting, for {waited_s:.1} s: {}", ranks(waiting))?;
-        }
-        Ok(())
     }
 }

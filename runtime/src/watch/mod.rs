@@ -3,37 +3,49 @@
 mod agent;
 mod diagnosis;
 mod records;
+mod steps;
 mod stragglers;
 
 use std::{
-    any::Any,
     sync::{
         Arc, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 pub(crate) use records::CommunicatorId;
+use records::Snapshot;
 pub use records::{CallRecord, CommunicatorState, Wait};
-use records::{HostWait, Snapshot};
+use steps::Steps;
 pub use stragglers::{Straggler, WaitMatrix};
 
 use crate::{
     backend::Device,
     bootstrap::{
-        Exchange, WaitWatcher,
+        Exchange, StepWait, WaitWatcher,
         tcp::{Channel, random_token},
     },
+    process::{Backoff, Interrupt, Moment, Process},
     types::{Error, Result, VERDICT_TIME, Verdict},
 };
 
 /// A rank that has waited this long has the others questioned.
 const SUSPICION: Duration = Duration::from_millis(250);
+/// The same for a step on the host, where ranks often wait for one that compiles.
+const SUSPICION_ON_HOST: Duration = Duration::from_secs(1);
+/// Another rank's longer timeout holds for this long after the leader last told of it.
+const GRANT_TIME: Duration = Duration::from_secs(2);
+/// A device that has not drained after this long is busy.
+const PROBE_TIME: Duration = Duration::from_millis(200);
+/// That it has drained is believed for this long after the probe began.
+const PROBE_VALIDITY: Duration = Duration::from_secs(2);
 /// A question is answered with this many of each communicator's latest calls.
 const CALLS_TOLD: usize = 4;
+/// And with this many of the communicators that were dropped last.
+const DROPPED_TOLD: usize = 16;
 
 /// What a program does about a verdict. Both methods run on the watchdog's thread, on every rank that
 /// it reaches, even while the other threads are stuck inside NVSHMEM.
@@ -56,8 +68,16 @@ pub(crate) trait Watched: Send + Sync {
         None
     }
 
-    /// Lets its waits go on until they have lasted `deadline`.
-    fn renew(&self, _deadline: Duration) {}
+    /// The same, if it is a communicator on a split of the group with this channel.
+    fn abort_if_split_from(&self, _channel: u16) {}
+
+    /// Sets its kernels' deadline anew. It is a short one if nobody will look again.
+    fn renew(&self, _is_last_time: bool) {}
+
+    /// The longest timeout that the program asks for on it.
+    fn longest_timeout(&self) -> Option<Duration> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,33 +88,46 @@ enum Stage {
     Settled,
 }
 
+/// When a wait for the device began, and whether it has ended.
+type Probe = (Moment, Arc<AtomicBool>);
+
 /// What the watchdog thread shares with the rest of the rank.
 pub(crate) struct Shared {
     rank: usize,
     places: Vec<String>,
+    outer_ranks: Vec<usize>,
     timeout: Duration,
+    setup_timeout: Duration,
     handler: Option<Arc<dyn VerdictHandler>>,
     device: Arc<dyn Device>,
     watched: Mutex<Vec<Weak<dyn Watched>>>,
-    host_waits: Mutex<Vec<Weak<(Instant, HostWait)>>>,
-    compiling: AtomicUsize,
+    dropped: Mutex<Vec<(CommunicatorId, Option<u64>)>>,
+    steps: Mutex<Steps>,
+    /// The longest timeout that any rank asks for, and when the leader told of it.
+    granted: Mutex<Option<(Duration, Moment)>>,
+    probe: Mutex<Option<Probe>>,
+    /// The threads that are compiling, and when one last finished.
+    compiling: Mutex<(usize, Option<Moment>)>,
     /// The calls known to have started on all communicators, and when that last changed.
-    progress: Mutex<(u64, Instant)>,
+    progress: Mutex<(u64, Moment)>,
+    /// How often the thread has read its sockets.
+    rounds: AtomicU64,
     verdict: OnceLock<Verdict>,
     stage: Mutex<Stage>,
     stage_changed: Condvar,
+    is_closing: AtomicBool,
+    is_abandoning: AtomicBool,
     is_leaving: AtomicBool,
     is_stopping: AtomicBool,
 }
 
 impl WaitWatcher for Shared {
-    fn begin_wait(&self, step: &str, limit: Duration, is_unbounded: bool) -> Arc<dyn Any> {
-        let wait = HostWait { step: step.into(), waited: Duration::ZERO, limit, is_unbounded };
-        let wait = Arc::new((Instant::now(), wait));
-        let mut waits = self.host_waits.lock();
-        waits.retain(|wait| wait.strong_count() > 0);
-        waits.push(Arc::downgrade(&wait));
-        wait
+    fn begin_wait(&self, wait: &Arc<StepWait>) {
+        self.steps.lock().enter(wait);
+    }
+
+    fn longest_timeout(&self) -> Duration {
+        self.own_longest_timeout().max(self.granted()).unwrap_or_default()
     }
 
     fn check(&self) -> Result<()> {
@@ -109,26 +142,49 @@ impl Shared {
         watched.push(object);
     }
 
+    pub fn note_dropped(&self, id: CommunicatorId, enqueued: Option<u64>) {
+        let mut dropped = self.dropped.lock();
+        dropped.truncate(DROPPED_TOLD - 1);
+        dropped.insert(0, (id, enqueued));
+    }
+
     /// Fails if a verdict comes soon.
-    pub fn await_verdict(&self) -> Result<()> {
-        self.wait_for(Stage::Decided, 2 * VERDICT_TIME);
+    pub fn await_verdict(&self, interrupt: &Interrupt) -> Result<()> {
+        let start = Moment::now();
+        interrupt.repeat(|limit| {
+            Ok(self.wait_for(Stage::Decided, limit) || start.elapsed() >= 2 * VERDICT_TIME)
+        })?;
         self.check()
     }
 
     /// Runs `work`, during which this rank counts as making progress.
     pub fn while_compiling<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.compiling.fetch_add(1, Ordering::Relaxed);
-        scopeguard::defer! { self.compiling.fetch_sub(1, Ordering::Relaxed); }
+        self.compiling.lock().0 += 1;
+        scopeguard::defer! {
+            let mut compiling = self.compiling.lock();
+            *compiling = (compiling.0 - 1, Some(Moment::now()));
+        }
         work()
     }
 
-    /// From here on other ranks may go without a word.
+    /// From here on this rank makes no call.
+    pub fn announce_closing(&self) {
+        self.is_closing.store(true, Ordering::Release);
+    }
+
+    /// Ends this rank's votes on the group with this `channel`, and all its waits on that group's splits.
+    pub fn abort_splits(&self, channel: u16) {
+        self.steps.lock().abort(channel);
+        self.watched().iter().for_each(|object| object.abort_if_split_from(channel));
+    }
+
+    /// From here on other ranks may go at any moment.
     pub fn begin_leaving(&self) {
         self.is_leaving.store(true, Ordering::Release);
     }
 
     /// Makes this rank's kernels stop waiting.
-    pub fn abort_all(&self) {
+    fn abort_all(&self) {
         self.watched().iter().for_each(|object| object.abort());
     }
 
@@ -136,45 +192,88 @@ impl Shared {
         self.watched.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    fn host_waits(&self) -> Vec<HostWait> {
-        let waits = self.host_waits.lock();
-        let open = waits.iter().filter_map(Weak::upgrade);
-        open.map(|wait| HostWait { waited: wait.0.elapsed(), ..wait.1.clone() }).collect()
+    fn granted(&self) -> Option<Duration> {
+        self.granted.lock().filter(|(_, told)| told.elapsed() < GRANT_TIME).map(|own| own.0)
     }
 
-    /// Looks at everything once, keeps track of progress, and renews the device's deadlines.
+    fn own_longest_timeout(&self) -> Option<Duration> {
+        self.watched().iter().filter_map(|object| object.longest_timeout()).max()
+    }
+
+    fn renew_deadlines(&self, is_last_time: bool) {
+        self.watched().iter().for_each(|object| object.renew(is_last_time));
+    }
+
+    /// Looks at everything once, and keeps track of progress.
     fn is_troubled(&self) -> bool {
         let suspicion = SUSPICION.min(self.timeout / 4);
         let (mut started, mut is_troubled) = (0, false);
-        for (object, state) in
-            self.watched().iter().filter_map(|object| Some((object, object.state(false)?)))
-        {
+        for state in self.watched().iter().filter_map(|object| object.state(false)) {
             started += state.started;
-            is_troubled |=
-                !state.waits.is_empty() && (state.expired || state.stalled_for >= suspicion);
-            // If this process stops, the kernels give up by themselves soon after.
-            let cap = self.timeout * diagnosis::HARD_CAP;
-            object.renew(state.stalled_for.clamp(self.timeout, cap) + VERDICT_TIME);
+            is_troubled |= state.is_waiting() && (state.expired || state.stalled_for >= suspicion);
         }
         let mut progress = self.progress.lock();
-        if started != progress.0 || self.compiling.load(Ordering::Relaxed) > 0 {
-            *progress = (started, Instant::now());
+        if started != progress.0 || self.compiling.lock().0 > 0 {
+            *progress = (started, Moment::now());
         }
         is_troubled
-            || self.host_waits().iter().any(|wait| {
-                wait.waited + VERDICT_TIME >= wait.limit.min(self.timeout)
-                    && wait.waited >= suspicion
+            || self.steps.lock().waits(Duration::ZERO).iter().any(|wait| {
+                let early = wait.limit.min(self.timeout).saturating_sub(VERDICT_TIME);
+                wait.waited >= early.clamp(suspicion, SUSPICION_ON_HOST)
             })
     }
 
     fn snapshot(&self) -> Snapshot {
+        // Read before the calls' counts, which are then final if the rank is closing.
+        let is_closing = self.is_closing.load(Ordering::Acquire);
+        let (longest_timeout, steps) = (self.own_longest_timeout(), self.steps.lock());
+        let (host_waits, turns) =
+            (steps.waits(longest_timeout.unwrap_or_default()), steps.turns.clone());
+        drop(steps);
+        let is_device_busy = self.probe().as_ref().and_then(|(since, is_drained)| {
+            let is_busy = !is_drained.load(Ordering::Acquire);
+            (!is_busy || since.elapsed() >= PROBE_TIME).then_some(is_busy)
+        });
+
         let mut communicators = self.current_states();
         for state in &mut communicators {
             state.calls.drain(..state.calls.len().saturating_sub(CALLS_TOLD));
         }
         self.is_troubled();
         let idle_for = self.progress.lock().1.elapsed();
-        Snapshot { communicators, idle_for, host_waits: self.host_waits() }
+        let (compiling, compiled) = *self.compiling.lock();
+        Snapshot {
+            communicators,
+            dropped: self.dropped.lock().clone(),
+            idle_for,
+            host_waits,
+            turns,
+            longest_timeout,
+            is_compiling: compiling > 0 || compiled.is_some_and(|at| at.elapsed() < self.timeout),
+            is_closing,
+            is_device_busy,
+        }
+    }
+
+    /// Finds out whether the device has work, which the counts of calls cannot tell once someone
+    /// else's graph holds some. It would wreck a capture, so only a rank about to be blamed is probed,
+    /// or one that is closing.
+    fn probe_device(&self) {
+        let mut probe = self.probe();
+        if probe.is_none() {
+            let (device, is_drained) = (Arc::clone(&self.device), Arc::<AtomicBool>::default());
+            *probe = Some((Moment::now(), Arc::clone(&is_drained)));
+            let wait = move || is_drained.store(device.synchronize().is_ok(), Ordering::Release);
+            let _ = thread::Builder::new().name("symheap-probe".into()).spawn(wait);
+        }
+    }
+
+    fn probe(&self) -> MutexGuard<'_, Option<Probe>> {
+        let mut probe = self.probe.lock();
+        probe.take_if(|(since, is_drained)| {
+            is_drained.load(Ordering::Acquire) && since.elapsed() > PROBE_VALIDITY
+        });
+        probe
     }
 
     fn current_call(&self) -> Option<u64> {
@@ -229,23 +328,29 @@ impl Shared {
 /// This rank's watchdog. Dropping it ends the thread.
 pub(crate) struct Watchdog {
     pub shared: Arc<Shared>,
+    process: Process,
     waker: mio::Waker,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 pub(crate) struct Settings {
     pub timeout: Duration,
+    /// How long a vote waits for a rank that is compiling.
+    pub setup_timeout: Duration,
     pub handler: Option<Arc<dyn VerdictHandler>>,
     pub spans_hosts: bool,
     /// Each rank's host and GPU, in words.
     pub places: Vec<String>,
+    pub outer_ranks: Vec<usize>,
 }
 
 impl Watchdog {
     /// Collective over the job. It has sockets of its own, since through MPI sends to a stopped rank
     /// end up blocking sends to healthy ones.
     pub fn start(world: &Exchange, device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
-        let (Settings { timeout, handler, spans_hosts, places }, rank) = (settings, world.index());
+        let Settings { timeout, setup_timeout, handler, spans_hosts, places, outer_ranks } =
+            settings;
+        let (rank, process) = (world.index(), Process::here());
         let bind = || {
             let (channel, contact, waker) = Channel::bind(rank, spans_hosts)?;
             Ok((contact, random_token()?, channel, waker))
@@ -261,28 +366,59 @@ impl Watchdog {
         let shared = Arc::new(Shared {
             rank,
             places,
+            outer_ranks,
             timeout,
+            setup_timeout,
             handler,
             device,
             watched: Mutex::default(),
-            host_waits: Mutex::default(),
-            compiling: 0.into(),
-            progress: Mutex::new((0, Instant::now())),
+            dropped: Mutex::default(),
+            steps: Mutex::default(),
+            granted: Mutex::default(),
+            probe: Mutex::default(),
+            compiling: Mutex::default(),
+            progress: Mutex::new((0, Moment::now())),
+            rounds: 0.into(),
             verdict: OnceLock::new(),
             stage: Stage::Watching.into(),
             stage_changed: Condvar::new(),
+            is_closing: false.into(),
+            is_abandoning: false.into(),
             is_leaving: false.into(),
             is_stopping: false.into(),
         });
         let agent = agent::Agent::new(Arc::clone(&shared), channel, tokens.len());
         let thread = thread::Builder::new().name("symheap-watch".into()).spawn(|| agent.run());
-        let started = thread.map(|thread| Self { shared, waker, thread: Some(thread).into() });
+        let started =
+            thread.map(|thread| Self { shared, process, waker, thread: Some(thread).into() });
         world.confirm("run its watchdog", started.map_err(Error::system("start a thread")))
+    }
+
+    /// Fails if a verdict has arrived, even one that is still unread because the process was stopped.
+    pub fn catch_up(&self) -> Result<()> {
+        let (rounds, start) = (|| self.shared.rounds.load(Ordering::Acquire), Moment::now());
+        // The present round may have looked too early, and the next may only accept a connection.
+        let (enough, mut backoff) = (rounds() + 3, Backoff::default());
+        while rounds() < enough && start.elapsed() < VERDICT_TIME {
+            let _ = self.waker.wake();
+            backoff.pause();
+        }
+        self.shared.check()
+    }
+
+    /// Ends this rank's waits on the device. When it stops, ranks that wait for it will know at once.
+    pub fn begin_abandoning(&self) {
+        self.shared.is_abandoning.store(true, Ordering::Release);
+        self.shared.abort_all();
     }
 
     /// Ends the thread. It waits for no other rank.
     pub fn stop(&self) {
         let Some(thread) = self.thread.lock().take() else { return };
+        if self.process.has_forked() {
+            // The thread is the parent's, and so is whatever the waker would wake.
+            return std::mem::forget(thread);
+        }
         // The last handle may be dropped by the watchdog's own threads.
         let is_own_thread = thread.thread().id() == thread::current().id();
         self.shared.is_stopping.store(true, Ordering::Release);

@@ -1,19 +1,31 @@
 //! What a rank tells others about itself. Ranks are numbered in the whole job.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::Phase;
 
-use crate::types::{Dtype, Method, Operation, Pattern};
+use crate::types::{Dtype, Members, Method, Operation, Pattern};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Snapshot {
     pub communicators: Vec<CommunicatorState>,
+    /// Those that it has lately let go of, each with the calls that it had queued, if known.
+    pub dropped: Vec<(CommunicatorId, Option<u64>)>,
     /// The time since it last started a call or compiled a kernel.
     pub idle_for: Duration,
     pub host_waits: Vec<HostWait>,
+    /// How many steps of each series it has entered.
+    pub turns: BTreeMap<Series, u64>,
+    /// The longest that it has asked for with `Communicator::timeout`.
+    pub longest_timeout: Option<Duration>,
+    /// Whether it is compiling, or was within the timeout.
+    pub is_compiling: bool,
+    /// Whether it has begun to close its runtime.
+    pub is_closing: bool,
+    /// Known only once the leader has asked for a probe.
+    pub is_device_busy: Option<bool>,
 }
 
 /// The same on all members: the group's first rank and channel, and a number within the group.
@@ -25,6 +37,8 @@ pub(crate) type CommunicatorId = (usize, u16, u32);
 pub struct CommunicatorState {
     pub(crate) id: CommunicatorId,
     pub(crate) group_size: usize,
+    #[serde(default)]
+    pub(crate) members: Members,
     /// Calls that the host has queued; unknown once someone else's graph holds some.
     pub enqueued: Option<u64>,
     /// Calls whose kernel has started.
@@ -39,6 +53,26 @@ pub struct CommunicatorState {
     pub stalled_for: Duration,
     /// Whether a wait has given up.
     pub expired: bool,
+    /// That of its current call, unless it is the runtime's.
+    #[serde(default)]
+    pub(crate) timeout: Option<Duration>,
+    #[serde(default)]
+    pub(crate) is_closing: bool,
+    #[serde(default)]
+    pub(crate) is_aborted: bool,
+}
+
+impl CommunicatorState {
+    /// An aborted kernel's waits stay on record, but are over.
+    pub(crate) fn is_waiting(&self) -> bool {
+        !self.waits.is_empty() && !self.is_aborted
+    }
+
+    /// Whether its kernel is known to run, and waits for no other rank.
+    pub(crate) fn is_running(&self) -> bool {
+        let is_unfinished = self.finished.is_some_and(|finished| finished < self.started);
+        is_unfinished && self.waits.is_empty() && !self.is_aborted
+    }
 }
 
 /// One call, as its kernel recorded it.
@@ -102,8 +136,19 @@ pub(crate) struct HostWait {
     pub step: String,
     pub waited: Duration,
     pub limit: Duration,
-    /// Inside another library, which will not give up by itself.
-    pub is_unbounded: bool,
+    pub series: Series,
+    /// The step's number in its series, from 1.
+    pub turn: u64,
+    pub members: Members,
+}
+
+/// A group's votes, or its steps inside other libraries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Series {
+    pub first_rank: usize,
+    pub channel: u16,
+    /// Another library will not give up by itself.
+    pub is_in_library: bool,
 }
 
 /// What came of asking one rank.
@@ -116,4 +161,6 @@ pub(crate) enum Answer {
     Gone,
     /// It said goodbye, and then went.
     Left,
+    /// The same, through `Runtime::abandon`.
+    Abandoned,
 }

@@ -75,6 +75,59 @@ fn one_pass_gives_the_bits_of_two() {
 }
 
 #[test]
+fn f32_group_scales_are_the_packed_ones_in_columns_of_their_own() {
+    const UNTOUCHED: u8 = 0xee;
+    let (tokens, rows, groups, group_size) = (6, 8, 5, 32);
+    let hidden = groups * group_size;
+    job(1, simulator(), |rank| {
+        let memory = rank.runtime.alloc::<bf16>((2 * tokens + 1) * hidden).unwrap();
+        let part = |first: usize, count: usize| {
+            memory.as_slice().slice(first * hidden..(first + count) * hidden).unwrap()
+        };
+        let (input, residual, gamma) = (part(0, tokens), part(tokens, tokens), part(2 * tokens, 1));
+        let mut operands = values(1, 0, memory.as_slice().len());
+        // No two neighbouring groups have one scale, and the last token's scales are NaN.
+        for (at, weight) in operands[2 * tokens * hidden..].iter_mut().enumerate() {
+            *weight *= bf16::from_f32(8f32.powi((at / group_size) as i32));
+        }
+        operands[(tokens - 1) * hidden] = bf16::NAN;
+
+        // Scales that start at an odd byte take the kernel for ragged operands.
+        let quantize = |format: Format, start: usize| {
+            let bytes = format.scale_bytes(tokens, hidden);
+            let codes = rank.runtime.alloc::<u8>(tokens * hidden).unwrap();
+            let scales = rank.runtime.alloc::<u8>(start + bytes + 4).unwrap();
+            rank.stream.upload(&memory, &operands).unwrap();
+            rank.stream.upload(&scales, &vec![UNTOUCHED; start + bytes + 4]).unwrap();
+            let epilogue = Epilogue::new(residual, gamma)
+                .quant_out(format, &codes)
+                .scale_out(scales.as_slice().slice(start..start + bytes).unwrap());
+            let call = AllReduce::new(input, residual).epilogue(epilogue);
+            rank.communicator.epilogue_alone(&call, &rank.stream).unwrap();
+            let scales = rank.stream.download(&scales).unwrap();
+            assert_eq!(scales[start + bytes..], [UNTOUCHED; 4]);
+            (rank.stream.download(&codes).unwrap(), scales[start..start + bytes].to_vec())
+        };
+        let (packed_codes, exponents) = quantize(Format::GroupFp8(group_size), 0);
+        for start in [0, 1] {
+            let (codes, scales) = quantize(Format::GroupFp8F32(group_size), start);
+            assert!(codes == packed_codes);
+            for (at, word) in scales.as_chunks().0.iter().enumerate() {
+                let (group, token, scale) = (at / rows, at % rows, f32::from_le_bytes(*word));
+                if token == tokens - 1 {
+                    assert!(scale.is_nan());
+                } else if token < tokens {
+                    let exponent = exponents[4 * (group / 4 * rows + token) + group % 4];
+                    assert_eq!(scale, 2f32.powi(i32::from(exponent) - 127), "{token}, {group}");
+                } else {
+                    assert_eq!(*word, [0; 4], "the padding of column {group}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
 fn bad_epilogues_are_refused_by_name_and_queue_nothing() {
     job(1, simulator(), |rank| {
         let memory = rank.runtime.alloc::<bf16>(1024).unwrap();
@@ -100,6 +153,7 @@ fn bad_epilogues_are_refused_by_name_and_queue_nothing() {
             (bare.quant_out(Format::Fp8, input.as_bytes()), "quant_out"),
             (bare.quant_out(Format::GroupFp8(32), quant).scale_out(scales), "hidden size"),
             (bare.quant_out(Format::GroupFp8(0), quant), "group_size"),
+            (bare.quant_out(Format::GroupFp8F32(24), quant), "group_size"),
             (fp4.scale_out(scales.slice(1..).unwrap()), "scale_out"),
             (fp4.scale(0.0), "scale"),
             (fp4.scale(f32::NAN), "scale"),

@@ -62,6 +62,17 @@ pub fn job_with_scratch<T: Send>(
     })
 }
 
+/// Does nothing that another rank could see, until the job has a verdict.
+pub fn idle_until_verdict(communicator: &Communicator) -> Error {
+    for _ in 0..6000 {
+        if let Some(verdict @ Error::Verdict(_)) = communicator.poll_error() {
+            return verdict;
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+    panic!("no verdict in a minute");
+}
+
 /// Whole numbers, so that every method must sum them exactly.
 pub fn integers(seed: usize, rank: usize, count: usize) -> Vec<f32> {
     let mut random = ChaCha8Rng::seed_from_u64((seed * 1000 + rank) as u64);

@@ -1,6 +1,7 @@
 //! The runtime on the simulator, with all ranks as threads of this process.
 
 mod arithmetic;
+mod campaign;
 mod domains;
 mod epilogue;
 mod failures;
@@ -9,6 +10,7 @@ mod hazards;
 mod hostile;
 mod kernels;
 mod lifetimes;
+mod lives;
 mod registration;
 mod self_test;
 mod sessions;

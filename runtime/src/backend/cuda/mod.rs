@@ -20,7 +20,7 @@ use cudarc::driver::{
 };
 pub(crate) use nvshmem::NvshmemHeap;
 use parking_lot::Mutex;
-use symheap_kernels::{Cache, Compiler, Nvrtc, NvshmemLinker, Program, Toolkits, abi};
+use symheap_kernels::{Cache, Compiled, Compiler, Nvrtc, NvshmemLinker, Program, Toolkits, abi};
 
 use super::{Device, DeviceInfo, Event, Export, Function, Heap, HeapRequest, MemoryKind, Queue};
 use crate::{
@@ -207,10 +207,14 @@ impl Device for Gpu {
         vec![("cuda_driver".into(), driver), ("compiler".into(), self.compiler.version().into())]
     }
 
-    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
+    fn compile(&self, cache: &Cache, program: &Program) -> Result<Compiled> {
         let compiler: &dyn Compiler =
             if program.uses_network { self.linker()? } else { &*self.compiler };
-        let image = cache.get(compiler, program)?.image;
+        Ok(cache.get(compiler, program)?)
+    }
+
+    fn load(&self, compiled: &Compiled, program: &Program, name: &str) -> Result<Function> {
+        let image = &compiled.image;
         let symbol = CString::new(name).map_err(|_| Error::invalid("name", "it holds a NUL"))?;
         let action = format!("load kernel {name}");
         // SAFETY: the image is a whole cubin, by its checksum.

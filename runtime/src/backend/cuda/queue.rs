@@ -1,6 +1,9 @@
 //! CUDA streams, events and graphs.
 
-use std::{ptr, time::Duration};
+use std::{
+    ptr, thread,
+    time::{Duration, Instant},
+};
 
 use cudarc::driver::{result, sys};
 
@@ -136,6 +139,23 @@ impl Queue for CudaQueue {
     fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         self.call("wait for a stream", |s| unsafe { result::stream::synchronize(s) })
+    }
+
+    /// It spins, as the driver's own wait does by default.
+    fn synchronize_for(&self, limit: Duration) -> Result<bool> {
+        let start = Instant::now();
+        self.call("wait for a stream", |s| {
+            loop {
+                // SAFETY: the stream is live.
+                match unsafe { sys::cuStreamQuery(s) } {
+                    sys::CUresult::CUDA_ERROR_NOT_READY if start.elapsed() < limit => {
+                        thread::yield_now()
+                    }
+                    sys::CUresult::CUDA_ERROR_NOT_READY => return Ok(false),
+                    status => return status.result().map(|()| true),
+                }
+            }
+        })
     }
 
     fn capture_id(&self) -> Result<Option<u64>> {

@@ -3,7 +3,7 @@
 use std::{ptr, sync::Arc};
 
 use libloading::Library;
-use symheap_kernels::{Cache, Compiler, HostCompiler, Program};
+use symheap_kernels::{Cache, Compiled, Compiler, HostCompiler, Program};
 
 #[cfg(feature = "testing")]
 use super::traffic::Traffic;
@@ -63,8 +63,11 @@ impl Device for Simulator {
         vec![("compiler".into(), self.compiler.version().into())]
     }
 
-    fn load(&self, cache: &Cache, program: &Program, name: &str) -> Result<Function> {
-        let compiled = cache.get(&self.compiler, &self.model.specialize(program))?;
+    fn compile(&self, cache: &Cache, program: &Program) -> Result<Compiled> {
+        Ok(cache.get(&self.compiler, &self.model.specialize(program))?)
+    }
+
+    fn load(&self, compiled: &Compiled, _: &Program, name: &str) -> Result<Function> {
         // SAFETY: the file is our compiler's output, where SYMHEAP_KERNEL gives the symbols these
         // types. It stays loaded until `unload_all`.
         let load = || unsafe {

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::{Event, Function, Graph, Queue, own},
-    backoff::Backoff,
+    process::Backoff,
     types::{Error, LaunchShape, Result},
 };
 
@@ -90,15 +90,13 @@ impl SimQueue {
     }
 }
 
-/// Puts outlive their kernel, so an idle stream keeps the network going.
+/// Puts outlive their kernel, so a stream that is idle, or dropped, keeps the network going.
 fn next_work(receiver: &mpsc::Receiver<Work>, machine: &Machine) -> Option<Work> {
     let mut backoff = Backoff::default();
     loop {
         match receiver.try_recv() {
             Ok(work) => return Some(work),
-            Err(mpsc::TryRecvError::Empty) if machine.with_network(Network::advance) => {
-                backoff.pause()
-            }
+            Err(_) if machine.with_network(Network::advance) => backoff.pause(),
             Err(_) => return receiver.recv().ok(),
         }
     }
@@ -177,6 +175,13 @@ impl Queue for SimQueue {
         self.push(Work::Reach(Arc::clone(&mark)))?;
         mark.wait();
         self.machine.check()
+    }
+
+    fn synchronize_for(&self, limit: Duration) -> Result<bool> {
+        let mark = Arc::<Mark>::default();
+        self.push(Work::Reach(Arc::clone(&mark)))?;
+        let wait = mark.changed.wait_while_for(&mut mark.reached.lock(), |at| at.is_none(), limit);
+        self.machine.check().map(|()| !wait.timed_out())
     }
 
     fn capture_id(&self) -> Result<Option<u64>> {

@@ -7,7 +7,7 @@ use super::{
     network::Network,
 };
 use crate::{
-    backoff::Backoff,
+    process::Backoff,
     types::{Error, Result},
 };
 

@@ -3,13 +3,14 @@
 use std::{
     fmt, io,
     net::{IpAddr, SocketAddr},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use mio::{Interest, Registry, net::TcpStream};
 use serde::{Deserialize, Serialize};
 
-use super::{DIALS, interfaces::OWN_VARIABLE};
+use super::{DIALS, Socket, interfaces::OWN_VARIABLE};
+use crate::process::{Moment, Uninherited};
 
 /// The first address has this long to itself. The rest are then tried together, since a verdict
 /// cannot wait for each in turn.
@@ -63,14 +64,14 @@ impl fmt::Display for Unreachable {
 
 enum Attempt {
     Held,
-    Pending(TcpStream),
+    Pending(Socket),
     Failed(io::Error),
 }
 
 /// A connection in the making.
 pub(super) struct Dial {
     attempts: Vec<(SocketAddr, Attempt)>,
-    started: Instant,
+    started: Moment,
     /// What is to be sent once there is a connection.
     pub unsent: Vec<u8>,
 }
@@ -84,11 +85,11 @@ impl Dial {
             peer.addresses.iter().partition(|address| is_local(address.ip()));
         let addresses = if remote.is_empty() { local } else { remote };
         let attempts = addresses.into_iter().map(|address| (address, Attempt::Held)).collect();
-        Self { attempts, started: Instant::now(), unsent: Vec::new() }
+        Self { attempts, started: Moment::now(), unsent: Vec::new() }
     }
 
     /// Starts the attempts that are due, and gives the first that has succeeded.
-    pub fn advance(&mut self, registry: &Registry) -> Option<(SocketAddr, TcpStream)> {
+    pub fn advance(&mut self, registry: &Registry) -> Option<(SocketAddr, Socket)> {
         let (is_late, mut is_first) = (self.started.elapsed() >= HEAD_START, true);
         for (address, attempt) in &mut self.attempts {
             let stream = match std::mem::replace(attempt, Attempt::Held) {
@@ -98,7 +99,7 @@ impl Dial {
                 Attempt::Failed(error) => Err(error),
             };
             *attempt = match stream.and_then(|stream| Ok((is_connected(&stream)?, stream))) {
-                Ok((true, mut stream)) => match registry.deregister(&mut stream) {
+                Ok((true, mut stream)) => match registry.deregister(&mut *stream) {
                     Ok(()) => return Some((*address, stream)),
                     Err(error) => Attempt::Failed(error),
                 },
@@ -136,9 +137,9 @@ impl Dial {
     }
 }
 
-fn connect(address: SocketAddr, registry: &Registry) -> io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(address)?;
-    registry.register(&mut stream, DIALS, Interest::WRITABLE)?;
+fn connect(address: SocketAddr, registry: &Registry) -> io::Result<Socket> {
+    let mut stream = Uninherited::open(|| TcpStream::connect(address))?;
+    registry.register(&mut *stream, DIALS, Interest::WRITABLE)?;
     Ok(stream)
 }
 

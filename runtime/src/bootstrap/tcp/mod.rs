@@ -11,7 +11,7 @@ use std::{
     io::{self, Read, Write},
     iter,
     net::{IpAddr, Ipv4Addr},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use dial::Dial;
@@ -22,7 +22,11 @@ use mio::{
     net::{TcpListener, TcpStream},
 };
 
+use crate::process::{Moment, Uninherited};
+
 pub(crate) type JobToken = [u8; 16];
+type Socket = Uninherited<TcpStream>;
+type Listener = Uninherited<TcpListener>;
 
 const LISTENERS: Token = Token(0);
 const WAKER: Token = Token(1);
@@ -43,10 +47,10 @@ pub(crate) enum Event {
 }
 
 struct Connection {
-    stream: TcpStream,
+    stream: Socket,
     /// None until an incoming connection has shown the token.
     rank: Option<usize>,
-    opened: Instant,
+    opened: Moment,
     received: Vec<u8>,
     unsent: Vec<u8>,
 }
@@ -54,7 +58,7 @@ struct Connection {
 pub(crate) struct Channel {
     poll: Poll,
     events: Events,
-    listeners: Vec<TcpListener>,
+    listeners: Vec<Listener>,
     rank: usize,
     token: JobToken,
     contacts: Vec<Contact>,
@@ -74,9 +78,10 @@ pub(crate) fn random_token() -> io::Result<JobToken> {
 }
 
 /// Passes over addresses that cannot be bound, such as tentative ones, unless none can.
-fn listen(addresses: Vec<IpAddr>) -> io::Result<Vec<TcpListener>> {
+fn listen(addresses: Vec<IpAddr>) -> io::Result<Vec<Listener>> {
+    let bind = |ip| Uninherited::open(|| TcpListener::bind((ip, 0).into()));
     let (bound, failed): (Vec<_>, Vec<_>) =
-        addresses.into_iter().map(|ip| TcpListener::bind((ip, 0).into())).partition(Result::is_ok);
+        addresses.into_iter().map(bind).partition(Result::is_ok);
     if bound.is_empty() { failed } else { bound }.into_iter().collect()
 }
 
@@ -89,12 +94,12 @@ impl Channel {
             false => vec![Ipv4Addr::LOCALHOST.into()],
         })?;
         let contact = Contact {
-            addresses: listeners.iter().map(TcpListener::local_addr).collect::<Result<_, _>>()?,
+            addresses: listeners.iter().map(|own| own.local_addr()).collect::<Result<_, _>>()?,
             chosen_by: filter.map(|filter| filter.setting),
         };
         let poll = Poll::new()?;
         for listener in &mut listeners {
-            poll.registry().register(listener, LISTENERS, Interest::READABLE)?;
+            poll.registry().register(&mut **listener, LISTENERS, Interest::READABLE)?;
         }
         let waker = Waker::new(poll.registry(), WAKER)?;
         let channel = Self {
@@ -157,8 +162,9 @@ impl Channel {
         // An interrupted wait only makes this tick shorter.
         let _ = self.poll.poll(&mut self.events, Some(timeout));
         let mut ready: Vec<Token> = self.events.iter().map(mio::event::Event::token).collect();
-        let callers = self.listeners.iter().flat_map(|own| iter::from_fn(|| own.accept().ok()));
-        for (stream, _) in callers.collect::<Vec<_>>() {
+        let accept = |own: &Listener| Uninherited::open(|| Ok(own.accept()?.0)).ok();
+        let callers = self.listeners.iter().flat_map(|own| iter::from_fn(|| accept(own)));
+        for stream in callers.collect::<Vec<_>>() {
             ready.extend(self.adopt(stream, None, Vec::new()));
         }
         ready.into_iter().for_each(|token| self.serve(token));
@@ -187,21 +193,16 @@ impl Channel {
         }
     }
 
-    fn adopt(
-        &mut self,
-        mut stream: TcpStream,
-        rank: Option<usize>,
-        unsent: Vec<u8>,
-    ) -> Option<Token> {
+    fn adopt(&mut self, mut stream: Socket, rank: Option<usize>, unsent: Vec<u8>) -> Option<Token> {
         let token = Token(self.next_token);
         self.next_token += 1;
         let _ = stream.set_nodelay(true);
         self.poll
             .registry()
-            .register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)
+            .register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)
             .ok()?;
         let connection =
-            Connection { stream, rank, opened: Instant::now(), received: vec![], unsent };
+            Connection { stream, rank, opened: Moment::now(), received: vec![], unsent };
         self.connections.insert(token, connection);
         Some(token)
     }

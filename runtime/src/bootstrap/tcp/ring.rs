@@ -6,11 +6,14 @@ use std::{
         mpsc,
     },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use super::{Channel, Event, Unreachable};
-use crate::types::{Error, Result};
+use crate::{
+    process::Moment,
+    types::{Error, Result},
+};
 
 /// Long enough for TCP to repeat its opening three times.
 const REACHING_TIME: Duration = Duration::from_secs(10);
@@ -42,7 +45,7 @@ impl Channel {
         report: mpsc::Sender<Result<(), Unreachable>>,
         is_over: &AtomicBool,
     ) {
-        let (next, start) = ((self.rank + 1) % self.contacts.len(), Instant::now());
+        let (next, start) = ((self.rank + 1) % self.contacts.len(), Moment::now());
         let (mut has_answered, mut is_answered, mut others) = (false, false, Vec::new());
         self.send(next, CALL);
         while !(has_answered && is_answered || is_over.load(Ordering::Acquire)) {

@@ -1,3 +1,5 @@
+use std::time::Instant;
+
 use std::{net::SocketAddr, sync::Barrier, thread};
 
 use super::*;

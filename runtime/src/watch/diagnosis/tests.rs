@@ -1,7 +1,10 @@
 use symheap_kernels::abi::Phase;
 
 use super::*;
-use crate::types::{Dtype, Method, Operation, Pattern};
+use crate::{
+    types::{Dtype, Members, Method, Operation, Pattern},
+    watch::records::{CallRecord, CommunicatorState, HostWait, Series, Wait},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -44,12 +47,35 @@ fn rank(communicators: &[CommunicatorState]) -> Answer {
     Answer::Snapshot(Snapshot {
         communicators: communicators.into(),
         idle_for: TIMEOUT,
-        host_waits: vec![],
+        ..Default::default()
     })
 }
 
+/// A rank in the first step of the group of `members`.
+fn in_step(members: &[usize], is_in_library: bool, limit: Duration) -> Snapshot {
+    let series = Series { first_rank: members[0], channel: members.len() as u16, is_in_library };
+    let (step, members) = ("allocate".into(), Members::new(members));
+    Snapshot {
+        host_waits: vec![HostWait { step, waited: TIMEOUT, limit, series, turn: 1, members }],
+        turns: [(series, 1)].into(),
+        idle_for: TIMEOUT,
+        ..Default::default()
+    }
+}
+
+/// A communicator whose members are not given has all ranks.
+fn verdict(answers: &[Answer]) -> Option<Verdict> {
+    let (all, mut answers) = (Vec::from_iter(0..answers.len()), answers.to_vec());
+    for answer in &mut answers {
+        let Answer::Snapshot(own) = answer else { continue };
+        let open = own.communicators.iter_mut().filter(|own| own.members == Members::default());
+        open.for_each(|state| state.members = Members::new(&all));
+    }
+    diagnose(&answers, TIMEOUT)
+}
+
 fn judge(answers: &[Answer]) -> Option<(&'static str, Vec<usize>)> {
-    diagnose(answers, TIMEOUT).map(|verdict| (verdict.kind.name(), verdict.culprits))
+    verdict(answers).map(|verdict| (verdict.kind.name(), verdict.culprits))
 }
 
 fn judge_states(states: &[CommunicatorState]) -> Option<(&'static str, Vec<usize>)> {
@@ -62,10 +88,13 @@ fn each_way_to_be_missing_has_its_kind_and_a_chain_of_waits_is_no_culprit() {
     for (culprit, kind) in [
         (Answer::Gone, "died"),
         (Answer::Left, "died"),
+        (Answer::Abandoned, "died"),
+        (rank(&[]), "not_issued"),
+        (rank(&[CommunicatorState { is_aborted: true, ..waiting(Phase::Entry, 0) }]), "not_issued"),
         (Answer::Silent, "unresponsive"),
         (rank(&[idle()]), "not_issued"),
         (rank(&[CommunicatorState { enqueued: Some(9), ..idle() }]), "not_started"),
-        (rank(&[CommunicatorState { enqueued: None, ..idle() }]), "unknown"),
+        (rank(&[CommunicatorState { enqueued: None, ..idle() }]), "not_issued"),
         (rank(&[CommunicatorState { calls: vec![skipped], ..running() }]), "call_skipped"),
         (rank(&[running()]), "stuck_in_kernel"),
         (rank(&[CommunicatorState { finished: None, ..running() }]), "unknown"),
@@ -103,7 +132,7 @@ fn the_minority_is_blamed_at_once_and_everyone_in_a_tie() {
     assert_eq!(judge_states(&[passing(8), passing(9)]), Some(("arguments_differ", vec![0, 1])));
     assert_eq!(judge_states(&[passing(8), passing(9), idle()]), None);
 
-    let of_three = |count| rank(&[CommunicatorState { group_size: 3, ..passing(count) }]);
+    let of_three = |count| rank(&[passing(count)]);
     for third in [rank(&[]), Answer::Silent] {
         assert_eq!(judge(&[of_three(8), of_three(9), third]), None);
     }
@@ -141,16 +170,12 @@ fn on_a_rail_a_put_is_lost_only_if_it_was_sent() {
 
 #[test]
 fn a_wait_inside_another_library_ends_in_a_verdict_too() {
-    let inside = |is_unbounded| {
-        let wait = HostWait {
-            step: "initialise NVSHMEM".into(),
-            waited: TIMEOUT,
-            limit: TIMEOUT,
-            is_unbounded,
-        };
-        Answer::Snapshot(Snapshot { host_waits: vec![wait], ..Default::default() })
-    };
-    assert_eq!(judge(&[inside(true), rank(&[])]), Some(("unknown", vec![1])));
+    let inside = |is_in_library| Answer::Snapshot(in_step(&[0, 1], is_in_library, TIMEOUT));
+    assert_eq!(judge(&[inside(true), rank(&[])]), Some(("not_issued", vec![1])));
+    let through = Snapshot { host_waits: vec![], ..in_step(&[0, 1], true, TIMEOUT) };
+    for other in [Answer::Snapshot(through), Answer::Left] {
+        assert_eq!(judge(&[inside(true), other]), Some(("stuck_in_library", vec![0])));
+    }
     assert_eq!(judge(&[inside(false), rank(&[])]), None);
     assert_eq!(judge(&[inside(false), Answer::Silent]), Some(("unresponsive", vec![1])));
 }
@@ -161,11 +186,17 @@ fn the_text_names_culprit_place_call_and_bystanders() {
     let answers = [waiter.clone(), waiter.clone(), waiter.clone(), rank(&[idle()]), waiter];
     let places = ["a", "b", "c", "host d, GPU 3", "e"].map(String::from);
     assert_eq!(
-        diagnose(&answers, TIMEOUT).unwrap().signed(0, &places).to_string(),
+        verdict(&answers).unwrap().signed(0, &places, &[0, 1, 2, 3, 4]).to_string(),
         "not_issued: rank 3 (host d, GPU 3) never issued the call\n  \
          call 7, two_shot, phase: entry; rank 0 waits for rank 3 (expected 0xab, saw 0xaa)\n  \
-         merely waiting, for 30.0 s: ranks 0-2, 4"
+         merely waiting, for 30.0 s: ranks 0-2, 4\n  \
+         the timeout was 30 s; if the culprit was only busy, with a checkpoint say, put that work \
+         under the communicator's timeout()"
     );
+    let nested = verdict(&answers).unwrap().signed(0, &places, &[8, 9, 10, 11, 12]);
+    assert_eq!(nested.outer_culprits, [11]);
+    let text = nested.to_string();
+    assert!(text.starts_with("not_issued: rank 3 (rank 11 of the whole job, host d,"), "{text}");
 }
 
 #[test]
@@ -176,13 +207,82 @@ fn a_rank_that_left_in_good_order_is_not_blamed_for_others() {
 
 #[test]
 fn a_long_set_up_step_waits_for_slow_ranks_but_not_for_stopped_ones() {
-    let wait = HostWait {
-        step: "compile".into(),
-        waited: TIMEOUT,
-        limit: 4 * TIMEOUT,
-        is_unbounded: true,
-    };
-    let waiter = Answer::Snapshot(Snapshot { host_waits: vec![wait], ..Default::default() });
+    let waiter = Answer::Snapshot(in_step(&[0, 1], true, 4 * TIMEOUT));
     assert_eq!(judge(&[waiter.clone(), rank(&[])]), None);
     assert_eq!(judge(&[waiter, Answer::Silent]), Some(("unresponsive", vec![1])));
+}
+
+#[test]
+fn an_unknown_verdict_says_what_each_rank_is_doing() {
+    let other = |state| CommunicatorState { id: (1, 1, 0), ..state };
+    let crossed = [
+        rank(&[waiting(Phase::Entry, 1), other(idle())]),
+        rank(&[idle(), other(waiting(Phase::Entry, 0))]),
+        Answer::Left,
+    ];
+    let text = verdict(&crossed).unwrap().to_string();
+    for line in [
+        "rank 0: waits for rank 1 in call 7 (all_reduce)",
+        "rank 1: waits for rank 0 in call 7 (all_reduce)",
+        "rank 2: has ended",
+    ] {
+        assert!(text.contains(line), "{text}");
+    }
+}
+
+#[test]
+fn a_rank_that_has_closed_is_named_at_once_unless_another_is_still_to_come() {
+    let waiter =
+        rank(&[CommunicatorState { stalled_for: TIMEOUT / 9, ..waiting(Phase::Entry, 1) }]);
+    let closed = |state| rank(&[CommunicatorState { is_closing: true, ..state }]);
+    let found = verdict(&[waiter.clone(), closed(idle()), closed(idle())]).unwrap();
+    assert_eq!(found.evidence.causes, [Cause::closed(vec![1, 2])]);
+    assert_eq!(judge(&[waiter.clone(), closed(idle()), rank(&[idle()])]), None);
+    assert_eq!(judge(&[waiter, closed(CommunicatorState { enqueued: Some(8), ..idle() })]), None);
+}
+
+#[test]
+fn a_closing_rank_whose_replays_may_still_be_queued_is_not_named_until_its_device_is_idle() {
+    let answers = |is_device_busy| {
+        let state = CommunicatorState { enqueued: None, is_closing: true, ..idle() };
+        let voting = Snapshot { is_device_busy, ..in_step(&[0, 1], false, 9 * TIMEOUT) };
+        let (members, stalled_for) = (Members::new(&[0, 1]), TIMEOUT / 9);
+        let waiter = CommunicatorState { members, stalled_for, ..waiting(Phase::Entry, 1) };
+        [rank(&[waiter]), Answer::Snapshot(Snapshot { communicators: vec![state], ..voting })]
+    };
+    assert_eq!((judge(&answers(None)), unprobed(None, &answers(None))), (None, vec![1]));
+    assert_eq!(judge(&answers(Some(true))), None);
+    assert_eq!(verdict(&answers(Some(false))).unwrap().evidence.causes, [Cause::closed(vec![1])]);
+}
+
+#[test]
+fn different_faults_at_once_are_all_named_the_gravest_first() {
+    let answers =
+        [rank(&[waiting(Phase::Entry, 1)]), rank(&[idle()]), Answer::Silent, rank(&[running()])];
+    let found = verdict(&answers).unwrap();
+    let causes = found.evidence.causes.iter().map(|cause| (cause.kind.name(), cause.ranks[0]));
+    assert_eq!(
+        causes.collect::<Vec<_>>(),
+        [("unresponsive", 2), ("stuck_in_kernel", 3), ("not_issued", 1)]
+    );
+    assert_eq!((found.kind, found.culprits), (VerdictKind::Unresponsive, vec![1, 2, 3]));
+}
+
+#[test]
+fn where_calls_cannot_be_counted_the_device_tells_queued_from_not_issued() {
+    let answers = |is_device_busy| {
+        let communicators = vec![CommunicatorState { enqueued: None, ..idle() }];
+        let own =
+            Snapshot { communicators, is_device_busy, idle_for: TIMEOUT, ..Default::default() };
+        [rank(&[waiting(Phase::Entry, 1)]), Answer::Snapshot(own)]
+    };
+    for (is_busy, kind, to_probe) in
+        [(None, "not_issued", 1), (Some(false), "not_issued", 0), (Some(true), "not_started", 0)]
+    {
+        let found = verdict(&answers(is_busy)).unwrap();
+        assert_eq!(
+            (found.kind.name(), unprobed(Some(&found), &answers(is_busy)).len()),
+            (kind, to_probe)
+        );
+    }
 }
