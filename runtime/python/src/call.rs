@@ -4,10 +4,10 @@ use pyo3::prelude::*;
 use symheap::{AllReduce, Method};
 
 use crate::{
-    dlpack::Argument,
     epilogue::EpilogueArguments,
     error::{Outcome, invalid},
-    job::Views,
+    heap::Views,
+    operand::Argument,
 };
 
 pub struct Arguments<'a, 'py> {
@@ -39,6 +39,15 @@ impl<'a, 'py> Arguments<'a, 'py> {
     pub fn output(&self) -> &Argument<'a, 'py> {
         let residual = self.epilogue.as_ref().map(|epilogue| &epilogue.residual);
         self.output.as_ref().or(residual).unwrap_or(&self.input)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
+        let of_epilogue = self.epilogue.iter().flat_map(EpilogueArguments::tensors);
+        [&self.input].into_iter().chain(&self.output).chain(of_epilogue)
+    }
+
+    pub fn written(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
+        [self.output()].into_iter().chain(self.epilogue.iter().flat_map(EpilogueArguments::written))
     }
 
     pub fn describe<'v>(&self, views: &'v Views<'_>) -> Outcome<AllReduce<'v>> {

@@ -3,29 +3,25 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pyo3::{prelude::*, pybacked::PyBackedStr};
+use pyo3::prelude::*;
 use symheap::{AllReduce, Error, Group, Stream};
 
 use crate::{
+    autograd::having_written,
     call::Arguments,
-    dlpack::{Argument, Code, DataType},
+    dlpack::{Code, DataType},
     error::{Failure, Outcome, invalid},
     export::{Memory, bytes_of},
+    heap::Allocation,
     job::Job,
+    operand::Argument,
+    plain::{self, Shape},
+    signals,
 };
 
 /// An all-reduce's input, output, epilogue, method and `fp32_acc`.
-type Given<'py> =
-    (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>, Option<Bound<'py, PyAny>>, PyBackedStr, bool);
-
-#[derive(Clone, Copy, FromPyObject)]
-#[pyo3(from_item_all)]
-struct Options {
-    scratch_bytes: Option<usize>,
-    max_sms: Option<u32>,
-    deterministic: bool,
-    pdl: bool,
-}
+type Given<'py> = (Object<'py>, Option<Object<'py>>, Option<Object<'py>>, Object<'py>, Object<'py>);
+type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen, module = "symheap._native")]
 pub struct Communicator {
@@ -34,8 +30,6 @@ pub struct Communicator {
     /// Whether `init` made it.
     #[pyo3(get)]
     is_world: bool,
-    group: Group,
-    options: Options,
     /// Calls and session buffers share it while they last.
     open: Mutex<Option<Arc<symheap::Communicator>>>,
 }
@@ -43,39 +37,46 @@ pub struct Communicator {
 #[pymethods]
 impl Communicator {
     #[new]
-    fn new(py: Python<'_>, job: Py<Job>, options: Options) -> Outcome<Self> {
-        let world = job.get().world().clone();
-        Ok(Self { is_world: true, ..Self::create(py, job, world, options)? })
+    fn new(py: Python<'_>, job: Py<Job>) -> Outcome<Self> {
+        let world = job.get().world()?;
+        Ok(Self { is_world: true, ..Self::create(py, job, &world)? })
     }
 
-    fn split(&self, py: Python<'_>, color: u64) -> Outcome<Self> {
+    fn split(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = plain::color)] color: u64,
+    ) -> Outcome<Self> {
         let parent = self.open()?;
         let group = py.detach(|| parent.group().split(color))?;
-        Self::create(py, self.job.clone_ref(py), group, self.options)
+        Self::create(py, self.job.clone_ref(py), &group)
     }
 
     /// The rank, the members, and the kind of multicast.
-    fn place(&self) -> (usize, Vec<usize>, String) {
-        (self.group.rank(), self.group.members().into(), self.group.multicast().to_string())
+    fn place(&self) -> Outcome<(usize, Vec<usize>, String)> {
+        let open = self.open()?;
+        let group = open.group();
+        Ok((group.rank(), group.members().into(), group.multicast().to_string()))
     }
 
-    fn empty(&self, py: Python<'_>, shape: Vec<i64>, code: Code) -> Outcome<Memory> {
-        let (open, bytes) = (self.open()?, bytes_of(&shape, code)?);
+    fn empty(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = plain::shape)] shape: Shape,
+        code: Code,
+    ) -> Outcome<Memory> {
+        let (open, bytes) = (self.open()?, bytes_of(&shape.0, code)?);
         let buffer = py.detach(|| open.group().alloc::<u8>(bytes))?;
-        let memory = Memory::new(self.job(), buffer.as_slice(), shape, code)?;
-        py.detach(|| self.job().add_buffer(buffer));
+        let memory = Memory::new(self.job(), buffer.as_slice(), shape.0, code)?;
+        py.detach(|| self.job().heap.add(Allocation { buffer, trace: memory.trace() }));
         Ok(memory)
     }
 
     fn free(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (_open, address) = (self.open()?, Argument::new(tensor, "tensor")?.read()?.address);
-        let free = || -> Outcome<()> {
-            let buffer = self.job().take_buffer(address);
-            Ok(buffer
-                .ok_or_else(|| invalid("tensor", "it is not a live one from empty"))?
-                .free()?)
-        };
-        Ok(py.detach(free)?)
+        let (_open, tensor) = (self.open()?, Argument::new(tensor, "tensor")?);
+        let address = self.job().heap.find(&tensor)?;
+        // The memory's next owner will write it.
+        having_written([&tensor], py.detach(|| self.job().heap.free(address)))
     }
 
     fn plan(&self, given: Given<'_>) -> PyResult<String> {
@@ -101,43 +102,49 @@ impl Communicator {
     }
 
     fn check(&self) -> Outcome<()> {
-        Ok(self.open()?.poll_error().map_or(Ok(()), Err)?)
+        Ok(self.local()?.poll_error().map_or(Ok(()), Err)?)
     }
 
     /// As JSON.
     fn dump_state(&self, py: Python<'_>) -> Outcome<String> {
-        let open = self.open()?;
+        let open = self.local()?;
         let state = serde_json::to_string(&py.detach(|| open.dump_state()));
         Ok(state.map_err(|cause| Error::System(cause.to_string()))?)
     }
 
     fn abort(&self) -> Outcome<()> {
-        self.open().map(|open| open.abort())
+        self.local().map(|open| open.abort())
+    }
+
+    fn timeout(&self, py: Python<'_>, seconds: &Bound<'_, PyAny>) -> Outcome<TimeoutGuard> {
+        let (open, timeout) = (self.local()?, plain::timeout(seconds, "seconds")?);
+        Ok(TimeoutGuard(Some(py.detach(|| open.timeout(timeout))?).into()))
     }
 
     /// Collective if it `frees` the workspace, which it can only once nothing else uses it.
     fn close(&self, py: Python<'_>, frees: bool) -> Outcome<()> {
-        let Some(open) = self.open.lock().take().filter(|_| frees) else { return Ok(()) };
+        if self.job().is_inherited() {
+            return Ok(());
+        }
+        let open = self.open.lock().take();
         py.detach(|| {
+            let Some(open) = open.filter(|_| frees) else { return Ok(()) };
+            open.announce_closing();
+            let group = open.group().clone();
             let alone = Arc::into_inner(open);
-            let are_alone = self.group.host_all_gather(alone.is_some())?;
+            // Unlike the gather, a vote has the timeout of set-up steps.
+            group.vote("close a communicator", Ok(()))?;
+            let are_alone = group.host_all_gather(alone.is_some())?;
             Ok(alone.filter(|_| !are_alone.contains(&false)).map_or(Ok(()), |own| own.destroy())?)
         })
     }
 }
 
 impl Communicator {
-    fn create(py: Python<'_>, job: Py<Job>, group: Group, options: Options) -> Outcome<Self> {
-        let mut builder =
-            group.communicator().deterministic(options.deterministic).pdl(options.pdl);
-        if let Some(bytes) = options.scratch_bytes {
-            builder = builder.scratch_bytes(bytes);
-        }
-        if let Some(sms) = options.max_sms {
-            builder = builder.max_sms(sms);
-        }
+    fn create(py: Python<'_>, job: Py<Job>, group: &Group) -> Outcome<Self> {
+        let builder = job.get().communicator_options.builder(group);
         let open = Some(Arc::new(py.detach(|| builder.create())?)).into();
-        Ok(Self { job, is_world: false, group, options, open })
+        Ok(Self { job, is_world: false, open })
     }
 
     pub fn job(&self) -> &Job {
@@ -145,6 +152,12 @@ impl Communicator {
     }
 
     pub fn open(&self) -> Outcome<Arc<symheap::Communicator>> {
+        signals::refuse_handler()?;
+        self.local()
+    }
+
+    /// For what involves no other rank, and so may happen in the middle of a wait.
+    fn local(&self) -> Outcome<Arc<symheap::Communicator>> {
         Ok(self.open.lock().clone().ok_or(Error::Closed)?)
     }
 
@@ -159,8 +172,20 @@ impl Communicator {
         work: impl FnOnce(&symheap::Communicator, &AllReduce<'_>) -> symheap::Result<T>,
     ) -> PyResult<T> {
         let (open, output, epilogue) = (self.open()?, output.as_ref(), epilogue.as_ref());
-        let arguments = Arguments::new(&input, output, epilogue, &method, fp32_acc)?;
-        Ok(work(&open, &arguments.describe(&self.job().views())?).map_err(Failure)?)
+        let (method, fp32_acc) = (plain::method(&method)?, plain::fp32_acc(&fp32_acc)?);
+        let arguments = Arguments::new(&input, output, epilogue, method, fp32_acc)?;
+        let views = self.job().heap.views_for(arguments.tensors())?;
+        Ok(work(&open, &arguments.describe(&views)?).map_err(Failure)?)
+    }
+}
+
+#[pyclass(frozen, module = "symheap._native")]
+pub struct TimeoutGuard(Mutex<Option<symheap::TimeoutGuard>>);
+
+#[pymethods]
+impl TimeoutGuard {
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| drop(self.0.lock().take()));
     }
 }
 
@@ -168,10 +193,14 @@ impl Communicator {
 pub struct Target {
     open: Arc<symheap::Communicator>,
     pub stream: Stream,
-    is_simulated: bool,
+    pub is_simulated: bool,
 }
 
 impl Target {
+    pub fn ranks(&self) -> usize {
+        self.open.group().size()
+    }
+
     pub fn queue(
         &self,
         py: Python<'_>,
@@ -183,6 +212,10 @@ impl Target {
     /// Host tensors have no stream that would keep them alive, so simulated work ends here.
     pub fn settle<T>(&self, queued: symheap::Result<T>) -> Outcome<T> {
         let ended = if self.is_simulated { self.open.synchronize(&self.stream) } else { Ok(()) };
+        if ended == Err(Error::Interrupted) {
+            self.open.abort();
+            while self.stream.synchronize() == Err(Error::Interrupted) {}
+        }
         Ok(queued.and_then(|value| ended.map(|()| value))?)
     }
 }

@@ -4,12 +4,16 @@ use pyo3::{PyClass, PyTraverseError, PyVisit, intern, prelude::*, types::PyFloat
 use symheap::{Dtype, Scale};
 
 use crate::{
-    dlpack::{Argument, Operand},
     error::{Outcome, invalid},
-    job::Views,
+    heap::Views,
+    operand::{Argument, Operand},
+    plain,
+    shapes::Quantized,
 };
 
-/// A way to quantise: "fp8", "dynamic_fp8", "group_fp8" or "fp4".
+/// A way to quantise: "fp8", "dynamic_fp8", "group_fp8", "group_fp8_f32" or "fp4".
+///
+/// `group_size` is for FP8 groups, whose scales are always column-major, and `scale_layout` for FP4.
 #[pyclass(frozen, module = "symheap")]
 pub struct Format(symheap::Format);
 
@@ -17,15 +21,21 @@ pub struct Format(symheap::Format);
 impl Format {
     #[new]
     #[pyo3(signature = (name, *, group_size=128, scale_layout="128x4"))]
-    fn new(name: &str, group_size: usize, scale_layout: &str) -> Outcome<Self> {
+    fn new(
+        #[pyo3(from_py_with = plain::name)] name: &str,
+        #[pyo3(from_py_with = plain::group_size)] group_size: usize,
+        #[pyo3(from_py_with = plain::scale_layout)] scale_layout: &str,
+    ) -> Outcome<Self> {
         let layout = scale_layout.parse().map_err(|why: String| invalid("scale_layout", why))?;
         let format = match &*name.to_ascii_lowercase() {
             "fp8" => symheap::Format::Fp8,
             "dynamic_fp8" => symheap::Format::DynamicFp8,
             "group_fp8" => symheap::Format::GroupFp8(group_size),
+            "group_fp8_f32" => symheap::Format::GroupFp8F32(group_size),
             "fp4" => symheap::Format::Fp4(layout),
             _ => {
-                let reason = format!("'{name}' is not fp8, dynamic_fp8, group_fp8 or fp4");
+                let reason =
+                    format!("'{name}' is not fp8, dynamic_fp8, group_fp8, group_fp8_f32 or fp4");
                 return Err(invalid("name", reason));
             }
         };
@@ -33,12 +43,20 @@ impl Format {
     }
 
     /// The size of the quantised values.
-    fn quant_bytes(&self, tokens: u32, hidden: u32) -> usize {
+    fn quant_bytes(
+        &self,
+        #[pyo3(from_py_with = plain::tokens)] tokens: u32,
+        #[pyo3(from_py_with = plain::hidden)] hidden: u32,
+    ) -> usize {
         self.0.quant_bytes(tokens as usize, hidden as usize)
     }
 
     /// The size of the scales, with their padding.
-    fn scale_bytes(&self, tokens: u32, hidden: u32) -> usize {
+    fn scale_bytes(
+        &self,
+        #[pyo3(from_py_with = plain::tokens)] tokens: u32,
+        #[pyo3(from_py_with = plain::hidden)] hidden: u32,
+    ) -> usize {
         self.0.scale_bytes(tokens as usize, hidden as usize)
     }
 
@@ -59,7 +77,7 @@ impl GivenScale {
         if !scale.is_instance_of::<PyFloat>() && scale.hasattr(intern!(scale.py(), "__dlpack__"))? {
             return Ok(Self::InMemory(scale.unbind()));
         }
-        Ok(Self::Value(scale.extract().map_err(|why: PyErr| invalid("scale", why.to_string()))?))
+        Ok(Self::Value(plain::read(&scale, "scale")?))
     }
 
     fn tensor(&self) -> Option<&Py<PyAny>> {
@@ -102,8 +120,8 @@ impl Epilogue {
         quant_out: Option<Py<PyAny>>,
         scale_out: Option<Py<PyAny>>,
         scale: Option<Bound<'_, PyAny>>,
-        eps: f64,
-        weight_bias: f64,
+        #[pyo3(from_py_with = plain::eps)] eps: f64,
+        #[pyo3(from_py_with = plain::weight_bias)] weight_bias: f64,
     ) -> PyResult<Self> {
         let format = match (format, &quant_out) {
             (Some(format), Some(_)) => Some(instance(format, "format")?.clone().unbind()),
@@ -160,6 +178,15 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
         })
     }
 
+    pub fn tensors(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
+        [&self.residual, &self.gamma].into_iter().chain(&self.scale).chain(self.written())
+    }
+
+    /// Besides the call's output.
+    pub fn written(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
+        [&self.norm_out, &self.quant_out, &self.scale_out].into_iter().flatten()
+    }
+
     /// `residual` is this epilogue's own, which the caller has read because it may be the output.
     pub fn describe<'v>(
         &self,
@@ -180,11 +207,17 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
         if let Some(out) = &self.norm_out {
             epilogue = epilogue.norm_out(like_input(&out.write_beside(input)?, input.shape)?);
         }
-        if let (Some(format), Some(out)) = (&given.format, &self.quant_out) {
-            epilogue = epilogue.quant_out(format.get().0, views.bytes(&out.write()?)?);
+        let quantized = given.format.as_ref().map(|format| Quantized::new(format.get().0, input));
+        if let (Some(quantized), Some(out)) = (quantized, &self.quant_out) {
+            let out = out.write()?;
+            quantized.check_codes(&out)?;
+            epilogue = epilogue.quant_out(quantized.format, views.bytes(&out)?);
         }
         if let Some(out) = &self.scale_out {
-            epilogue = epilogue.scale_out(views.bytes(&out.write()?)?);
+            let out =
+                if quantized.is_some() { out.read_strided() } else { out.read() }?.writable()?;
+            let room = quantized.map_or(Ok(out.bytes()), |own| own.room_for_scales(&out))?;
+            epilogue = epilogue.scale_out(views.span(&out, room)?);
         }
         if let GivenScale::Value(scale) = given.scale {
             epilogue = epilogue.scale(scale as f32);

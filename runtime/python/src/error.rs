@@ -2,6 +2,8 @@
 
 use pyo3::prelude::*;
 
+use crate::signals;
+
 pub type Outcome<T> = Result<T, Failure>;
 
 pub struct Failure(pub symheap::Error);
@@ -18,6 +20,9 @@ impl From<symheap::Error> for Failure {
 
 impl From<Failure> for PyErr {
     fn from(Failure(error): Failure) -> Self {
+        if let Some(raised) = signals::take_raised() {
+            return raised;
+        }
         let fields = serde_json::to_string(&error).unwrap_or_else(|_| "null".into());
         Python::attach(|py| {
             py.import("symheap._errors")

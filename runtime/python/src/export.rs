@@ -2,15 +2,18 @@
 
 use std::{
     ffi::{CStr, c_void},
+    ops::Range,
     ptr,
-    sync::Arc,
+    sync::{Arc, OnceLock, Weak},
 };
 
-use pyo3::{exceptions::PyBufferError, ffi, prelude::*};
+use pyo3::{exceptions::PyBufferError, ffi, prelude::*, sync::PyOnceLock};
 use symheap::DeviceSlice;
 
 use crate::{
-    dlpack::{Code, DataType, PLAIN_CAPSULE, Plain, RawTensor, VERSIONED_CAPSULE, Versioned},
+    dlpack::{
+        Code, DataType, Device, PLAIN_CAPSULE, Plain, RawTensor, VERSIONED_CAPSULE, Versioned,
+    },
     error::{Outcome, invalid},
     job::{Job, Lease},
 };
@@ -20,18 +23,58 @@ use crate::{
 pub struct Memory(Arc<Exported>);
 
 struct Exported {
-    address: u64,
+    addresses: Range<u64>,
     shape: Vec<i64>,
     strides: Vec<i64>,
     dtype: DataType,
-    lease: Lease,
+    device: Device,
+    /// Of the tensor that the framework has made of it.
+    storage: OnceLock<Storage>,
+    _lease: Lease,
 }
+
+/// What a framework's tensor shares with its views, and with no other tensor that is alive.
+#[derive(Clone, Copy, PartialEq, Eq, FromPyObject)]
+pub struct Storage(usize);
+
+pub fn storage_of(tensor: &Bound<'_, PyAny>) -> PyResult<Storage> {
+    static FIND: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    FIND.import(tensor.py(), "symheap._frameworks", "storage_of")?.call1((tensor,))?.extract()
+}
+
+/// Recognises an exported tensor and its views, without keeping them alive.
+#[derive(Clone)]
+pub struct Trace(Weak<Exported>);
+
+impl Trace {
+    pub fn is_held(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn covers(&self, address: u64) -> bool {
+        let covers = |Range { start, end }| address == start || (start..end).contains(&address);
+        self.0.upgrade().is_some_and(|own| covers(own.addresses.clone()))
+    }
+
+    pub fn is(&self, storage: Storage) -> bool {
+        self.0.upgrade().is_some_and(|own| own.storage.get() == Some(&storage))
+    }
+}
+
+/// NumPy allows no more, and neither do most of PyTorch's operators.
+const MOST_AXES: usize = 64;
 
 /// The size of such a tensor.
 pub fn bytes_of(shape: &[i64], code: Code) -> Outcome<usize> {
-    let times = |bytes: usize, &length: &i64| bytes.checked_mul(length.try_into().ok()?);
-    (shape.iter().try_fold(DataType::of(code).bytes(), times))
-        .ok_or_else(|| invalid("shape", format!("{shape:?} is negative or too large")))
+    if shape.len() > MOST_AXES {
+        return Err(invalid("shape", format!("it has more than {MOST_AXES} axes")));
+    }
+    // The strides of a tensor without elements must not overflow either.
+    let times =
+        |bytes: i64, &length: &i64| bytes.checked_mul(length.max(1)).filter(|_| length >= 0);
+    let bytes = (shape.iter().try_fold(DataType::of(code).bytes() as i64, times))
+        .ok_or_else(|| invalid("shape", format!("{shape:?} is negative or too large")))?;
+    Ok(if shape.contains(&0) { 0 } else { bytes as usize })
 }
 
 impl Memory {
@@ -48,23 +91,39 @@ impl Memory {
                 format!("{shape:?} does not take {} bytes", memory.len()),
             ));
         }
-        let after = |axis: usize| shape[axis + 1..].iter().copied().fold(1, i64::saturating_mul);
+        let after = |axis: usize| shape[axis + 1..].iter().product();
         let (strides, dtype) = ((0..shape.len()).map(after).collect(), DataType::of(code));
         Ok(Self(Arc::new(Exported {
-            address: memory.address(),
+            addresses: memory.address()..memory.address() + memory.len() as u64,
             shape,
             strides,
             dtype,
-            lease: job.lease(),
+            device: job.device,
+            storage: OnceLock::new(),
+            _lease: job.lease()?,
         })))
+    }
+
+    pub fn trace(&self) -> Trace {
+        Trace(Arc::downgrade(&self.0))
     }
 }
 
 #[pymethods]
 impl Memory {
+    /// The tensor that a framework's `from_dlpack` makes of it.
+    fn import_with<'py>(
+        this: &Bound<'py, Self>,
+        from_dlpack: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let tensor = from_dlpack.call1((this,))?;
+        let storage = storage_of(&tensor)?;
+        this.get().0.storage.get_or_init(|| storage);
+        Ok(tensor)
+    }
+
     fn __dlpack_device__(&self) -> (i32, i32) {
-        let device = self.0.lease.device();
-        (device.kind, device.ordinal)
+        (self.0.device.kind, self.0.device.ordinal)
     }
 
     /// The memory is ordered on the stream that the call used, so the consumer's needs no wait.
@@ -82,8 +141,8 @@ impl Memory {
             return Err(PyBufferError::new_err("symmetric memory is shared, never copied"));
         }
         let tensor = RawTensor {
-            data: ptr::with_exposed_provenance_mut(self.0.address as usize),
-            device: self.0.lease.device(),
+            data: ptr::with_exposed_provenance_mut(self.0.addresses.start as usize),
+            device: self.0.device,
             rank: self.0.shape.len() as i32,
             dtype: self.0.dtype,
             shape: self.0.shape.as_ptr(),

@@ -1,6 +1,7 @@
 //! The native part of the Python package. The Python files beside it complete the public API, and
 //! `_native.pyi` describes this module to them.
 
+mod autograd;
 mod call;
 mod collectives;
 mod communicator;
@@ -8,8 +9,14 @@ mod dlpack;
 mod epilogue;
 mod error;
 mod export;
+mod heap;
 mod job;
+mod operand;
+mod options;
+mod plain;
 mod session;
+mod shapes;
+mod signals;
 mod streams;
 
 #[pyo3::pymodule(name = "_native")]
@@ -17,12 +24,13 @@ mod native {
     #[pymodule_export]
     use crate::{
         collectives::Collectives,
-        communicator::Communicator,
-        dlpack::describe,
+        communicator::{Communicator, TimeoutGuard},
         epilogue::{Epilogue, Format},
         export::Memory,
         job::{Job, has_gpu},
+        operand::describe,
         session::{Pending, SessionBuffer, session_bytes},
+        signals::is_in_signal_handler,
     };
 
     #[pymodule_export]

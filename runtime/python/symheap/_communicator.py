@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import atexit
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
+from weakref import WeakSet
 
 from . import _native
+from ._arguments import listed
 from ._errors import ClosedError, InvalidArgumentError, UnsupportedError
-from ._frameworks import Dtype, Stream, Tensor, importer, type_code
+from ._frameworks import Dtype, Shape, Stream, Tensor, importer, type_code
 from ._native import Epilogue
 from ._session import SessionBuffer
 
@@ -39,27 +43,32 @@ class Communicator(_native.Collectives):
         """Use `symheap.init` or `split`."""
         self._native = native
         self._children: list[Communicator] = []
+        self._session_buffers: WeakSet[_native.SessionBuffer] = WeakSet()
         #: This rank's number here; the members' numbers in the whole job; "hardware", "emulated"
         #: or "unavailable".
         self.rank, self.members, self.multicast = native.place()
         self.world_size = len(self.members)
-        self.backend = "sim" if native.job.device is None else "cuda"
+        self.backend = "sim" if native.job.gpu is None else "cuda"
+        if native.is_world:
+            _open_worlds.add(self)
 
-    def split(self, color: int) -> Communicator:
+    def split(self, color: SupportsIndex) -> Communicator:
         """A communicator over the members that pass the same `color`. Collective."""
         self._children.append(Communicator(self._native.split(color)))
         return self._children[-1]
 
-    def empty(self, shape: int | Sequence[int], dtype: Dtype) -> Tensor:
+    def empty(self, shape: Shape, dtype: Dtype) -> Tensor:
         """A symmetric tensor, of the framework that `dtype` belongs to. Collective.
 
         Collectives use it without a copy, so all ranks must pass the same part of it.
         """
-        lengths = [shape] if isinstance(shape, int) else list(shape)
-        return importer(dtype)(self._native.empty(lengths, type_code(dtype)))
+        return importer(dtype)(self._native.empty(shape, type_code(dtype)))
 
     def free(self, tensor: Tensor) -> None:
-        """Returns a tensor from `empty` to the heap. Collective. Its values are undefined then."""
+        """Returns a tensor from `empty` to the heap. Collective.
+
+        Its values are undefined then, and calls refuse it and its views.
+        """
         self._native.free(tensor)
 
     def supports(
@@ -93,22 +102,33 @@ class Communicator(_native.Collectives):
 
     def prepare_collectives(self, dtypes: Iterable[Dtype] = ()) -> None:
         """The same for the barrier, all-gather, and reduce-scatter of `dtypes`."""
-        self._native.prepare_collectives([type_code(dtype) for dtype in dtypes])
+        self._native.prepare_collectives([type_code(dtype) for dtype in listed(dtypes, "dtypes")])
 
     def session_bytes(self, slice_bytes: Iterable[int]) -> int:
         """The room for gathers whose inputs, and reduce-scatters whose outputs, are this large."""
-        return _native.session_bytes(self.world_size, list(slice_bytes))
+        return _native.session_bytes(self.world_size, listed(slice_bytes, "slice_bytes"))
 
     def session_buffer(
         self, max_bytes: int, max_calls: int, *, overlap_from: int | None = None
     ) -> SessionBuffer:
         """Memory for sessions. Collective. Calls from `overlap_from` bytes overlap compute."""
         native = _native.SessionBuffer(self._native, max_bytes, max_calls, overlap_from)
+        self._session_buffers.add(native)
         return SessionBuffer(native, self.world_size)
 
     def synchronize(self, stream: Stream | None = None) -> None:
         """Waits for the stream, and raises `HangError` if a call gave up."""
         self._native.synchronize(stream)
+
+    @contextmanager
+    def timeout(self, seconds: float) -> Iterator[None]:
+        """Another timeout for the calls inside the block, for a checkpoint say. Local.
+
+        A longer one also makes other ranks wait that long for this one, so it is enough that the
+        rank which will be late asks for it.
+        """
+        with closing(self._native.timeout(seconds)):
+            yield
 
     def check(self) -> None:
         """Raises the failure that has ended this communicator, if any. It does not wait."""
@@ -120,22 +140,44 @@ class Communicator(_native.Collectives):
         return state
 
     def abort(self) -> None:
-        """Makes this rank's kernels stop waiting, and fails all further calls. Local."""
+        """Makes this rank's kernels stop waiting, and fails all further calls. Local.
+
+        That holds for the communicators that were split from this one too.
+        """
         self._native.abort()
 
     def close(self) -> None:
         """Frees the workspace; for the communicator from `init`, ends the whole job. Collective.
 
-        While any rank has a tensor in the heap, the heap stays mapped until the process ends.
+        The heap is not freed while any rank has a tensor in it. In a signal handler that has
+        interrupted a wait, it only aborts.
         """
-        if self._native.is_world:
-            self._forget()
-            self._native.job.close()
+        if _native.is_in_signal_handler():
+            self._abandon()
+        elif self._native.is_world:
+            try:
+                self._native.job.close()
+            finally:
+                self._abandon()
         else:
             self._native.close(True)
 
+    def _abandon(self) -> None:
+        """Lets go of all that this communicator and its splits hold, and waits for no rank."""
+        if _native.is_in_signal_handler():
+            # The interrupted call is still using all that.
+            with suppress(ClosedError):
+                self.abort()
+            return
+        self._forget()
+        if self._native.is_world:
+            self._native.job.abandon()
+            _open_worlds.discard(self)
+
     def _forget(self) -> None:
         self._native.close(False)
+        for buffer in self._session_buffers:
+            buffer.forget()
         for child in self._children:
             child._forget()
 
@@ -146,7 +188,18 @@ class Communicator(_native.Collectives):
         """After an exception the other ranks may never come, so it waits for none."""
         if kind is None:
             self.close()
-            return
-        self._forget()
-        if self._native.is_world:
-            self._native.job.abandon()
+        else:
+            self._abandon()
+
+
+_open_worlds: set[Communicator] = set()
+
+
+@atexit.register
+def _abandon_open_worlds() -> None:
+    """A watchdog reads memory that CUDA unmaps at exit.
+
+    This is registered on import so that it runs after the program's handlers, which may make calls.
+    """
+    for world in list(_open_worlds):
+        world._abandon()

@@ -1,18 +1,21 @@
 """The exceptions, and how the native module's errors become them."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Who is at fault for a hang. Ranks are numbered in the whole job."""
+    """Who is at fault for a hang. Ranks are numbered as in the communicator from `init`."""
 
     kind: str
     culprits: list[int]
     call: int | None
     evidence: dict[str, Any]
+    #: The culprits' numbers in torch.distributed's world, if `init` was given a subgroup of that.
+    outer_culprits: list[int] = field(default_factory=list)
 
 
 class Error(RuntimeError):
@@ -39,7 +42,11 @@ class UnsupportedError(Error):
 
 
 class SetupError(Error):
-    """A rank failed a collective set-up step, or never came to it."""
+    """`ranks` failed a collective set-up step, or never came to it."""
+
+    def __init__(self, *args: object, ranks: Iterable[int] = ()) -> None:
+        super().__init__(*args)
+        self.ranks = list(ranks)
 
 
 class MismatchError(Error):
@@ -63,8 +70,6 @@ class HangError(Error):
 
 _BY_VARIANT: dict[str, type[Error]] = {
     "Unsupported": UnsupportedError,
-    "Setup": SetupError,
-    "RanksMissing": SetupError,
     "Mismatch": MismatchError,
     "Aborted": AbortedError,
     "Timeout": HangError,
@@ -80,7 +85,11 @@ def from_native(message: str, encoded: str) -> Error:
             return InvalidArgumentError(fields["argument"], fields["reason"])
         case "Closed":
             return ClosedError("communicator", "it has been closed")
+        case "Setup":
+            return SetupError(message, ranks=[fields["rank"]])
+        case "RanksMissing":
+            return SetupError(message, ranks=fields["ranks"])
         case "Verdict":
-            facts = (fields[key] for key in ("kind", "culprits", "call", "evidence"))
-            return HangError(message, Verdict(*facts))
+            keys = ("kind", "culprits", "call", "evidence", "outer_culprits")
+            return HangError(message, Verdict(*(fields[key] for key in keys)))
     return _BY_VARIANT.get(variant, Error)(message)

@@ -1,8 +1,8 @@
 """All that the package knows of PyTorch and NumPy. It imports neither unless the caller has."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, SupportsIndex, TypeAlias
 
 from . import _native
 from ._errors import InvalidArgumentError
@@ -11,6 +11,8 @@ from ._errors import InvalidArgumentError
 Tensor: TypeAlias = Any
 # A `torch.dtype`, or anything that `numpy.dtype` takes.
 Dtype: TypeAlias = Any
+# The lengths of the axes, or the length of the only one.
+Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 # A `CUstream` as a number, or an object whose `cuda_stream` is one.
 Stream: TypeAlias = Any
 
@@ -38,7 +40,7 @@ def capsule(tensor: Tensor, argument: str) -> object:
 
 
 def importer(like: Tensor | Dtype) -> Callable[[_native.Memory], Tensor]:
-    """The `from_dlpack` of the framework that a tensor or a type belongs to."""
+    """Makes tensors of the framework that a tensor or a type belongs to."""
     torch = sys.modules.get("torch")
     if torch and isinstance(like, torch.Tensor | torch.dtype):
         module = torch
@@ -46,22 +48,58 @@ def importer(like: Tensor | Dtype) -> Callable[[_native.Memory], Tensor]:
         module = like.__array_namespace__()
     else:
         import numpy as module  # type: ignore[no-redef]
-    function: Callable[[_native.Memory], Tensor] = module.from_dlpack
-    return function
+    return lambda memory: memory.import_with(module.from_dlpack)
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that a tensor shares with its views, and with no other tensor that is alive."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        return int(tensor.untyped_storage()._cdata)
+    while getattr(tensor, "base", None) is not None:
+        tensor = tensor.base
+    return id(tensor)
+
+
+def write_marker(kind: type) -> Callable[[tuple[Tensor, ...]], None] | None:
+    """What tells autograd that tensors of this type have been written; None if it has none."""
+    torch = sys.modules.get("torch")
+    if torch is None or not issubclass(kind, torch.Tensor):
+        return None
+    try:
+        # `torch.autograd.graph.increment_version` without its Python frame.
+        quick: Callable[[tuple[Tensor, ...]], None] = torch._C._increment_version
+        quick(())
+    except (AttributeError, RuntimeError, TypeError):
+        return _write_nothing
+    return quick
+
+
+def _write_nothing(tensors: tuple[Tensor, ...]) -> None:
+    """Counts as a write in every version of PyTorch, and launches no kernel."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            tensor.detach().as_strided((0,), (1,)).zero_()
+
+
+def mark_written(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if mark := write_marker(type(tensor)):
+            mark((tensor,))
 
 
 def type_code(dtype: Dtype) -> tuple[int, int]:
     """DLPack's code and bits for a type, as its own framework gives them."""
     torch = sys.modules.get("torch")
-    if torch and isinstance(dtype, torch.dtype):
-        sample = torch.empty(1, dtype=dtype, device="cpu")
-    else:
-        import numpy
+    try:
+        if torch and isinstance(dtype, torch.dtype):
+            sample = torch.empty(1, dtype=dtype, device="cpu")
+        else:
+            import numpy
 
-        try:
             sample = numpy.empty(1, dtype)
-        except TypeError as error:
-            raise InvalidArgumentError("dtype", str(error)) from None
+    except (ImportError, RuntimeError, SyntaxError, TypeError, ValueError) as error:
+        raise InvalidArgumentError("dtype", f"{dtype!r} is not a tensor's type: {error}") from None
     try:
         return _native.describe(sample)[1]
     except InvalidArgumentError:

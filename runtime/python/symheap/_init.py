@@ -1,6 +1,5 @@
 """Starting a rank."""
 
-import atexit
 import importlib.util
 import os
 import warnings
@@ -23,7 +22,8 @@ def init(
     backend: Literal["auto", "cuda", "sim"] = "auto",
     device: int | None = None,
     heap_bytes: int = 256 << 20,
-    timeout: float = 30,
+    timeout: float | None = None,
+    setup_timeout: float | None = None,
     multicast: Literal["auto", "hardware", "emulate"] = "auto",
     domain_size: int | None = None,
     scratch_bytes: int | None = None,
@@ -36,17 +36,19 @@ def init(
     The ranks are those of `group`, by default torch.distributed's world; or `world_size` ranks that
     share `store`. `device` is by default PyTorch's current one, if it has started CUDA, and
     otherwise a host's ranks take its GPUs in turn. The heap holds all symmetric tensors and
-    workspaces, and never grows. `timeout` is the longest wait for a rank that makes no progress.
+    workspaces, and never grows.
     `pdl` says whether gathers, reduce-scatters and barriers use programmatic dependent launch.
+
+    `timeout` is the longest wait, in seconds, for a rank that makes no progress. By default that is
+    30 in calls, and 120 in set-up steps such as `empty` and `close`. Start-up gets at least 120.
+    `setup_timeout` is for start-up and those steps alone.
     """
-    sizes = {"device": device, "heap_bytes": heap_bytes, "domain_size": domain_size}
-    for argument, size in (sizes | {"scratch_bytes": scratch_bytes, "max_sms": max_sms}).items():
-        if size is not None and not (isinstance(size, int) and size >= 0):
-            raise InvalidArgumentError(argument, f"{size!r} is not a whole number from 0 up")
     if store is not None and group is not None:
         raise InvalidArgumentError("store", "it cannot go with a group")
-    own_rank, all_gather = (
-        through_group(group) if store is None else through_store(store, rank, world_size)
+    own_rank, all_gather, outer_rank = (
+        through_group(group)
+        if store is None
+        else through_store(store, rank, world_size, setup_timeout)
     )
 
     if backend == "auto":
@@ -59,6 +61,8 @@ def init(
         "device": current_device() if device is None and backend == "cuda" else device,
         "heap_bytes": heap_bytes,
         "timeout": timeout,
+        "setup_timeout": setup_timeout,
+        "outer_rank": outer_rank,
         "multicast": multicast,
         "domain_size": domain_size,
         "scratch_bytes": scratch_bytes,
@@ -67,11 +71,13 @@ def init(
         "pdl": pdl,
     }
     job = _native.Job(own_rank, all_gather, options)
-    # The watchdog reads memory that CUDA unmaps at exit.
-    atexit.register(job.abandon)
-    for warning in job.warnings if own_rank == 0 else ():
-        warnings.warn(f"symheap: {warning}", stacklevel=2)
-    return Communicator(_native.Communicator(job, options))
+    try:
+        for warning in job.warnings if own_rank == 0 else ():
+            warnings.warn(f"symheap: {warning}", stacklevel=2)
+        return Communicator(_native.Communicator(job))
+    except BaseException:
+        job.abandon()
+        raise
 
 
 def _point_to_own_wheels() -> None:

@@ -1,9 +1,14 @@
 """Runs simulated ranks as threads. That works only because every wait releases the GIL."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import symheap
 
@@ -47,6 +52,22 @@ def job(ranks, body, **options):
             return body(communicator)
 
     return on_threads(ranks, run)
+
+
+def in_own_process(function):
+    """For what could crash, or needs the whole process. It must end cleanly and print nothing."""
+    program = f"from {function.__module__} import *; {function.__name__}()"
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parent, capture_output=True, timeout=120
+    )
+    assert (ended.returncode, ended.stderr.decode()) == (0, "")
+
+
+@contextmanager
+def refused(argument, reason=None):
+    with pytest.raises(symheap.InvalidArgumentError, match=reason) as refusal:
+        yield
+    assert refusal.value.argument == argument
 
 
 def integers(rank, shape, dtype=np.float32):

@@ -1,3 +1,5 @@
+"""The GPU suite's checks with PyTorch, on CPU tensors."""
+
 import importlib.util
 import os
 import subprocess
@@ -6,31 +8,35 @@ from pathlib import Path
 
 import pytest
 
-HERE = Path(__file__).parent
-
-
-@pytest.mark.skipif(
+pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torch"), reason="NOT RUN: PyTorch is not installed"
 )
+
+
+def run(*words):
+    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    here = Path(__file__).parent
+    return subprocess.run([sys.executable, *words], cwd=here, env=settings, timeout=300).returncode
+
+
 @pytest.mark.parametrize(
-    "words",
+    ("ranks", "command"),
     [
-        ["../examples/transformer_block.py"],
-        ["under_torchrun.py", "collectives"],
-        ["under_torchrun.py", "skipping"],
+        (2, "../examples/transformer_block.py"),
+        (2, "under_torchrun.py collectives"),
+        (2, "under_torchrun.py autograd"),
+        (2, "verdicts_under_torchrun.py skipping"),
+        (2, "verdicts_under_torchrun.py closing_early"),
+        (2, "verdicts_under_torchrun.py missing_a_replay"),
+        (3, "verdicts_under_torchrun.py in_a_subgroup"),
     ],
 )
-def test_on_cpu_tensors_under_torchrun(words):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    settings = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    ended = subprocess.run(
-        [*launch, "--nproc-per-node", "2", *words], cwd=HERE, env=settings, timeout=300
+def test_under_torchrun(ranks, command):
+    launch = (
+        f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
     )
-    assert ended.returncode == 0
+    assert run(*launch.split(), *command.split()) == 0
+
+
+def test_all_reduces_beside_matmuls():
+    assert run("beside_matmul.py", "2", "--rounds", "4") == 0

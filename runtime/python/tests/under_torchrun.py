@@ -1,18 +1,14 @@
 """Checks with PyTorch's tensors, on a GPU if there is one. The argument names the check."""
 
+import contextlib
 import ctypes
-import os
-import sys
 
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
+from pytorch_rank import DEVICE, RANK, RANKS, filled, run_one_of
 
 import symheap
-
-
-def filled(value, *shape, dtype=torch.bfloat16):
-    return torch.full(shape, value, dtype=dtype, device=DEVICE)
 
 
 def assert_sums(communicator):
@@ -59,8 +55,115 @@ def collectives():
             assert gathered.wait()[:, 2, 4].tolist() == list(range(RANKS))
         buffer.close()
 
+        assert_freed_tensors_are_refused(communicator)
+        assert_a_break_ends_a_session(communicator)
+        assert_group_scales_are_column_major(communicator)
         if DEVICE == "cuda":
             assert_streams(communicator)
+
+
+def raises(kind, words, call):
+    try:
+        call()
+    except kind as error:
+        return words in str(error)
+    return False
+
+
+def spoils_gradient(saved, write):
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    write()
+    return raises(RuntimeError, "modified by an inplace operation", loss.backward)
+
+
+def autograd():
+    with symheap.init() as communicator:
+        assert_autograd_hears_of_writes(communicator)
+
+
+def assert_autograd_hears_of_writes(communicator):
+    own, whole, residual, normed = (filled(1, *rows, 64) for rows in [[], [RANKS], [], []])
+    gamma = torch.nn.Parameter(filled(1, 64))
+    epilogue = symheap.Epilogue(residual, gamma, norm_out=normed)
+    symmetric = communicator.empty(64, torch.bfloat16)
+    for saved, write in [
+        (own, lambda: communicator.all_reduce(own)),
+        (whole, lambda: communicator.all_reduce(whole[0])),
+        (gamma, lambda: communicator.all_reduce(gamma)),
+        (whole, lambda: communicator.all_gather(own, whole)),
+        (own, lambda: communicator.reduce_scatter(whole, own)),
+        (residual, lambda: communicator.all_reduce(own, epilogue=epilogue)),
+        (normed, lambda: communicator.all_reduce(own, epilogue=epilogue)),
+        (symmetric[8:], lambda: communicator.free(symmetric)),
+        # What older versions of PyTorch get.
+        (own, lambda: symheap._frameworks._write_nothing((own,))),
+    ]:
+        assert spoils_gradient(saved, write)
+    for saved in [own, gamma]:
+        assert not spoils_gradient(saved, lambda: communicator.all_reduce(own, epilogue=epilogue))
+
+    buffer = communicator.session_buffer(1 << 12, 2)
+    with contextlib.ExitStack() as block:
+        session = block.enter_context(buffer.session())
+        (in_place,) = session.scatter_inputs([whole.shape], whole.dtype)
+        assert spoils_gradient(in_place.fill_(1), lambda: session.reduce_scatter(in_place))
+        assert spoils_gradient(session.all_gather(own).wait()[0], block.close)
+
+    with torch.inference_mode(), buffer.session() as session:
+        inferred = communicator.all_reduce(filled(1, 64))
+        session.all_gather(inferred).wait()
+    symheap._frameworks._write_nothing((inferred,))
+    assert (communicator.all_reduce(inferred) == RANKS**2).all()
+    buffer.close()
+
+
+def assert_freed_tensors_are_refused(communicator):
+    old = communicator.empty(64, torch.bfloat16)
+    communicator.free(old)
+    new = communicator.empty(64, torch.bfloat16).fill_(1)
+    assert new.data_ptr() == old.data_ptr()
+    assert raises(symheap.InvalidArgumentError, "freed", lambda: communicator.free(old.detach()))
+    assert raises(symheap.InvalidArgumentError, "freed", lambda: communicator.all_reduce(old[8:]))
+    assert (communicator.all_reduce(new) == RANKS).all()
+    communicator.free(new.view(8, 8))
+    communicator.free(communicator.empty(0, torch.bfloat16))
+
+
+def assert_a_break_ends_a_session(communicator):
+    count = 1 << 18
+    buffer = communicator.session_buffer(communicator.session_bytes([2 * count]), 1, overlap_from=0)
+
+    def gathering(value):
+        with buffer.session() as session:
+            yield session.all_gather(filled(value, count))
+
+    for _ in gathering(1):
+        break
+    for pending in gathering(2):
+        assert (pending.wait() == 2).all()
+    buffer.close()
+
+
+def assert_group_scales_are_column_major(communicator):
+    tokens, groups = 6, 5
+    gamma = (4.0 ** torch.arange(groups, device=DEVICE)).repeat_interleave(128).bfloat16()
+    data = torch.randn(tokens, groups * 128, device=DEVICE).bfloat16()
+    normed, codes = torch.empty_like(data), torch.empty_like(data, dtype=torch.float8_e4m3fn)
+    for name, columns, dtype in [
+        ("group_fp8", 2, torch.int32),
+        ("group_fp8_f32", groups, torch.float32),
+    ]:
+        scales = torch.empty_strided((tokens, columns), (1, 8), dtype=dtype, device=DEVICE)
+        outputs = {"norm_out": normed, "quant_out": codes, "scale_out": scales}
+        format = symheap.Format(name)
+        epilogue = symheap.Epilogue(torch.zeros_like(data), gamma, format=format, **outputs)
+        communicator.all_reduce(data, epilogue=epilogue)
+        if dtype == torch.int32:
+            scales = 2 ** (scales.contiguous().view(torch.uint8)[:, :groups] - 127.0)
+        largest = normed.double().view(tokens, groups, 128).abs().amax(2)
+        assert torch.allclose(scales.double(), 2 ** (largest / 448).log2().ceil())
+        expected = (normed.float() / scales.repeat_interleave(128, 1)).to(codes.dtype)
+        assert torch.allclose(codes.float(), expected.float(), rtol=0.13)
 
 
 def blocking_stream():
@@ -84,21 +187,6 @@ def assert_streams(communicator):
             data.fill_(value)
             graph.replay()
             assert (data == value * RANKS**3).all()
-
-
-def skipping():
-    communicator, data = symheap.init(timeout=2), filled(1, 64)
-    communicator.prepare(data)
-    verdict = None
-    try:
-        for _ in range(1 if RANK == 1 else 2):
-            communicator.all_reduce(data)
-        communicator.synchronize()
-    except symheap.HangError as error:
-        verdict = (error.verdict.kind, error.verdict.culprits, error.verdict.call)
-        print(f"rank {RANK}: {error}")
-    dist.barrier()
-    assert RANK == 1 or verdict == ("not_issued", [1], 1), verdict
 
 
 def pytorch_nvshmem():
@@ -131,12 +219,4 @@ def before_pytorch():
 
 
 if __name__ == "__main__":
-    DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-    if DEVICE == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("gloo")
-    RANK, RANKS = dist.get_rank(), dist.get_world_size()
-    checks = [collectives, skipping, after_pytorch, before_pytorch]
-    {check.__name__: check for check in checks}[sys.argv[1]]()
-    dist.barrier()
-    dist.destroy_process_group()
+    run_one_of(collectives, autograd, after_pytorch, before_pytorch)
