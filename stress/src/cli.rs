@@ -1,8 +1,10 @@
 //! The command line. Each command keeps its own flags in its own module.
 
-use std::ffi::OsString;
+use std::{collections::BTreeSet, ffi::OsString};
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser};
+use clap::{
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, error::ErrorKind, parser::ValueSource,
+};
 
 use crate::{
     commands::{
@@ -10,7 +12,10 @@ use crate::{
         check::CheckArgs, info::InfoArgs, report::ReportArgs, suite::Suite, sweep::SweepArgs,
         tune::TuneArgs,
     },
-    support::flags::{Common, Flags},
+    support::{
+        flags::{Common, Flags},
+        named_files::NamedFiles,
+    },
 };
 
 const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
@@ -74,8 +79,66 @@ impl Command {
             None if words.get(1).is_some_and(asks_about_all) => {}
             None => words.insert(words.len().min(1), "check".into()),
         }
-        Self::from_arg_matches(&Self::grammar().try_get_matches_from(words)?)
+        let mut grammar = Self::grammar();
+        let matches = grammar.try_get_matches_from_mut(words)?;
+        let mut command = Self::from_arg_matches(&matches)?;
+        if let Some(common) = command.common_mut() {
+            common.given = given_flags(&grammar, &matches);
+        }
+        // Here, because a command starts by replacing its reports.
+        let conflict = |why| clap::Error::raw(ErrorKind::ArgumentConflict, why + "\n");
+        command.files().check().map_err(conflict)?;
+        Ok(command)
     }
+
+    fn common_mut(&mut self) -> Option<&mut Common> {
+        match self {
+            Self::Check(Flags { common, .. })
+            | Self::Bench(Flags { common, .. })
+            | Self::Sweep(Flags { common, .. })
+            | Self::AllGather(Flags { common, .. })
+            | Self::Barrier(Flags { common, .. })
+            | Self::Apply(Flags { common, .. })
+            | Self::Tune(Flags { common, .. })
+            | Self::Report(Flags { common, .. })
+            | Self::Info(Flags { common, .. })
+            | Self::Completions(Flags { common, .. }) => Some(common),
+            Self::Suite(_) => None,
+        }
+    }
+
+    fn files(&self) -> NamedFiles {
+        const TABLE: &str = "the tuning table";
+        let none = NamedFiles::default();
+        let (own, common) = match self {
+            Self::Check(Flags { common, .. })
+            | Self::AllGather(Flags { common, .. })
+            | Self::Barrier(Flags { common, .. })
+            | Self::Info(Flags { common, .. }) => (none, common),
+            Self::Bench(Flags { own, common }) => (own.files(), common),
+            Self::Sweep(Flags { own, common }) => (own.files(), common),
+            Self::Apply(Flags { own, common }) => (own.files(), common),
+            Self::Report(Flags { own, common }) => (own.files(), common),
+            // It updates its table, which is therefore no clash with `--tuning`.
+            Self::Tune(Flags { own, common }) => (none.reads(TABLE, [own.table(common)]), common),
+            Self::Suite(_) | Self::Completions(_) => return none,
+        };
+        own.reads(TABLE, [common.tuning_path()])
+            .writes("--json", &common.json)
+            .writes("--junit", &common.junit)
+    }
+}
+
+/// The long names of the flags that were typed, and did not just get their defaults.
+fn given_flags(grammar: &clap::Command, matches: &ArgMatches) -> BTreeSet<String> {
+    let Some((name, matches)) = matches.subcommand() else { return BTreeSet::new() };
+    let flags = grammar.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments);
+    let typed = matches
+        .ids()
+        .filter(|id| matches.value_source(id.as_str()) == Some(ValueSource::CommandLine));
+    let typed: Vec<_> = typed.collect();
+    let flags = flags.filter(|flag| typed.contains(&flag.get_id()));
+    flags.filter_map(|flag| flag.get_long().map(String::from)).collect()
 }
 
 /// Turns the spellings that clap cannot take into those that it can.
@@ -105,11 +168,18 @@ fn with_hyphens(word: OsString) -> OsString {
 /// Where the command stands, if anywhere: flags may come before it.
 fn first_positional(words: &[OsString]) -> Option<usize> {
     let root = Command::grammar();
-    let is_switch = |word: &str| {
+    // Whether `next` is the value of the flag `word`.
+    let takes = |word: &str, next: &str| {
         let mut flags = root.get_subcommands().flat_map(clap::Command::get_arguments);
-        flags.any(|flag| {
-            !flag.get_action().takes_values() && flag.get_long() == word.strip_prefix("--")
-        })
+        let flag = flags
+            .find(|flag| word.strip_prefix("--").is_some_and(|long| flag.get_long() == Some(long)));
+        match flag {
+            Some(flag) if !flag.get_action().takes_values() => false,
+            Some(flag) if flag.get_num_args().is_some_and(|count| count.min_values() == 0) => {
+                !next.starts_with('-') && root.find_subcommand(next).is_none()
+            }
+            _ => !word.contains('=') && (word.starts_with("--") || word.len() <= 2),
+        }
     };
     let mut at = 1;
     loop {
@@ -117,8 +187,7 @@ fn first_positional(words: &[OsString]) -> Option<usize> {
         if !word.starts_with('-') {
             return Some(at);
         }
-        let has_own_value = word.contains('=') || (!word.starts_with("--") && word.len() > 2);
-        at += if has_own_value || is_switch(&word) { 1 } else { 2 };
+        at += 1 + usize::from(takes(&word, &words.get(at + 1)?.to_string_lossy()));
     }
 }
 
@@ -139,6 +208,9 @@ mod tests {
         assert!(matches!(parse("stress"), Command::Check(_)));
         assert!(matches!(parse("stress --graph --json info"), Command::Check(_)));
         assert!(matches!(parse("stress --backend sim --iters 3 bench"), Command::Bench(_)));
+        for flags in ["--profile", "--profile t.json", "--profile --iters 3", "-n3 -d float"] {
+            assert!(matches!(parse(&format!("stress {flags} bench")), Command::Bench(_)));
+        }
     }
 
     #[test]

@@ -12,14 +12,16 @@ mod timing;
 
 use std::{
     env,
-    io::{self, Write},
+    io::{self, ErrorKind, Write},
     process::ExitCode,
 };
 
-use cli::Command;
+use cli::{Command, CompletionsArgs};
 use commands::{all_gather, apply, barrier, bench, check, info, report, suite, sweep, tune};
 use support::{
+    console::Console,
     failure::{Status, USAGE_EXIT_CODE},
+    flags::Flags,
     lifecycle::{on_every_rank, on_first_rank},
     signals,
 };
@@ -43,13 +45,26 @@ fn dispatch(command: &Command) -> u8 {
         Command::Apply(flags) => on_every_rank("apply", flags, apply::run),
         Command::Tune(flags) => on_every_rank("tune", flags, tune::run),
         Command::Info(flags) => on_every_rank("info", flags, info::run),
-        Command::Report(flags) => on_first_rank(0, || report::run(&flags.own)),
+        Command::Report(flags) => on_first_rank(0, || report::run(&flags.own, &flags.common)),
         Command::Suite(which) => suite::run(which),
         // Shells run this as they start, so it must not wait for MPI.
-        Command::Completions(flags) => {
-            let _ = io::stdout().write_all(&Command::completions(flags.own.shell));
-            0
+        Command::Completions(flags) => print_completions(flags),
+    }
+}
+
+/// Returns the exit code.
+fn print_completions(Flags { own, common }: &Flags<CompletionsArgs>) -> u8 {
+    let (console, given) =
+        (Console::new(true), Vec::from_iter(common.given.iter().map(String::as_str)));
+    for warning in common.warnings_about(&given, "completions only prints a script") {
+        console.warn(warning);
+    }
+    match io::stdout().write_all(&Command::completions(own.shell)) {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
+            console.error(format_args!("cannot write the script: {cause}"));
+            Status::SetupFailed.exit_code()
         }
+        _ => 0,
     }
 }
 

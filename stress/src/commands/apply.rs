@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args};
 use serde_json::json;
-use symheap::{Pattern, Plan, ScaleLayout};
+use symheap::{Dtype, Format, Method, Pattern, Plan, ScaleLayout};
 
 use crate::{
     oracle::{
@@ -18,6 +18,7 @@ use crate::{
         context::{Context, Rank},
         failure::{Failure, Outcome, evidence},
         files,
+        named_files::NamedFiles,
         tensor_file::{self, Entry, HostTensor, TensorFile},
         values::{self, MAX_BYTES, MethodChoice},
     },
@@ -58,6 +59,32 @@ pub struct ApplyArgs {
     scale_layout: ScaleLayout,
 }
 
+impl ApplyArgs {
+    pub fn files(&self) -> NamedFiles {
+        NamedFiles::default().reads("--input", [&self.input]).writes("--output", [&self.output])
+    }
+
+    fn warn_about_unused(&self, context: &mut Context, method: Method, dtype: Dtype) {
+        if method != Method::Auto {
+            context.warn_about_auto_flags();
+        }
+        if context.common.dtypes() != [dtype] {
+            context.warn_if_given(&["dtype"], &format!("the input file holds {dtype}"));
+        }
+        let format = self.pattern.format(self.group_size, self.scale_layout);
+        for (flags, are_used) in [
+            (&["eps", "weight-bias"][..], self.pattern != Pattern::AllReduce),
+            (&["scale"], matches!(format, Some(Format::Fp8 | Format::Fp4(_)))),
+            (&["group-size"], matches!(format, Some(Format::GroupFp8(_)))),
+            (&["scale-layout"], matches!(format, Some(Format::Fp4(_)))),
+        ] {
+            if !are_used {
+                context.warn_if_given(flags, &format!("{} does not use it", self.pattern));
+            }
+        }
+    }
+}
+
 /// What a fused pattern reads besides the input.
 struct EpilogueInputs<'a> {
     setting: EpilogueConfig,
@@ -73,10 +100,6 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
     let tensor = file.tensor("input")?;
     let inputs = split_by_rank(&tensor, context.job.size()).map_err(|why| file.bad(why))?;
     let epilogue = read_epilogue(args, &file, &tensor)?;
-    if args.output.canonicalize().is_ok_and(|out| args.input.canonicalize().is_ok_and(|i| i == out))
-    {
-        return Err(Failure::Usage("--output is the input file, which would be lost".into()));
-    }
     if context.job.rank() == 0 {
         files::check_writable(&args.output)?;
     }
@@ -86,6 +109,7 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
     let rank = context.start(Trial::footprint(count, dtype, setting), 0)?;
     let Rank { communicator, stream, .. } = &rank;
     context.choose_methods(communicator)?;
+    args.warn_about_unused(context, method, dtype);
     let world = communicator.group();
     let memory = world.alloc::<u8>(Trial::footprint(count, dtype, setting))?;
     let mut trial =

@@ -9,6 +9,8 @@ use crate::support::{context::Context, failure::Outcome, text::count, values::sh
 pub struct InfoArgs {}
 
 pub fn run(_: &InfoArgs, context: &mut Context) -> Outcome {
+    context.warn_if_given(&["method"], "info lists every method");
+    context.warn_if_given(&["seed"], "info draws no data");
     let rank = context.start(0, 0)?;
     let (console, communicator) = (context.console, &rank.communicator);
     let world = communicator.group();
@@ -73,21 +75,22 @@ pub fn run(_: &InfoArgs, context: &mut Context) -> Outcome {
     });
     console.table(texts(&["method", "sum", "runs here"]), methods.collect(), usize::MAX);
 
-    console.say("");
-    let dtype = context.common.dtypes()[0];
-    console.say(match communicator.rule_source() {
-        RuleSource::File(path) => format!("auto, for {dtype}, by {}:", path.display()),
-        _ => format!("auto, for {dtype}, by the built-in defaults:"),
-    });
-    let mut ranges = Vec::new();
-    for (buffers, symmetric) in [("symmetric", true), ("ordinary", false)] {
-        let plans = communicator.auto_plans(dtype, symmetric)?;
-        ranges.extend(
-            plans
-                .iter()
-                .map(|(bytes, plan)| texts(&[buffers, &show_size(*bytes), &plan.to_string()])),
-        );
+    for dtype in context.common.dtypes() {
+        console.say("");
+        console.say(match communicator.rule_source() {
+            RuleSource::File(path) => format!("auto, for {dtype}, by {}:", path.display()),
+            _ => format!("auto, for {dtype}, by the built-in defaults:"),
+        });
+        let mut ranges = Vec::new();
+        for (buffers, symmetric) in [("symmetric", true), ("ordinary", false)] {
+            let plans = communicator.auto_plans(dtype, symmetric)?;
+            ranges.extend(
+                plans
+                    .iter()
+                    .map(|(bytes, plan)| texts(&[buffers, &show_size(*bytes), &plan.to_string()])),
+            );
+        }
+        console.table(texts(&["buffers", "up to", "plan at that size"]), ranges, usize::MAX);
     }
-    console.table(texts(&["buffers", "up to", "plan at that size"]), ranges, usize::MAX);
     Ok(())
 }

@@ -1,6 +1,10 @@
 //! `stress tune`: measures methods and grids here, and saves the winners for `auto`.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use clap::{Args, value_parser};
 use symheap::{Backend, MAX_MESSAGE_BYTES, Method, Rule, Rules, Tuning};
@@ -11,6 +15,8 @@ use crate::{
         context::Context,
         failure::{Failure, Outcome},
         files,
+        flags::Common,
+        locks,
         values::{self, MethodChoice, show_size},
     },
     timing::{
@@ -39,13 +45,18 @@ pub struct TuneArgs {
     iters: u32,
 }
 
+impl TuneArgs {
+    pub fn table(&self, common: &Common) -> PathBuf {
+        self.output.clone().unwrap_or_else(|| common.tuning_path())
+    }
+}
+
 type Candidate = (Method, Option<u32>);
 
 pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
-    let path =
-        args.output.clone().or(context.common.tuning.clone()).unwrap_or_else(Tuning::default_path);
+    let path = args.table(context.common);
     // A file that is something else must be refused before the measuring, and left alone.
-    let mut tuning = if path.exists() { Tuning::load(&path)? } else { Tuning::default() };
+    load(&path)?;
     if context.job.rank() == 0 {
         let _ = path.parent().map(fs::create_dir_all);
         files::check_writable(&path)?;
@@ -60,13 +71,23 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
         ));
     };
 
+    if context.common.tuning.as_ref() != Some(&path) {
+        context.warn_if_given(&["tuning"], "--output names the table");
+    }
     context.tuning = context.tuning.take().filter(|named| named.exists());
     let pool_bytes = Workload::plain(max_bytes, dtype).pool_bytes();
     let rank = context.start(pool_bytes, 0)?;
     if context.methods.contains(&MethodChoice::One(Method::Auto)) {
         context.methods = vec![MethodChoice::All];
     }
-    let methods = context.prepare_methods(&rank.communicator, &[dtype])?;
+    let mut methods = context.choose_methods(&rank.communicator)?;
+    // A deterministic `auto` passes over the rules of the others.
+    if methods.iter().any(|method| method.is_ordered()) {
+        methods.retain(|method| method.is_ordered() || !context.common.deterministic);
+    } else {
+        context.warn_if_given(&["deterministic"], "--method names no ordered method");
+    }
+    rank.communicator.prepare(&methods, &[dtype])?;
     let bench = Bench::new(&rank, Repeats { calls: args.iters, warmup_calls: 0, eager: false })?;
     let mut progress = context.console.progress(Some(2 * sizes.len() as u64), "sizes");
     let mut rules_for = |kind: BufferKind| {
@@ -95,12 +116,20 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
         });
     let header = ["buffers", "up to", "method", "blocks"].map(String::from).into();
     context.console.table(header, lines.into_iter().flatten().collect(), usize::MAX);
-    tuning.insert(rank.communicator.machine().clone(), rules);
     if context.job.rank() == 0 {
-        files::write_atomically(&path, tuning.to_toml()?.as_bytes())?;
+        // It is read again, since another run may have saved its table meanwhile.
+        locks::while_locked(&path, || {
+            let mut tuning = load(&path)?;
+            tuning.insert(rank.communicator.machine().clone(), rules);
+            files::write_atomically(&path, tuning.to_toml()?.as_bytes())
+        })?;
     }
     context.console.say(format_args!("Saved in {}.", path.display()));
     Ok(())
+}
+
+fn load(path: &Path) -> Outcome<Tuning> {
+    Ok(if path.exists() { Tuning::load(path)? } else { Tuning::default() })
 }
 
 /// Times every method, then other grids for those near the best. Collective.

@@ -21,7 +21,7 @@ impl<'a> Mpi<'a> {
         let absent = || Error::Unsupported("MPI needs a launcher such as mpirun".into());
         Ok(Self {
             rank,
-            mpi: context.job.mpi().ok_or_else(absent)?,
+            mpi: context.job.mpi().cloned().ok_or_else(absent)?,
             // Later than the watchdog, which can name a culprit.
             timeout: context.common.timeout + Duration::from_secs(10),
         })

@@ -43,6 +43,10 @@ impl Console {
         self.complain(format_args!("error: {message}"));
     }
 
+    pub fn warn(self, message: impl Display) {
+        self.complain(format_args!("warning: {message}"));
+    }
+
     pub fn complain(self, line: impl Display) {
         if self.speaks {
             let _ = io::stderr().write_all(format!("{line}\n").as_bytes());

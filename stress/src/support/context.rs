@@ -9,10 +9,12 @@ use symheap::{
 
 use super::{
     console::Console,
+    ending::Ending,
     failure::{Outcome, Status},
     flags::{Common, SimulatedSwitch},
     job::Job,
     report::{RankEntry, Report, Straggler},
+    report_files::ReportFiles,
     reporter::Reporter,
     text::count,
     values::MethodChoice,
@@ -61,8 +63,13 @@ impl Rank {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(job: &'a Job, command: &'static str, common: &'a Common) -> Self {
-        let backend = common.backend.0.unwrap_or_else(Backend::detect);
+    pub fn new(
+        job: &'a Job,
+        command: &'static str,
+        common: &'a Common,
+        files: ReportFiles,
+    ) -> Self {
+        let backend = common.backend();
         let report = Report::new(command, backend, job.size(), common.seed);
         Self {
             job,
@@ -72,7 +79,7 @@ impl<'a> Context<'a> {
             tuning: common.tuning.clone(),
             queue_pairs: 0,
             console: Console::new(job.rank() == 0),
-            reporter: Arc::new(Reporter::new(job, common, &report)),
+            reporter: Arc::new(Reporter::new(job.rank(), files, &report)),
             report,
             runtime: None,
         }
@@ -83,6 +90,8 @@ impl<'a> Context<'a> {
         if self.backend == Backend::Sim {
             let why = self.common.backend.0.map_or("no NVIDIA GPU was found", |_| "as asked");
             self.console.say(format_args!("Simulating on the CPU ({why}): timings mean nothing."));
+        } else {
+            self.warn_if_given(&["simulated-switch"], "this is not the simulator");
         }
         let mut builder = Runtime::builder()
             .backend(self.backend)
@@ -90,7 +99,10 @@ impl<'a> Context<'a> {
             .timeout(self.common.timeout)
             .setup_timeout(self.common.timeout.max(LEAST_SETUP_TIME))
             .queue_pairs(self.queue_pairs)
-            .on_verdict(Arc::<Reporter>::clone(&self.reporter))
+            .on_verdict(Arc::new(Ending {
+                job: self.job.clone(),
+                reporter: Arc::clone(&self.reporter),
+            }))
             .simulated_device(self.simulated_device())
             .multicast(self.common.multicast);
         if let Some(ranks) = self.common.domain_size {
@@ -137,8 +149,23 @@ impl<'a> Context<'a> {
     /// Says `warning` and reports it, unless that has been done.
     pub fn warn(&mut self, warning: String) {
         if !self.report.warnings.contains(&warning) {
-            self.console.complain(format_args!("warning: {warning}"));
+            self.console.warn(&warning);
             self.report.warnings.push(warning);
+        }
+    }
+
+    /// Warns about those of `flags` that were given, which have no effect for the reason `why`.
+    pub fn warn_if_given(&mut self, flags: &[&str], why: &str) {
+        self.common.warnings_about(flags, why).into_iter().for_each(|warning| self.warn(warning));
+    }
+
+    /// For a run in which `auto` chooses nothing. The runtime must have started.
+    pub fn warn_about_auto_flags(&mut self) {
+        const WHY: &str = "auto chooses no method in this run";
+        self.warn_if_given(&["tuning"], WHY);
+        // Across domains it also fixes the order of a named method's sums.
+        if self.report.domains == 1 {
+            self.warn_if_given(&["deterministic"], WHY);
         }
     }
 
@@ -291,17 +318,27 @@ impl<'a> Context<'a> {
         self.reporter.write_latest()
     }
 
-    /// Collective.
-    pub fn stop_runtime(&mut self) -> Outcome {
-        let runtime = self.runtime.take().and_then(Rc::into_inner);
-        Ok(runtime.map_or(Ok(()), Runtime::destroy)?)
+    /// Ends the runtime and then MPI, over which the watchdog still watches. Collective.
+    pub fn leave(&mut self) -> Outcome {
+        self.reporter.remember(&self.report);
+        let (job, reporter) = (self.job, &self.reporter);
+        let leave = || job.leave(|failure| reporter.fail(failure));
+        match self.runtime.take().and_then(Rc::into_inner) {
+            Some(runtime) => runtime.destroy_then("MPI_Finalize", leave)?,
+            None => leave(),
+        }
+        Ok(())
     }
 
-    /// Ends a run in which nothing failed. Collective.
-    pub fn pass(&mut self) -> Outcome {
-        self.stop_runtime()?;
+    /// Reports a run in which nothing failed, once all ranks have left. Returns the exit code.
+    pub fn pass(mut self) -> u8 {
         self.report.status = Status::Pass;
-        self.write_report()?;
+        if let Err(failure) = self.write_report() {
+            return self.reporter.fail(failure);
+        }
+        if let Some(code) = self.reporter.failure_code() {
+            return code;
+        }
         let Report { calls_checked, methods_run, multicast, backend, command, .. } = &self.report;
         for Straggler { rank, lateness_us } in &self.report.stragglers {
             let host = &self.report.ranks[*rank].info.host;
@@ -320,6 +357,6 @@ impl<'a> Context<'a> {
                 if methods.is_empty() { command.to_string() } else { methods.join(", ") },
             ));
         }
-        Ok(())
+        0
     }
 }

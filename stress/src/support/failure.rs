@@ -1,7 +1,12 @@
 //! Typed failures, and their documented statuses and exit codes.
 
-use serde::Serialize;
-use serde_json::{Map, Value};
+use std::{
+    io::{self, ErrorKind},
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use symheap::{Error, VerdictKind};
 
 pub const USAGE_EXIT_CODE: u8 = 2;
@@ -10,7 +15,7 @@ pub const REGRESSION_EXIT_CODE: u8 = 7;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Pass,
@@ -51,13 +56,40 @@ pub enum Failure {
     /// Bad flags or a bad input file.
     #[error("{0}")]
     Usage(String),
+    /// The system failed to read or write a file, as when the disk is full.
+    #[error("{0}")]
+    Io(String),
     #[error("{}", .0.message)]
     WrongResult(Box<Verdict>),
+    /// One that no watchdog has seen.
+    #[error("{}", .0.message)]
+    Hang(Box<Verdict>),
+    /// `--inject close`: the rank leaves its command as if it had finished.
+    #[error("this rank returned early, as it was told to")]
+    PlantedReturn,
     #[error(transparent)]
     Runtime(#[from] Error),
 }
 
 impl Failure {
+    /// For `map_err`: "cannot write out: Permission denied". A path that cannot work is bad usage.
+    pub fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| {
+            let message = format!("cannot {verb} {}: {cause}", path.display());
+            match cause.kind() {
+                ErrorKind::NotFound
+                | ErrorKind::NotADirectory
+                | ErrorKind::IsADirectory
+                | ErrorKind::InvalidFilename
+                | ErrorKind::InvalidInput
+                | ErrorKind::PermissionDenied
+                | ErrorKind::ReadOnlyFilesystem => Self::Usage(message),
+                _ if cause.raw_os_error() == Some(libc::ELOOP) => Self::Usage(message),
+                _ => Self::Io(message),
+            }
+        }
+    }
+
     pub fn wrong_output(
         culprits: Vec<usize>,
         call: u64,
@@ -83,11 +115,13 @@ impl Failure {
                 VerdictKind::ArgumentsDiffer => Status::CallMismatch,
                 _ => Status::Hang,
             }),
-            Self::Runtime(Error::Timeout(_) | Error::RanksMissing { .. }) => Some(Status::Hang),
+            Self::Hang(_) | Self::Runtime(Error::Timeout(_) | Error::RanksMissing { .. }) => {
+                Some(Status::Hang)
+            }
             Self::Runtime(Error::Mismatch(_)) => Some(Status::CallMismatch),
             Self::Runtime(Error::Unsupported(_)) => Some(Status::Unsupported),
-            Self::Runtime(Error::Aborted) => Some(Status::Interrupted),
-            Self::Runtime(_) => Some(Status::SetupFailed),
+            Self::PlantedReturn | Self::Runtime(Error::Aborted) => Some(Status::Interrupted),
+            Self::Io(_) | Self::Runtime(_) => Some(Status::SetupFailed),
         }
     }
 
@@ -104,7 +138,7 @@ impl Failure {
             evidence: Map::new(),
         };
         match self {
-            Self::WrongResult(found) => verdict = *found,
+            Self::WrongResult(found) | Self::Hang(found) => verdict = *found,
             Self::Runtime(Error::Verdict(found)) => {
                 (verdict.kind, verdict.call) = (found.kind.name(), found.call);
                 (verdict.evidence, verdict.culprits) = (evidence(&found.evidence), found.culprits);
@@ -112,7 +146,11 @@ impl Failure {
             Self::Runtime(Error::Timeout(wait)) => {
                 (verdict.call, verdict.evidence) = (wait.call, evidence(&wait))
             }
-            Self::Runtime(Error::RanksMissing { ranks, .. }) => verdict.culprits = ranks,
+            Self::Runtime(Error::RanksMissing { ranks, step, waited }) => {
+                (verdict.kind, verdict.culprits) = (VerdictKind::NotIssued.name(), ranks);
+                verdict.evidence =
+                    evidence(&json!({ "phase": step, "waited_s": waited.as_secs_f64() }));
+            }
             Self::Runtime(Error::Setup { rank, .. }) => verdict.culprits = vec![rank],
             Self::Runtime(Error::Mismatch(_)) => verdict.kind = "arguments_differ",
             _ => {}
@@ -126,5 +164,21 @@ pub fn evidence(facts: &impl Serialize) -> Map<String, Value> {
     match serde_json::to_value(facts) {
         Ok(Value::Object(fields)) => fields,
         _ => Map::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn ranks_that_miss_a_step_have_not_issued_it() {
+        let (step, waited) = ("start".into(), Duration::from_secs(120));
+        let found =
+            Failure::from(Error::RanksMissing { ranks: vec![2], step, waited }).into_verdict();
+        assert_eq!((found.kind, found.culprits), ("not_issued", vec![2]));
+        assert_eq!(found.evidence["phase"], "start");
     }
 }

@@ -12,49 +12,120 @@ use super::{
     values,
 };
 
-#[derive(Debug, Args)]
-pub struct FaultArgs {
-    /// Plant a fault: skip, stall, block, freeze, stop, kill, drop_signal, mismatch, slow or corrupt;
-    /// in `check` also drop_rank, swap_shards or stale. Calls count from 0
+#[derive(Clone, Debug, Args)]
+pub struct Faults {
+    /// Plant a fault: skip, stall, close, block, freeze, stop, kill, drop_signal, mismatch, slow or
+    /// corrupt; in `check` also drop_rank, swap_shards or stale. Calls count from 0. It may be repeated
     #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M]")]
-    pub inject: Option<Fault>,
+    inject: Vec<Fault>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+impl Faults {
+    pub fn all(&self) -> &[Fault] {
+        &self.inject
+    }
+
+    /// Those whose victim is `rank`, in the order in which to plant them.
+    pub fn of_rank(&self, rank: usize) -> Self {
+        let mut inject = self.inject.clone();
+        inject.retain(|fault| fault.rank == rank);
+        inject.sort_by_key(|fault| (fault.kind, fault.call));
+        // Delays add up, but a second flip of a bit would undo the first.
+        inject.dedup_by(|a, b| a.kind != Kind::Slow && (a.kind, a.call) == (b.kind, b.call));
+        Self { inject }
+    }
+
+    /// Those that change how call `number` is issued.
+    pub fn altering(&self, number: u64) -> impl Iterator<Item = &Fault> {
+        self.inject.iter().filter(move |fault| fault.alters(number))
+    }
+
+    /// Those that spoil the finished output of call `number`.
+    pub fn spoiling(&self, number: u64) -> impl Iterator<Item = &Fault> {
+        self.inject.iter().filter(move |fault| fault.kind.spoils_output() && fault.call == number)
+    }
+
+    /// Comes just before call `number`. The stream must not be held.
+    pub fn plant(&self, number: u64, rank: &Rank) -> Outcome {
+        self.altering(number).try_for_each(|fault| fault.plant(rank))
+    }
+
+    /// Whether they are for this job.
+    pub fn check_fit(&self, context: &Context) -> Outcome {
+        for fault in &self.inject {
+            fault.check_fits(context)?;
+            let delays =
+                self.inject.iter().filter(|own| (own.kind, own.rank) == (Kind::Slow, fault.rank));
+            if delays.map(|own| own.lateness).sum::<Duration>() >= context.common.timeout {
+                let why = "--inject slow is not below --timeout, so it would be a hang";
+                return Err(Failure::Usage(why.into()));
+            }
+        }
+        // A rank that gets further than another waits for it, and so notices.
+        let last_call = |rank| {
+            let own = self.inject.iter().filter(|own| own.rank == rank && own.kind.halts_rank());
+            own.map(|fault| fault.call).min()
+        };
+        match last_call(0) {
+            Some(call) if (1..context.job.size()).all(|rank| last_call(rank) == Some(call)) => {
+                let why = format!("--inject halts every rank at call {call}, so none would notice");
+                Err(Failure::Usage(why))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a job of that many `calls` can plant them, now that the machine is known.
+    pub fn check_are_planted(&self, context: &Context, calls: u64) -> Outcome {
+        self.inject.iter().try_for_each(|fault| fault.check_is_planted(context, calls))
+    }
+}
+
+/// In the order in which one call's faults are planted. A call takes only the last of `DropSignal`
+/// to `Block`, each of which ends it before the one above could strike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum Kind {
-    /// The call's number is used up without running it.
-    Skip,
-    /// The host thread never issues the call.
-    Stall,
-    /// The call is queued behind device work that does not end until abort.
-    Block,
-    /// The call's kernel does not go on until abort.
-    Freeze,
-    /// The process gets SIGSTOP.
-    Stop,
-    /// The process gets SIGKILL.
-    Kill,
-    /// The call omits one signal to one peer.
-    DropSignal,
-    /// The call has another element count.
-    Mismatch,
     /// The call, and every later one, is late.
     Slow,
-    /// One bit of the output is flipped.
-    Corrupt,
+    /// The process gets SIGKILL.
+    Kill,
+    /// The process gets SIGSTOP.
+    Stop,
+    /// The host thread never issues the call.
+    Stall,
+    /// The rank returns instead of issuing the call, and closes as if it had run out of data.
+    Close,
+    /// The call has another element count.
+    Mismatch,
+    /// The call omits one signal to one peer.
+    DropSignal,
+    /// The call's kernel does not go on until abort.
+    Freeze,
+    /// The call's number is used up without running it.
+    Skip,
+    /// The call is queued behind device work that does not end until abort.
+    Block,
+    /// The output is the sum of an earlier call's data.
+    Stale,
     /// The output lacks the last rank's contribution.
     DropRank,
     /// The output's two halves change places.
     SwapShards,
-    /// The output is the sum of an earlier call's data.
-    Stale,
+    /// One bit of the output is flipped.
+    Corrupt,
 }
 
 impl Kind {
     /// Whether it spoils a finished output. Any other fault takes a second rank to notice it.
     pub fn spoils_output(self) -> bool {
         matches!(self, Self::Corrupt | Self::DropRank | Self::SwapShards | Self::Stale)
+    }
+
+    /// Whether its victim then waits for no other rank in any call.
+    fn halts_rank(self) -> bool {
+        use Kind::*;
+        matches!(self, Stop | Stall | Close | Freeze | Skip | Block)
     }
 }
 
@@ -96,14 +167,13 @@ impl FromStr for Fault {
 }
 
 impl Fault {
-    /// Whether it changes how call `number` is issued.
-    pub fn alters(&self, number: u64) -> bool {
+    fn alters(&self, number: u64) -> bool {
         !self.kind.spoils_output()
             && (number == self.call || (self.kind == Kind::Slow && number > self.call))
     }
 
-    /// Whether it is for this job. A second rank must be there to notice most faults.
-    pub fn check_fits(&self, context: &Context) -> Outcome {
+    /// A second rank must be there to notice most faults.
+    fn check_fits(&self, context: &Context) -> Outcome {
         let (Self { kind, rank, .. }, ranks) = (*self, context.job.size());
         Err(Failure::Usage(match kind {
             _ if rank >= ranks => {
@@ -111,9 +181,6 @@ impl Fault {
             }
             _ if ranks == 1 && !kind.spoils_output() => {
                 "--inject needs a second rank, to notice this fault".into()
-            }
-            Kind::Slow if self.lateness >= context.common.timeout => {
-                "--inject slow is not below --timeout, so it would be a hang".into()
             }
             Kind::DropRank | Kind::SwapShards | Kind::Stale
                 if context.report.command != "check" =>
@@ -142,7 +209,7 @@ impl Fault {
     }
 
     /// Comes just before a call that it alters. The stream must not be held.
-    pub fn plant(&self, rank: &Rank) -> Result<()> {
+    pub fn plant(&self, rank: &Rank) -> Outcome {
         let Rank { runtime, communicator, stream } = rank;
         let tamper = |tamper| {
             communicator.tamper_with_next_call(tamper);
@@ -154,7 +221,7 @@ impl Fault {
             unsafe { libc::raise(signal) };
             Ok(())
         };
-        match self.kind {
+        let planted = match self.kind {
             Kind::Skip => tamper(Tamper::Skip),
             Kind::DropSignal => tamper(Tamper::DropSignal),
             Kind::Block => tamper(Tamper::Delay(DelayPoint::Launch, Duration::MAX)),
@@ -165,6 +232,7 @@ impl Fault {
             Kind::Stall => loop {
                 thread::park();
             },
+            Kind::Close => return Err(Failure::PlantedReturn),
             // A gather of one byte, where the others make whatever call they make.
             Kind::Mismatch => {
                 let (input, output) =
@@ -172,7 +240,8 @@ impl Fault {
                 communicator.all_gather(&input, &output, stream)
             }
             Kind::Corrupt | Kind::DropRank | Kind::SwapShards | Kind::Stale => Ok(()),
-        }
+        };
+        Ok(planted?)
     }
 }
 

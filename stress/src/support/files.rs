@@ -1,13 +1,12 @@
 //! Files that appear whole or not at all.
 
 use std::{
-    fs::{self, Permissions},
-    io::{self, Write},
-    os::unix::fs::PermissionsExt,
-    path::Path,
+    fs,
+    io::{self, ErrorKind, Write},
+    path::{self, Path, PathBuf},
 };
 
-use tempfile::NamedTempFile;
+use atomic_write_file::{AtomicWriteFile, unix::OpenOptionsExt};
 
 use super::failure::{Failure, Outcome};
 
@@ -22,36 +21,85 @@ pub fn write_unless(path: &Path, bytes: &[u8], is_superseded: impl FnOnce() -> b
         // Renaming would replace a device or a pipe, such as /dev/stdout, instead of writing to it.
         Ok(existing) if !existing.is_file() => fs::write(path, bytes),
         _ => {
-            let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-            let mut file = temporary_beside(&target)?;
+            let mut file = replacement_for(path)?;
             file.write_all(bytes)?;
-            if is_superseded() {
-                return Ok(());
-            }
-            file.persist(target).map(drop).map_err(|failure| failure.error)
+            // This is the slow part of a commit, which must not come after the question.
+            file.sync_all()?;
+            if is_superseded() { Ok(()) } else { file.commit() }
         }
     };
-    write().map_err(|cause| cannot_write(path, &cause))
+    write().map_err(Failure::cannot("write", path))
+}
+
+/// Like [`write_unless`], for a process that may be stopped after the question and wake much later.
+/// The bytes wait under a name of their own, where [`revoke`] can take them away.
+pub fn write_revocably(
+    path: &Path,
+    bytes: &[u8],
+    mut is_superseded: impl FnMut() -> bool,
+) -> Outcome {
+    let existing = path.metadata().ok();
+    if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+        return write_atomically(path, bytes);
+    }
+    let write = || {
+        let (target, waiting) = (resolve(path)?, waiting_name(path)?);
+        let mut file = replacement_for(&waiting)?;
+        existing.map_or(Ok(()), |existing| file.set_permissions(existing.permissions()))?;
+        file.write_all(bytes)?;
+        file.commit()?;
+        match if is_superseded() { fs::remove_file(waiting) } else { fs::rename(waiting, target) } {
+            // They were revoked, so the answer may have changed.
+            Err(cause) if cause.kind() == ErrorKind::NotFound => _ = is_superseded(),
+            moved => moved?,
+        }
+        Ok(())
+    };
+    write().map_err(Failure::cannot("write", path))
+}
+
+/// Keeps an unfinished [`write_revocably`] of any process from replacing `path`.
+pub fn revoke(path: &Path) {
+    let _ = waiting_name(path).and_then(fs::remove_file);
+}
+
+fn waiting_name(path: &Path) -> io::Result<PathBuf> {
+    Ok(with_suffix(&resolve(path)?, ".unsettled"))
 }
 
 /// Fails now if [`write_atomically`] would fail later, and leaves nothing behind.
 pub fn check_writable(path: &Path) -> Outcome {
     let probe = match path.metadata() {
-        Ok(existing) if existing.is_dir() => Err(io::ErrorKind::IsADirectory.into()),
+        Ok(existing) if existing.is_dir() => Err(ErrorKind::IsADirectory.into()),
         Ok(existing) if !existing.is_file() => Ok(()),
-        _ => temporary_beside(path).map(drop),
+        _ => replacement_for(path).map(drop),
     };
-    probe.map_err(|cause| cannot_write(path, &cause))
+    probe.map_err(Failure::cannot("write", path))
 }
 
-fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    // The umask then applies, as it does to any new file.
-    let everyone = Permissions::from_mode(0o666);
-    (tempfile::Builder::new().permissions(everyone).tempfile_in(folder.unwrap_or(Path::new("."))))
-        .map_err(|cause| cause.kind().into())
+/// It gets the mode of the file that it replaces. Without one, the umask decides.
+fn replacement_for(path: &Path) -> io::Result<AtomicWriteFile> {
+    AtomicWriteFile::options().preserve_owner(false).open(resolve(path)?)
 }
 
-fn cannot_write(path: &Path, cause: &io::Error) -> Failure {
-    Failure::Usage(format!("cannot write {}: {cause}", path.display()))
+/// Where `path` leads, through links and `..`. Unlike `canonicalize`, it needs nothing to be there.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let missing = match path.canonicalize() {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => cause,
+        resolved => return resolved,
+    };
+    let path = path::absolute(path)?;
+    let folder = resolve(path.parent().ok_or(missing)?)?;
+    Ok(match (path.read_link(), path.file_name()) {
+        (Ok(target), _) => resolve(&folder.join(target))?,
+        (_, Some(name)) => folder.join(name),
+        (_, None) => folder.parent().unwrap_or(&folder).into(),
+    })
+}
+
+/// `a.csv` and `.json` give `a.csv.json`.
+pub fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
 }

@@ -1,9 +1,9 @@
 //! The flags that several commands share.
 
-use std::{path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum, value_parser};
-use symheap::{Dtype, MulticastMode};
+use symheap::{Backend, Dtype, MulticastMode, Tuning};
 
 use super::{
     failure::{Failure, Outcome},
@@ -34,8 +34,8 @@ pub struct Common {
     /// Methods by name, auto, or all that this machine can run; `stress info` lists them
     #[arg(long, default_value = "auto", value_delimiter = ',', value_name = "M,...")]
     pub method: Vec<MethodChoice>,
-    /// bf16, fp16, fp32 or all
-    #[arg(long, default_value = "bf16", value_delimiter = ',', value_name = "T,...")]
+    /// bf16, fp16 (half), fp32 (float) or all
+    #[arg(short, long, alias = "datatype", default_value = "bf16", value_parser = values::dtype, value_delimiter = ',', value_name = "T,...")]
     dtype: Vec<DtypeChoice>,
     /// auto picks only methods whose bits do not depend on the message size
     #[arg(long)]
@@ -64,6 +64,9 @@ pub struct Common {
     /// Give the simulator a switch that rounds in this way, to test the checks themselves
     #[arg(long, hide = true)]
     pub simulated_switch: Option<SimulatedSwitch>,
+    /// The long names of all flags on the command line, the command's own too.
+    #[arg(skip)]
+    pub given: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -75,6 +78,22 @@ pub enum SimulatedSwitch {
 }
 
 impl Common {
+    pub fn backend(&self) -> Backend {
+        self.backend.0.unwrap_or_else(Backend::detect)
+    }
+
+    /// The table that `auto` reads, if it exists.
+    pub fn tuning_path(&self) -> PathBuf {
+        self.tuning.clone().unwrap_or_else(Tuning::default_path)
+    }
+
+    /// A warning for each of `flags` that was given. Scripts pass one set of flags to several
+    /// commands, so one that has no effect is no error.
+    pub fn warnings_about(&self, flags: &[&str], why: &str) -> Vec<String> {
+        let given = flags.iter().filter(|&&flag| self.given.contains(flag));
+        given.map(|flag| format!("--{flag} has no effect: {why}")).collect()
+    }
+
     pub fn dtypes(&self) -> Vec<Dtype> {
         let named = |dtype: &Dtype| {
             self.dtype

@@ -1,39 +1,36 @@
 //! The ranks that the launcher started.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{thread, time::Duration};
 
-use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap};
+use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap, testing::Moment};
 
-use super::{
-    console::Console,
-    failure::Status,
-    launcher::{Launch, is_first_rank, is_launched},
-};
+use super::{clock, failure::Failure, launcher::Launch, mpi_deadline::MpiDeadline};
 
 /// The runtime takes channels from the bottom.
 const ROLL_CALL_CHANNEL: u16 = 32_767;
 const ROLL_CALL_TIME: Duration = Duration::from_millis(1500);
 const REPORTER_GRACE: Duration = Duration::from_secs(5);
-const LEAVING_TIME: Duration = Duration::from_secs(120);
 
 /// Without a launcher MPI is left alone, which saves its daemon.
 #[derive(Clone)]
-pub struct Job(Option<MpiBootstrap>);
+pub struct Job(Option<(MpiBootstrap, MpiDeadline)>);
 
 impl Job {
-    pub fn join() -> symheap::Result<Self> {
-        is_launched().then(MpiBootstrap::new).transpose().map(Self)
+    /// Waits for all ranks. If they are overdue, the process ends with the code that `report` gives.
+    pub fn join(timeout: Duration, report: impl Fn(Failure) -> u8 + Sync) -> symheap::Result<Self> {
+        let join = |launch| {
+            let deadline = MpiDeadline::new(launch, timeout);
+            Ok((deadline.enforce("MPI_Init", report, MpiBootstrap::new)?, deadline))
+        };
+        Launch::own().filter(|launch| launch.offers_mpi).map(join).transpose().map(Self)
     }
 
     pub fn rank(&self) -> usize {
-        self.0.as_ref().map_or(0, Bootstrap::rank)
+        self.mpi().map_or(0, Bootstrap::rank)
     }
 
     pub fn size(&self) -> usize {
-        self.0.as_ref().map_or(1, Bootstrap::world_size)
+        self.mpi().map_or(1, Bootstrap::world_size)
     }
 
     /// The launch, if it started other processes that MPI has not joined this one to.
@@ -41,12 +38,12 @@ impl Job {
         Launch::own().filter(|launch| self.size() == 1 && launch.has_others())
     }
 
-    pub fn mpi(&self) -> Option<MpiBootstrap> {
-        self.0.clone()
+    pub fn mpi(&self) -> Option<&MpiBootstrap> {
+        self.0.as_ref().map(|(mpi, _)| mpi)
     }
 
     pub fn start(&self, builder: RuntimeBuilder) -> symheap::Result<Runtime> {
-        match &self.0 {
+        match self.mpi() {
             Some(mpi) => builder.init(mpi.clone()),
             None => builder.init(ThreadBootstrap::alone()),
         }
@@ -54,12 +51,12 @@ impl Job {
 
     /// The ranks that call this at about the same time, ascending.
     pub fn roll_call(&self) -> Vec<usize> {
-        let Some(mpi) = &self.0 else { return vec![0] };
+        let Some(mpi) = self.mpi() else { return vec![0] };
         let mut absent: Vec<usize> = (0..self.size()).filter(|&rank| rank != self.rank()).collect();
         for &rank in &absent {
             let _ = mpi.send(rank, ROLL_CALL_CHANNEL, &[1]);
         }
-        let start = Instant::now();
+        let start = Moment::now();
         while !absent.is_empty() && start.elapsed() < ROLL_CALL_TIME {
             thread::sleep(Duration::from_millis(2));
             let _ = mpi.try_flush();
@@ -68,25 +65,20 @@ impl Job {
         (0..self.size()).filter(|rank| !absent.contains(rank)).collect()
     }
 
-    /// Waits for all ranks. The watchdog is gone by now, so this has a deadline of its own.
-    pub fn leave(&self) {
-        if let Some(mpi) = &self.0 {
-            thread::spawn(|| {
-                thread::sleep(LEAVING_TIME);
-                Console::new(is_first_rank()).error("a rank did not come to MPI_Finalize");
-                // SAFETY: `_exit` has no preconditions. Exit handlers could wait for MPI too.
-                unsafe { libc::_exit(Status::Hang.exit_code().into()) }
-            });
-            mpi.clone().finalize();
+    /// Waits for all ranks, as [`join`](Self::join) does.
+    pub fn leave(&self, report: impl Fn(Failure) -> u8 + Sync) {
+        if let Some((mpi, deadline)) = &self.0 {
+            let finalize = || mpi.clone().finalize();
+            deadline.after_the_watchdog().enforce("MPI_Finalize", report, finalize);
         }
     }
 
     /// Ends all ranks. Those that do not report first give the one that does time to finish.
     pub fn abort(&self, code: u8, has_reported: bool) -> ! {
         if !has_reported {
-            thread::sleep(REPORTER_GRACE);
+            clock::sleep(REPORTER_GRACE);
         }
-        match &self.0 {
+        match self.mpi() {
             Some(mpi) => mpi.abort(code.into()),
             None => std::process::exit(code.into()),
         }

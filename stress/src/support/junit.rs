@@ -1,10 +1,14 @@
 //! The report as JUnit XML, for CI systems: one case for the run, and one for each method left out.
 
-use std::{fs, path::Path, time::Duration};
+use std::time::Duration;
 
 use quick_junit::{NonSuccessKind, Property, TestCase, TestCaseStatus, TestSuite};
 
-use super::{report::Report, saved_report::SavedReport, text::printable};
+use super::{
+    report::{Conclusion, Report},
+    saved_report::SavedReport,
+    text::printable,
+};
 
 /// The property that holds a verdict's kind. Only the report of a failure has it.
 const VERDICT: &str = "verdict";
@@ -12,21 +16,34 @@ const VERDICT: &str = "verdict";
 pub fn render(report: &Report) -> Vec<u8> {
     // By way of the JSON, so that the two files cannot tell different stories.
     let saved = serde_json::to_value(report).and_then(serde_json::from_value);
-    render_saved(&saved.expect("stress reads its own reports")).into_bytes()
+    render_saved([&saved.expect("stress reads its own reports")]).into_bytes()
 }
 
-/// Whether the file is the report of a failure.
-pub fn has_verdict(path: &Path) -> bool {
-    let xml = fs::read_to_string(path).unwrap_or_default();
-    quick_junit::Report::deserialize_from_str(&xml).is_ok_and(|report| {
-        let mut properties = report.test_suites.iter().flat_map(|suite| &suite.properties);
-        properties.any(|property| property.name.as_str() == VERDICT)
-    })
+/// None unless the bytes are the report of a failure. Its message is cut to the first line.
+pub fn conclusion(bytes: &[u8]) -> Option<Conclusion> {
+    let report = quick_junit::Report::deserialize_from_str(str::from_utf8(bytes).ok()?).ok()?;
+    let suite = report.test_suites.first()?;
+    suite.properties.iter().find(|property| property.name.as_str() == VERDICT)?;
+    match &suite.test_cases.first()?.status {
+        TestCaseStatus::NonSuccess { ty: Some(status), message: Some(message), .. } => {
+            Conclusion::new(status, message)
+        }
+        _ => None,
+    }
 }
 
-fn render_saved(report: &SavedReport) -> String {
+/// A suite for each of `reports`.
+pub fn render_saved<'a>(reports: impl IntoIterator<Item = &'a SavedReport>) -> String {
+    let mut document = quick_junit::Report::new("stress");
+    document.add_test_suites(reports.into_iter().map(suite));
+    document.to_string().expect("writing to a string cannot fail")
+}
+
+fn suite(report: &SavedReport) -> TestSuite {
     let command = report.command.as_deref().unwrap_or("run");
-    let mut suite = TestSuite::new(format!("stress {command}"));
+    let name =
+        if report.name.is_empty() { format!("stress {command}") } else { report.name.clone() };
+    let mut suite = TestSuite::new(printable(&name));
     suite.add_properties(properties(report));
 
     let mut run = TestCase::new(command, status(report));
@@ -44,9 +61,7 @@ fn render_saved(report: &SavedReport) -> String {
         case.set_classname("stress");
         suite.add_test_case(case);
     }
-    let mut document = quick_junit::Report::new("stress");
-    document.add_test_suite(suite);
-    document.to_string().expect("writing to a string cannot fail")
+    suite
 }
 
 /// A failure is a fault that the run found. An error is a run that could not do its job.
@@ -95,7 +110,7 @@ mod tests {
     use super::*;
 
     fn xml(report: Value) -> String {
-        render_saved(&serde_json::from_value(report).unwrap())
+        render_saved([&serde_json::from_value(report).unwrap()])
     }
 
     fn parse(xml: &str) -> TestSuite {

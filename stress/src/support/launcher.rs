@@ -89,7 +89,7 @@ pub fn is_first_rank() -> bool {
 pub struct Launch {
     launcher: &'static Launcher,
     pub rank: Option<usize>,
-    size: Option<usize>,
+    pub size: Option<usize>,
     /// Whether MPI is worth starting.
     pub offers_mpi: bool,
 }
@@ -117,6 +117,12 @@ impl Launch {
             let offers_mpi = LAUNCHERS.iter().filter(is_present).any(|own| own.serves_mpi);
             LAUNCHERS.iter().find(is_present).map(|own| launch(own, offers_mpi))
         })
+    }
+
+    /// The rank of another process of the job, from its variables as `/proc` lists them.
+    pub fn rank_in(&self, environment: &str) -> Option<usize> {
+        let mut variables = environment.split('\0').filter_map(|pair| pair.split_once('='));
+        variables.find(|(name, _)| *name == self.launcher.rank)?.1.parse().ok()
     }
 
     /// Whether the launcher started more processes than this one.

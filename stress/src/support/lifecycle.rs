@@ -1,23 +1,29 @@
 //! The life of one rank: join the job, run the command, report once, and leave.
 
-use std::{fs, thread, time::Duration};
+use std::time::Duration;
 
 use clap::Args;
 use symheap::Error;
 
 use super::{
+    clock,
     console::Console,
     context::Context,
     failure::{Failure, Outcome, Status, USAGE_EXIT_CODE},
-    flags::{Common, Flags},
+    flags::Flags,
     job::Job,
     launcher::{Launch, is_first_rank},
+    report::Report,
+    report_files::ReportFiles,
+    reporter::Reporter,
     signals::exit_when_signalled,
 };
 
 const SETTLING_TIME: Duration = Duration::from_secs(10);
 /// Launchers end a job when one process fails, which must not be before another has said why.
 const REFUSAL_GRACE: Duration = Duration::from_secs(2);
+/// How long the others wait for a task that only rank 0 runs.
+const TASK_TIME: Duration = Duration::from_secs(120);
 
 /// Runs the command called `name` as one rank of the job, and returns the exit code.
 pub fn on_every_rank<A: Args>(
@@ -25,21 +31,23 @@ pub fn on_every_rank<A: Args>(
     Flags { own, common }: &Flags<A>,
     command: fn(&A, &mut Context) -> Outcome,
 ) -> u8 {
-    // Should MPI's start-up fail, an earlier run's "pass" must not stand for this one.
-    if is_first_rank() {
-        remove_reports(common);
-    }
-    with_job(|job| {
+    let files = ReportFiles::clear(common);
+    let report_unjoined = |failure| {
+        let size = Launch::own().and_then(|launch| launch.size).unwrap_or(0);
+        let report = Report::new(name, common.backend(), size, common.seed);
+        Reporter::new(0, files.for_a_latecomer(), &report).fail(failure)
+    };
+    with_job(common.timeout, report_unjoined, |job| {
         if let Some(launch) = job.broken_launch() {
-            return refuse(job, launch, common);
+            return refuse(job, launch);
         }
-        let mut context = Context::new(job, name, common);
-        let outcome = context.write_report().and_then(|()| command(own, &mut context));
-        match outcome.and_then(|()| context.pass()) {
-            Ok(()) => {
-                job.leave();
-                0
-            }
+        let mut context = Context::new(job, name, common, files.clone());
+        let outcome = context.write_report().and_then(|()| match command(own, &mut context) {
+            Ok(()) | Err(Failure::PlantedReturn) => context.leave(),
+            failure => failure,
+        });
+        match outcome {
+            Ok(()) => context.pass(),
             Err(failure) => fail(job, context, failure),
         }
     })
@@ -48,15 +56,19 @@ pub fn on_every_rank<A: Args>(
 /// Runs `task` once however many ranks were started. Rank 0 returns its exit code, and the others
 /// `code_elsewhere`.
 pub fn on_first_rank(code_elsewhere: u8, task: impl FnOnce() -> u8) -> u8 {
-    with_job(|job| {
+    with_job(TASK_TIME, complain, |job| {
         let code = if job.rank() == 0 { task() } else { code_elsewhere };
-        job.leave();
+        job.leave(complain);
         code
     })
 }
 
-fn with_job(body: impl FnOnce(&Job) -> u8) -> u8 {
-    match Job::join() {
+fn with_job(
+    timeout: Duration,
+    report_overdue: impl Fn(Failure) -> u8 + Sync,
+    body: impl FnOnce(&Job) -> u8,
+) -> u8 {
+    match Job::join(timeout, report_overdue) {
         Ok(job) => body(&job),
         Err(error) => {
             Console::new(is_first_rank()).error(&error);
@@ -65,44 +77,42 @@ fn with_job(body: impl FnOnce(&Job) -> u8) -> u8 {
     }
 }
 
-fn remove_reports(common: &Common) {
-    let reports = common.json.iter().chain(&common.junit);
-    reports
-        .filter(|path| path.symlink_metadata().is_ok_and(|file| file.is_file()))
-        .for_each(|path| drop(fs::remove_file(path)));
+/// For a failure that has no report to go into. Returns the exit code.
+fn complain(failure: Failure) -> u8 {
+    Console::new(true).error(&failure);
+    failure.exit_code()
 }
 
-/// Each process would test only itself, and pass. They cannot agree on a report, so none is left.
-fn refuse(job: &Job, launch: &Launch, common: &Common) -> u8 {
+/// Each process would test only itself, and pass. They cannot agree on a report, so none is written.
+fn refuse(job: &Job, launch: &Launch) -> u8 {
     exit_when_signalled(USAGE_EXIT_CODE);
-    remove_reports(common);
     Console::new(launch.speaks_for_all()).error(launch.complaint());
-    thread::sleep(REFUSAL_GRACE);
-    job.leave();
+    clock::sleep(REFUSAL_GRACE);
+    job.leave(complain);
     USAGE_EXIT_CODE
 }
 
 /// The lowest rank that has failed reports. Unless all have, the job is then ended by force.
 fn fail(job: &Job, mut context: Context, failure: Failure) -> u8 {
-    let code = failure.exit_code();
     if let Failure::Runtime(Error::Verdict(_)) = failure {
         // The watchdog has reported, and ends the job once all streams have drained.
-        thread::sleep(SETTLING_TIME);
-        job.abort(code, true);
+        clock::sleep(SETTLING_TIME);
+        job.abort(context.reporter.fall_silent(failure), true);
     }
     let present = job.roll_call();
     let reports = present.first() == Some(&job.rank());
-    if reports {
-        context.reporter.remember(&context.report);
-        context.reporter.fail(failure);
-    }
-    context.reporter.fall_silent();
+    context.reporter.remember(&context.report);
+    let code = match reports {
+        true => context.reporter.fail(failure),
+        false => context.reporter.fall_silent(failure),
+    };
     if present.len() < job.size() {
         // Dropping the runtime says goodbye, so that the others do not report this rank as dead.
         drop(context);
         job.abort(code, reports);
     }
-    let _ = context.stop_runtime();
-    job.leave();
+    if context.leave().is_err() {
+        job.abort(code, reports);
+    }
     code
 }

@@ -25,7 +25,7 @@ pub struct Report {
     pub status: Status,
     pub command: &'static str,
     pub backend: Backend,
-    world_size: usize,
+    pub world_size: usize,
     pub domains: usize,
     pub shared_gpu: bool,
     /// `hardware`, `emulated` or `unused`.
@@ -58,6 +58,19 @@ pub struct Report {
     pub versions: BTreeMap<String, String>,
     pub ranks: Vec<RankEntry>,
     environment: BTreeMap<&'static str, String>,
+}
+
+/// How a job failed, as a file tells it.
+pub struct Conclusion {
+    pub status: Status,
+    pub message: String,
+}
+
+impl Conclusion {
+    /// None for a status that this release does not write.
+    pub fn new(status: &str, message: &str) -> Option<Self> {
+        Some(Self { status: serde_json::from_value(status.into()).ok()?, message: message.into() })
+    }
 }
 
 /// A rank, with its GPU's identity beside its NIC's, where an operator looks for them.
@@ -102,6 +115,8 @@ pub struct Row {
     pub time_us: f64,
     /// The slowest replay less the fastest.
     pub spread_us: f64,
+    /// Each rank's own median.
+    pub rank_times_us: Vec<f64>,
     pub algbw: f64,
     pub busbw: f64,
     pub wrong: u64,

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::{
     failure::{Failure, Outcome},
+    report::Conclusion,
     saved_report::SavedReport,
     text::printable,
 };
@@ -22,15 +23,17 @@ struct Header {
 
 pub fn load(path: &Path) -> Outcome<SavedReport> {
     let name = path.display().to_string();
-    match fs::read(path).map_err(|cause| cause.to_string()).and_then(|bytes| parse(&bytes)) {
+    let bytes = fs::read(path).map_err(Failure::cannot("read", Path::new(&printable(&name))))?;
+    match parse(&bytes) {
         Ok(report) => Ok(SavedReport { name, ..report }),
         Err(cause) => Err(Failure::Usage(printable(&format!("cannot read {name}: {cause}")))),
     }
 }
 
-/// Whether the file is the report of a failure.
-pub fn has_verdict(path: &Path) -> bool {
-    load(path).is_ok_and(|report| report.verdict.is_some())
+/// None unless the bytes are the report of a failure.
+pub fn conclusion(bytes: &[u8]) -> Option<Conclusion> {
+    let report = parse(bytes).ok()?;
+    Conclusion::new(&report.status, &report.verdict?.message)
 }
 
 fn parse(bytes: &[u8]) -> Result<SavedReport, String> {

@@ -1,51 +1,39 @@
-//! Writes the reports, and has the job's last word: once, from whichever thread gets there first.
+//! Has the job's last word: once, from whichever thread gets there first.
 
 use std::{
     env,
-    path::{Path, PathBuf},
-    sync::{
-        Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Mutex, MutexGuard, PoisonError},
     time::Instant,
 };
-
-use symheap::{Error, VerdictHandler};
 
 use super::{
     console::Console,
     failure::{Failure, Outcome, Status},
-    files,
-    flags::Common,
-    job::Job,
-    junit,
     report::Report,
-    report_file,
+    report_files::{ReportFiles, Standing},
     text::shell_line,
 };
 
 pub struct Reporter {
-    job: Job,
-    json: Option<PathBuf>,
-    junit: Option<PathBuf>,
+    rank: usize,
+    files: ReportFiles,
     started: Instant,
-    /// Until then, a file on disk is an earlier job's.
-    has_written: AtomicBool,
-    /// The report as this rank last knew it; none once it has had the last word.
-    latest: Mutex<Option<Report>>,
+    state: Mutex<State>,
+}
+
+enum State {
+    /// The report as this rank last knew it.
+    Open(Box<Report>),
+    /// Another rank's verdict was found on disk and quoted, but has not reached this rank.
+    Overruled(Box<Report>, u8),
+    /// The job has failed, and must end with this exit code whatever else goes wrong.
+    Failed(u8),
 }
 
 impl Reporter {
-    pub fn new(job: &Job, common: &Common, report: &Report) -> Self {
-        let (json, junit) = (common.json.clone(), common.junit.clone());
-        Self {
-            job: job.clone(),
-            json,
-            junit,
-            started: Instant::now(),
-            has_written: false.into(),
-            latest: Some(report.clone()).into(),
-        }
+    pub fn new(rank: usize, files: ReportFiles, report: &Report) -> Self {
+        let state = State::Open(Box::new(report.clone())).into();
+        Self { rank, files, started: Instant::now(), state }
     }
 
     pub fn seconds(&self) -> f64 {
@@ -54,102 +42,125 @@ impl Reporter {
 
     /// Keeps `report` for a verdict to complete.
     pub fn remember(&self, report: &Report) {
-        self.latest().iter_mut().for_each(|latest| latest.clone_from(report));
+        if let State::Open(latest) = &mut *self.state() {
+            (**latest).clone_from(report);
+        }
     }
 
     /// Rank 0 brings the files up to date.
     pub fn write_latest(&self) -> Outcome {
-        self.latest()
-            .as_mut()
-            .filter(|_| self.job.rank() == 0)
-            .map_or(Ok(()), |report| self.write(report))
+        let mut state = self.state();
+        if let (State::Open(report), 0) = (&mut *state, self.rank)
+            && let Some(standing) = self.write(report)?
+        {
+            // The others gave this rank up while it was stopped.
+            *state = State::Overruled(report.clone(), quote(&standing));
+        }
+        Ok(())
     }
 
-    /// Reports `failure` for the whole job.
-    pub fn fail(&self, failure: Failure) {
-        let mut latest = self.latest();
-        let Some(mut report) = latest.take() else { return };
-        let (status, verdict, replay) =
-            (failure.status(), failure.into_verdict(), self.replay_command());
-        let message = verdict.message.clone();
-        // Bad usage has no status of its own, and must not leave "interrupted" behind.
-        report.status = status.unwrap_or(Status::SetupFailed);
-        (report.verdict, report.replay) = (Some(verdict), Some(replay.clone()));
-        let written = self.write(&mut report);
-
-        let console = Console::new(true);
-        match status {
-            None | Some(Status::Unsupported | Status::SetupFailed) => console.error(message),
-            Some(_) => console.complain(format_args!("FAIL: {message}\nTo repeat: {replay}")),
-        }
-        if let (Err(unwritten), Some(_)) = (written, status) {
-            console.error(unwritten);
+    /// The exit code, if the job has failed.
+    pub fn failure_code(&self) -> Option<u8> {
+        match *self.state() {
+            State::Open(_) => None,
+            State::Overruled(_, code) | State::Failed(code) => Some(code),
         }
     }
 
-    /// Leaves the last word to another rank.
-    pub fn fall_silent(&self) {
-        self.latest().take();
+    /// Reports `failure` for the whole job, unless it has failed already. Returns the exit code.
+    pub fn fail(&self, failure: Failure) -> u8 {
+        self.close(failure, |report, failure| {
+            let (status, code) = (failure.status(), failure.exit_code());
+            let (message, replay) = complete(report, failure);
+            let unwritten = match self.write(report) {
+                Ok(Some(standing)) => return quote(&standing),
+                written => written.err(),
+            };
+            announce(status, &message, &format!("\nTo repeat: {replay}"));
+            if let (Some(unwritten), Some(_)) = (unwritten, status)
+                && unwritten.to_string() != message
+            {
+                Console::new(true).error(unwritten);
+            }
+            code
+        })
     }
 
-    fn latest(&self) -> MutexGuard<'_, Option<Report>> {
-        self.latest.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Leaves it to another rank to report `failure`. Returns the exit code.
+    pub fn fall_silent(&self, failure: Failure) -> u8 {
+        self.close(failure, |report, failure| self.record(report, failure))
     }
 
-    fn write(&self, report: &mut Report) -> Outcome {
-        report.elapsed_s = self.seconds();
-        let has_written = self.has_written.swap(true, Ordering::Relaxed);
-        let is_final = report.status != Status::Interrupted || report.verdict.is_some();
-        let write = |path: &Option<PathBuf>,
-                     render: fn(&Report) -> Vec<u8>,
-                     has_verdict: fn(&Path) -> bool| {
-            // A pipe cannot be rewritten, so it gets only the final report.
-            let is_pipe = |path: &Path| path.metadata().is_ok_and(|f| !f.is_file() && !f.is_dir());
-            let path = path.as_deref().filter(|path| is_final || !is_pipe(path));
-            // A stopped rank 0 is woken when the job ends, and must not replace the verdict on it.
-            path.map_or(Ok(()), |path| {
-                files::write_unless(path, &render(report), || has_written && has_verdict(path))
-            })
+    /// The reporter's host may not share the folder in which the report is expected.
+    fn record(&self, report: &mut Report, failure: Failure) -> u8 {
+        let code = failure.exit_code();
+        if self.rank == 0 {
+            complete(report, failure);
+            report.elapsed_s = self.seconds();
+            let _ = self.files.without_streams().write(report);
+        }
+        code
+    }
+
+    fn close(&self, failure: Failure, last_word: impl FnOnce(&mut Report, Failure) -> u8) -> u8 {
+        let mut state = self.state();
+        let code = match &mut *state {
+            State::Open(report) => last_word(report, failure),
+            State::Overruled(report, code) => {
+                self.record(report, failure);
+                *code
+            }
+            State::Failed(code) => *code,
         };
-        write(&self.json, Report::to_json, report_file::has_verdict).and(write(
-            &self.junit,
-            junit::render,
-            junit::has_verdict,
-        ))
+        *state = State::Failed(code);
+        code
     }
 
-    fn replay_command(&self) -> String {
-        let launcher = ["mpirun".into(), "-np".into(), self.job.size().to_string().into()];
-        shell_line(launcher.into_iter().chain(env::args_os()))
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn write(&self, report: &mut Report) -> Outcome<Option<Standing>> {
+        report.elapsed_s = self.seconds();
+        self.files.write(report)
     }
 }
 
-fn failure_of(verdict: &symheap::Verdict) -> Failure {
-    Error::Verdict(Box::new(verdict.clone())).into()
+/// Puts `failure` into `report`. Returns its message, and the command that repeats it.
+fn complete(report: &mut Report, failure: Failure) -> (String, String) {
+    // Bad usage has no status of its own, and must not leave "interrupted" behind.
+    report.status = failure.status().unwrap_or(Status::SetupFailed);
+    let launcher = ["mpirun".into(), "-np".into(), report.world_size.to_string().into()];
+    let replay = shell_line(launcher.into_iter().chain(env::args_os()));
+    let verdict = report.verdict.insert(failure.into_verdict());
+    (verdict.message.clone(), report.replay.insert(replay).clone())
 }
 
-impl VerdictHandler for Reporter {
-    fn decided(&self, verdict: &symheap::Verdict) {
-        if verdict.reporter == self.job.rank() {
-            self.fail(failure_of(verdict));
-        } else {
-            self.fall_silent();
-        }
-    }
+/// The rank that wrote it may be cut off from the console. Returns the exit code.
+fn quote(Standing { conclusion, path }: &Standing) -> u8 {
+    let source = format!("\nAnother rank wrote this to {} first.", path.display());
+    announce(Some(conclusion.status), &conclusion.message, &source);
+    conclusion.status.exit_code()
+}
 
-    fn settled(&self, verdict: &symheap::Verdict) {
-        self.job.abort(failure_of(verdict).exit_code(), verdict.reporter == self.job.rank());
+/// A fault that the run has found gets the `postscript` too.
+fn announce(status: Option<Status>, message: &str, postscript: &str) {
+    let console = Console::new(true);
+    match status {
+        None | Some(Status::Unsupported | Status::SetupFailed) => console.error(message),
+        Some(_) => console.complain(format_args!("FAIL: {message}{postscript}")),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{ffi::OsStr, fs, os::unix::fs::symlink, path::Path, thread};
 
     use clap::Parser;
-    use symheap::Backend;
+    use symheap::{Backend, Error};
 
     use super::*;
+    use crate::support::flags::Common;
 
     #[derive(Parser)]
     struct Line {
@@ -157,35 +168,61 @@ mod tests {
         common: Common,
     }
 
-    #[test]
-    fn a_late_write_leaves_another_ranks_verdict_alone() {
-        let folder = tempfile::tempdir().unwrap();
-        let paths = ["report.json", "report.xml"].map(|name| folder.path().join(name));
-        let words = [
-            "stress".into(),
-            "--json".into(),
-            paths[0].clone(),
-            "--junit".into(),
-            paths[1].clone(),
-        ];
-        let common = Line::parse_from(words.map(PathBuf::into_os_string)).common;
-        let start = || {
-            Reporter::new(
-                &Job::join().unwrap(),
-                &common,
-                &Report::new("check", Backend::Sim, 1, 40),
-            )
-        };
-        let have_verdicts = || {
-            paths.each_ref().map(|path| fs::read_to_string(path).unwrap().contains("was aborted"))
-        };
+    /// The reporters of a job that starts now.
+    fn job(flag: &str, path: &Path) -> [Reporter; 2] {
+        let words = [OsStr::new("stress"), flag.as_ref(), path.as_ref()];
+        let files = ReportFiles::clear(&Line::parse_from(words).common);
+        let report = Report::new("check", Backend::Sim, 2, 40);
+        [0, 1].map(|rank| Reporter::new(rank, files.clone(), &report))
+    }
 
-        let stopped = start();
-        stopped.write_latest().unwrap();
-        start().fail(Error::Aborted.into());
-        stopped.write_latest().unwrap();
-        assert_eq!(have_verdicts(), [true; 2]);
-        start().write_latest().unwrap();
-        assert_eq!(have_verdicts(), [false; 2]);
+    fn mismatch() -> Failure {
+        Error::Mismatch("they disagree".into()).into()
+    }
+
+    #[test]
+    fn the_first_verdict_stands_until_the_next_job_starts() {
+        for flag in ["--json", "--junit"] {
+            let folder = tempfile::tempdir().unwrap();
+            let path = folder.path().join("link");
+            symlink("report", &path).unwrap();
+            let late_words: [fn(&Reporter); 2] = [
+                |late| late.write_latest().unwrap(),
+                |late| assert_eq!(late.fail(Error::Aborted.into()), 4),
+            ];
+            for late_word in late_words {
+                let [late, first] = job(flag, &path);
+                assert!(!path.exists() && path.is_symlink());
+                late.write_latest().unwrap();
+                assert_eq!(first.fail(mismatch()), 4);
+                let verdict = fs::read(&path).unwrap();
+                late_word(&late);
+                assert_eq!((late.failure_code(), fs::read(&path).unwrap()), (Some(4), verdict));
+            }
+        }
+    }
+
+    #[test]
+    fn of_two_verdicts_at_once_both_ranks_keep_the_same() {
+        let folder = tempfile::tempdir().unwrap();
+        for _ in 0..5 {
+            let [first, second] = job("--json", &folder.path().join("report"));
+            thread::scope(|scope| {
+                scope.spawn(|| first.fail(mismatch()));
+                second.fail(Error::Aborted.into());
+            });
+            assert_eq!(first.failure_code(), second.failure_code());
+            assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        }
+    }
+
+    #[test]
+    fn rank_0_records_a_verdict_that_was_reported_on_another_host() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("report");
+        let [first, second] = job("--json", &path);
+        assert_eq!((second.fall_silent(mismatch()), path.exists()), (4, false));
+        first.fall_silent(mismatch());
+        assert!(fs::read_to_string(path).unwrap().contains("they disagree"));
     }
 }

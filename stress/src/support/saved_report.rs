@@ -133,6 +133,10 @@ impl SavedReport {
         self.status == "pass"
     }
 
+    pub fn hosts(&self) -> BTreeSet<&str> {
+        self.ranks.iter().filter_map(|rank| rank.host.as_deref()).collect()
+    }
+
     pub fn device_names(&self) -> BTreeSet<&str> {
         self.ranks.iter().filter_map(|rank| rank.device.as_ref()?.name.as_deref()).collect()
     }

@@ -1,6 +1,6 @@
 //! Tensors in safetensors files.
 
-use std::{fs::File, path::Path};
+use std::{fs::File, io, path::Path};
 
 use memmap2::Mmap;
 use safetensors::{SafeTensors, tensor::TensorView};
@@ -34,13 +34,15 @@ impl<'a> TensorFile<'a> {
         let map = || {
             // Opening a pipe would wait for a writer.
             if !path.metadata()?.is_file() {
-                return Err(std::io::Error::other("it is not a regular file"));
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidInput,
+                    "it is not a regular file",
+                ));
             }
             // SAFETY: we only read, and accept garbage if someone rewrites the file meanwhile.
             unsafe { Mmap::map(&File::open(path)?) }
         };
-        let unreadable = |cause| Failure::Usage(format!("cannot read {}: {cause}", path.display()));
-        Ok(Self { path, bytes: map().map_err(unreadable)? })
+        Ok(Self { path, bytes: map().map_err(Failure::cannot("read", path))? })
     }
 
     pub fn tensor(&self, name: &str) -> Outcome<HostTensor<'_>> {

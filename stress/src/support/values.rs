@@ -66,6 +66,15 @@ pub fn boolean(text: &str) -> Result<bool, String> {
     }
 }
 
+/// Also by nccl-tests' names.
+pub fn dtype(text: &str) -> Result<DtypeChoice, String> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "half" => Ok(Choice::One(Dtype::Fp16)),
+        "float" => Ok(Choice::One(Dtype::Fp32)),
+        _ => text.parse(),
+    }
+}
+
 pub fn hidden_size(text: &str) -> Result<usize, String> {
     (text.trim().parse().ok().filter(|hidden| (1..=MAX_HIDDEN).contains(hidden)))
         .ok_or_else(|| format!("the hidden size must be from 1 to {MAX_HIDDEN}, not {text}"))

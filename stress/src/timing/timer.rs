@@ -18,10 +18,12 @@ const REPLAYS: usize = 7;
 const HELD_LAUNCHES: u32 = 200;
 
 /// Of one call, on the slowest rank, over several replays.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Timing {
     pub median: Duration,
     pub spread: Duration,
+    /// Each rank's own median.
+    pub by_rank: Vec<Duration>,
 }
 
 impl Timing {
@@ -31,12 +33,14 @@ impl Timing {
         let mut times: Vec<Duration> = (0..by_rank[0].len()).filter_map(slowest).collect();
         times.sort_unstable();
         let (median, spread) = (times[times.len() / 2], times[times.len() - 1] - times[0]);
-        Self { median: median / calls, spread: spread / calls }
+        let own_median = |own: &Vec<Duration>| *own.clone().select_nth_unstable(own.len() / 2).1;
+        let by_rank = by_rank.iter().map(|own| own_median(own) / calls).collect();
+        Self { median: median / calls, spread: spread / calls, by_rank }
     }
 
     /// `bus_share` is the part of `bytes` that crosses each rank's link, by nccl-tests' convention.
     pub fn row(self, method: &str, dtype: Dtype, bytes: usize, bus_share: f64) -> Row {
-        let algbw = bytes as f64 / micros(self.median).max(1e-3) / 1e3;
+        let algbw = gigabytes_a_second(bytes, micros(self.median));
         Row {
             op: "all_reduce",
             method: method.into(),
@@ -45,6 +49,7 @@ impl Timing {
             hidden: None,
             time_us: micros(self.median),
             spread_us: micros(self.spread),
+            rank_times_us: self.by_rank.into_iter().map(micros).collect(),
             algbw,
             busbw: algbw * bus_share,
             wrong: 0,
@@ -57,6 +62,10 @@ impl Timing {
 
 pub fn micros(time: Duration) -> f64 {
     time.as_secs_f64() * 1e6
+}
+
+pub fn gigabytes_a_second(bytes: usize, time_us: f64) -> f64 {
+    bytes as f64 / time_us.max(1e-3) / 1e3
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -222,7 +231,11 @@ mod tests {
         let timing = Timing::of(&[micros([10, 50, 20]), micros([30, 10, 90])], 10);
         assert_eq!(
             timing,
-            Timing { median: Duration::from_micros(5), spread: Duration::from_micros(6) }
+            Timing {
+                median: Duration::from_micros(5),
+                spread: Duration::from_micros(6),
+                by_rank: [2, 3].map(Duration::from_micros).into()
+            }
         );
     }
 }

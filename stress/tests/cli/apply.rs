@@ -4,7 +4,7 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
 use crate::harness::Folder;
 
-fn encode(name: &str, dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Vec<u8> {
+pub fn encode(name: &str, dtype: Dtype, shape: &[usize], bytes: &[u8]) -> Vec<u8> {
     safetensors::serialize([(name, TensorView::new(dtype, shape.into(), bytes).unwrap())], None)
         .unwrap()
 }
@@ -48,7 +48,6 @@ fn a_bad_file_gets_one_message_and_leaves_no_output() {
         (encode("input", Dtype::F32, &[], &[0; 4]), "", "number of ranks, 2"),
         (good.clone(), "--input missing", "cannot read missing"),
         (good.clone(), "--output no/folder/out", "cannot write no/folder/out"),
-        (good.clone(), "--output ./in", "would be lost"),
         (good.clone(), "--method all", "one method"),
     ] {
         let folder = Folder::new();

@@ -1,4 +1,5 @@
 use approx::assert_relative_eq;
+use serde_json::Value;
 
 use crate::harness::{Folder, stress};
 
@@ -32,6 +33,7 @@ fn rows_hold_checked_timings_and_the_bandwidths_that_follow_from_them() {
             max_relative = 1e-9
         );
         assert_relative_eq!(number("busbw"), number("algbw") * 4.0 / 3.0, max_relative = 1e-9);
+        run.prints(&format!("{:.2} / {:.2}", number("algbw"), number("busbw")));
         assert_eq!((&row["op"], &row["wrong"]), (&"all_reduce".into(), &0.into()));
     }
 }
@@ -51,9 +53,33 @@ fn a_library_that_cannot_run_shows_why_and_the_trace_has_a_track_a_rank() {
     assert!(report["host_cost"]["call_us"].as_f64().unwrap() > 0.0);
 
     let trace = std::fs::read(folder.path("trace.json")).unwrap();
-    let trace: serde_json::Value = serde_json::from_slice(&trace).unwrap();
+    let trace: Value = serde_json::from_slice(&trace).unwrap();
     for rank in 0..2 {
         let events = trace["traceEvents"].as_array().unwrap().iter();
         assert_eq!(events.filter(|e| e["pid"] == rank && e["name"] == "two_shot 256K").count(), 7);
     }
+}
+
+fn sizes(report: &Value) -> Vec<u64> {
+    report["results"].as_array().unwrap().iter().map(|row| row["bytes"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_command_line_of_nccl_tests_runs() {
+    let flags = "-b 1K -e 3K -i 1K -g 1 -t 1 -n 2 -w 1 -c 3 -d float -o sum";
+    let run = stress(1, &format!("bench --method two_shot {flags}"));
+    let report = run.ends(0, "pass");
+    assert_eq!(sizes(report), [1024, 2048, 3072]);
+    assert_eq!(report["results"][0]["dtype"], "fp32");
+    assert_eq!(report["calls_checked"], 3 * (2 + 3));
+    stress(1, "bench -g 8").is_refused("start a rank for each GPU");
+}
+
+#[test]
+fn a_command_line_of_triton_distributed_runs() {
+    let folder = Folder::new();
+    let flags = "--max_nbytes 2048 --iters 2 --warmup_iters 1 --alignment 48 --debug --profile";
+    let run = folder.stress(1, &format!("bench --method two_shot {flags}"));
+    assert_eq!(sizes(run.ends(0, "pass")), [96, 960]);
+    assert_eq!(folder.files(), ["report.json", "stress-trace.json"]);
 }

@@ -111,3 +111,33 @@ fn a_switch_may_truncate_or_answer_each_rank_differently() {
         assert_eq!(report["warnings"].as_array().unwrap().len(), warnings);
     }
 }
+
+#[test]
+fn a_straggler_is_late_in_many_calls_and_not_just_for_long() {
+    let stragglers = |flags: &str| {
+        let calls =
+            "--method two_shot --iters 1 --verify-shapes 0 --verify-hang 20 --max-nbytes 1K";
+        stress(2, &format!("{calls} {flags}")).ends(0, "pass")["stragglers"].clone()
+    };
+    assert_eq!(stragglers("--inject slow:rank=1,call=19,ms=300"), json!([]));
+    // The delay stands out from the time slices of a machine that other tests keep busy.
+    assert_eq!(stragglers("--inject slow:rank=1,call=0,ms=100")[0]["rank"], 1);
+}
+
+#[test]
+fn several_faults_are_all_planted_also_on_one_rank_or_at_one_call() {
+    const CHECK: &str = "--method two_shot --iters 1 --verify-shapes 5 --verify-hang 0";
+    const GATHER: &str = "all-gather --no-bench --num-ops 10 --num-stress-iterations 1";
+    for (command, faults, culprits) in [
+        (CHECK, "corrupt:rank=0,call=4 stale:rank=1,call=4 corrupt:rank=0,call=4", json!([0, 1])),
+        (CHECK, "corrupt:rank=1,call=4 slow:rank=1,call=4,ms=1", json!([1])),
+        (GATHER, "corrupt:rank=0,call=4 corrupt:rank=1,call=4", json!([0, 1])),
+        ("barrier --iters 9", "corrupt:rank=1,call=4 corrupt:rank=1,call=7", json!([1])),
+    ] {
+        let run = stress(2, &format!("{command} --inject {}", faults.replace(' ', " --inject ")));
+        let verdict = &run.ends(1, "wrong_result")["verdict"];
+        assert_eq!((&verdict["culprits"], &verdict["call"]), (&culprits, &json!(4)), "{faults}");
+    }
+    let slow = "--inject slow:rank=1,call=0,ms=600";
+    stress(2, &format!("--timeout 1 {slow} {slow}")).is_refused("would be a hang");
+}

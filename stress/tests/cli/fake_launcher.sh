@@ -4,29 +4,31 @@
 set -euo pipefail
 echo "$*" >>launches
 
-previous='' fault=''
+previous='' fault='' victims=''
 for word in "$@"; do
   case $previous in
   -n) ranks=$word ;;
   --backend) backend=$word ;;
-  --inject) fault=$word ;;
+  --inject)
+    fault=$word rank=${word#*rank=}
+    victims+=${victims:+,}${rank%%,*}
+    ;;
   --json) report=$word ;;
   esac
   previous=$word
 done
 job=$(basename "$report" .json)
-rank=${fault#*rank=} && rank=${rank%%,*}
 
-code=0 status=pass kind=unknown culprits=$rank stragglers='' time_us=10
+code=0 status=pass kind=unknown culprits=$victims stragglers='' time_us=10
 case ${fault%%:*} in
 corrupt) code=1 status=wrong_result kind=wrong_output ;;
 skip) code=3 status=hang kind=call_skipped ;;
-stall) code=3 status=hang kind=not_issued ;;
+stall | close) code=3 status=hang kind=not_issued ;;
 block) code=3 status=hang kind=not_started ;;
 stop) code=3 status=hang kind=unresponsive ;;
 drop_signal) code=3 status=hang kind=signal_lost ;;
 kill) code=137 status=interrupted kind=died ;;
-slow) stragglers="{\"rank\": $rank}" ;;
+slow) stragglers="{\"rank\": $victims}" ;;
 mismatch)
   code=4 status=call_mismatch kind=arguments_differ
   ((ranks > 2)) || culprits=0,1

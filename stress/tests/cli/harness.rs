@@ -1,6 +1,6 @@
-use std::{path::PathBuf, process::Command};
+use std::{fmt, os::unix::process::ExitStatusExt, path::PathBuf, process::Command, thread};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts");
@@ -11,6 +11,7 @@ const TIME_LIMIT_SECONDS: &str = "300";
 pub struct Folder(TempDir);
 
 pub struct Run {
+    pub command: String,
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
@@ -37,15 +38,30 @@ impl Folder {
 
     /// Runs `stress` with `flags` on the simulator; as one rank without mpirun if `ranks` is 1.
     pub fn stress(&self, ranks: usize, flags: &str) -> Run {
+        self.stress_under(ranks, &[], flags)
+    }
+
+    /// The same, where each rank is started by the words of `wrapper`.
+    pub fn stress_under(&self, ranks: usize, wrapper: &[String], flags: &str) -> Run {
         let (library, count) = (format!("{SCRIPTS}/lib.sh"), ranks.to_string());
         let mpirun = r#"source "$0"; local_mpirun; exec "${mpirun[@]}" "$@""#;
-        let launcher = ["bash", "-c", mpirun, &library, "-np", &count];
-        self.launch(if ranks > 1 { &launcher } else { &[] }, flags)
+        let mut launcher = if ranks > 1 {
+            vec!["bash", "-c", mpirun, &library, "-np", &count]
+        } else {
+            Vec::new()
+        };
+        launcher.extend(wrapper.iter().map(String::as_str));
+        self.launch(&launcher, flags)
+    }
+
+    /// The report as it is now; null if there is none.
+    pub fn report(&self) -> Value {
+        let json = std::fs::read(self.path("report.json"));
+        json.map_or(Value::Null, |json| serde_json::from_slice(&json).unwrap())
     }
 
     pub fn launch(&self, launcher: &[&str], flags: &str) -> Run {
-        let report = self.path("report.json");
-        let _ = std::fs::remove_file(&report);
+        let _ = std::fs::remove_file(self.path("report.json"));
         let mut command = Command::new("timeout");
         command.args(["-k", "5", TIME_LIMIT_SECONDS]).current_dir(self.0.path());
         // Keeps the user's own tuning table out.
@@ -54,13 +70,13 @@ impl Folder {
         command.args([env!("CARGO_BIN_EXE_stress"), "--backend", "sim", "--json", "report.json"]);
         let output = command.args(flags.split_whitespace()).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        let report = std::fs::read(report)
-            .map_or(Value::Null, |json| serde_json::from_slice(&json).unwrap());
         Run {
-            code: output.status.code().unwrap(),
+            command: format!("{} stress {flags}", launcher.join(" ")),
+            // `timeout` passes on the signal of a launcher that crashes.
+            code: output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap()),
             stdout: text(output.stdout),
             stderr: text(output.stderr),
-            report,
+            report: self.report(),
         }
     }
 }
@@ -69,12 +85,54 @@ pub fn stress(ranks: usize, flags: &str) -> Run {
     Folder::new().stress(ranks, flags)
 }
 
+/// Runs `jobs` side by side, because they mostly wait.
+pub fn at_once(jobs: &[&(dyn Fn() + Sync)]) {
+    thread::scope(|scope| jobs.iter().for_each(|job| drop(scope.spawn(job))));
+}
+
+impl fmt::Display for Run {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { command, code, stdout, stderr, report } = self;
+        write!(f, "{command}\nexit code {code}, status {}\n{stdout}{stderr}", report["status"])
+    }
+}
+
 impl Run {
     #[track_caller]
     pub fn ends(&self, code: i32, status: &str) -> &Value {
         let found = (self.code, self.report["status"].as_str());
-        assert_eq!(found, (code, Some(status)), "{}{}", self.stdout, self.stderr);
+        assert_eq!(found, (code, Some(status)), "{self}");
         &self.report
+    }
+
+    /// The report, the console and the exit code all tell of this verdict, and of no other.
+    #[track_caller]
+    pub fn blames(&self, kind: &str, culprits: &[usize]) {
+        let verdict = &self.report["verdict"];
+        assert_eq!(
+            (&verdict["kind"], &verdict["culprits"]),
+            (&json!(kind), &json!(culprits)),
+            "{self}"
+        );
+        match kind {
+            // mpirun substitutes its own code for a rank that was killed.
+            "died" => assert!(self.code != 0 && self.report["status"] == "interrupted", "{self}"),
+            "wrong_output" => _ = self.ends(1, "wrong_result"),
+            _ => _ = self.ends(3, "hang"),
+        }
+        // A rank that quotes the JUnit file has only the first line.
+        let headline = verdict["message"].as_str().unwrap().lines().next().unwrap();
+        let told = format!("FAIL: {headline}\n");
+        let [all, alike] = ["FAIL", &told].map(|text| self.stderr.matches(text).count());
+        assert!(all > 0 && all == alike && !self.stdout.contains("PASS"), "{self}");
+    }
+
+    /// Whether a line of the standard output has these words, however they are spaced.
+    #[track_caller]
+    pub fn prints(&self, words: &str) {
+        let has_words =
+            |line: &str| Vec::from_iter(line.split_whitespace()).join(" ").contains(words);
+        assert!(self.stdout.lines().any(has_words), "no '{words}' in: {}", self.stdout);
     }
 
     /// Exit code 2, and one message that holds `cause`.

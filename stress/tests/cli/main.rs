@@ -2,18 +2,23 @@
 
 mod apply;
 mod bench;
+mod campaign;
 mod check;
+mod files;
 mod fused;
 mod harness;
 mod launchers;
+mod lifecycle;
 mod networks;
 mod nightly;
+mod ranks;
 mod scale_out;
 mod sessions;
 mod stored;
 mod suite;
 mod summary;
 mod sweep;
+mod trap;
 mod tune;
 mod usage;
 mod verdicts;

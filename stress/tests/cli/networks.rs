@@ -94,6 +94,22 @@ fn two_hosts_call_a_rank_dead_only_if_it_was_seen_to_end() {
     assert!(run.stderr.contains("rank 4 is unreachable at 127.0.0.1:"), "{}", run.stderr);
 }
 
+#[test]
+#[ignore = "needs network namespaces; scripts/test runs it where they may be created"]
+fn two_hosts_that_lose_each_other_tell_one_story() {
+    // The link comes back, so that the second host's console gets through and the job can end. By
+    // then mpirun has killed the first rank's process group.
+    let cut = r#"[ "$OMPI_COMM_WORLD_RANK" != 0 ] || setsid sh -c '
+            until grep -qs "calls_checked.: [1-9]" report.json; do [ -d "$PWD" ] || exit; sleep 0.05; done
+            ip link set link0 down; sleep 3; ip link set link0 up
+        ' >/dev/null 2>&1 &
+        exec "$@""#;
+    let launcher = [&*format!("{SCRIPTS}/two-hosts"), "-np", "2", "sh", "-c", cut, "sh"];
+    let run = Folder::new().launch(&launcher, &format!("{QUICK} --duration 100 --timeout 2"));
+    let culprit = run.ends(3, "hang")["verdict"]["culprits"][0].as_u64().unwrap();
+    run.blames("unresponsive", &[culprit as usize]);
+}
+
 /// This test starts itself as the ranks.
 #[test]
 #[ignore = "needs network namespaces; scripts/test runs it where they may be created"]

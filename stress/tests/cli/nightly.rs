@@ -68,7 +68,7 @@ fn a_healthy_machine_passes_on_cuda_where_no_rank_is_stopped_or_killed() {
     let launches = night.read("launches");
     assert_eq!(launches.matches("--backend cuda").count(), launches.lines().count());
     assert_eq!(launches.matches("--method one_shot ").count(), 4);
-    assert_eq!(launches.matches("--inject").count(), 7);
+    assert_eq!(launches.matches("--inject").count(), 9);
     assert!(!launches.contains("--inject stop") && !launches.contains("--inject kill"));
 
     let is_skipped = |case: &TestCase| matches!(case.status, TestCaseStatus::Skipped { .. });
@@ -110,8 +110,17 @@ fn every_way_to_fail_shows_and_the_run_goes_on() {
         "self-test-stall: verdict.culprits is [0,2], not [1]",
     ];
     assert_eq!(night.failures(), expected);
-    assert_eq!(night.read("launches").matches("--inject").count(), 9);
+    assert_eq!(night.read("launches").matches("--inject").count(), 13);
     assert!(night.read("out/index.html").contains("10 of 12 runs failed"));
+}
+
+#[test]
+fn time_for_which_the_run_is_suspended_does_not_count_against_a_job() {
+    // The job's parent is `timeout`, whose parent is the suite.
+    let suspend = "read -r _ _ _ suite _ </proc/$PPID/stat
+        kill -STOP $suite; sleep 2.5; kill -CONT $suite; sleep 0.1";
+    let night = Night::new(&[("bench", suspend)]);
+    assert_eq!((night.run("-np 2 --quick --time-limit 2"), night.failures()), (0, vec![]));
 }
 
 #[test]

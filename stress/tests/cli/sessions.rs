@@ -10,6 +10,11 @@ fn all_gather_passes_with_its_defaults_in_one_domain_and_in_two() {
             |op| report["results"].as_array().unwrap().iter().filter(|row| row["op"] == op).count();
         assert_eq!((timed("all_gather"), timed("reduce_scatter")), (10, 8));
         assert!(run.stdout.contains("nccl is n/a"), "{}", run.stdout);
+        for rank in 0..ranks {
+            let time_us = report["results"][0]["rank_times_us"][rank].as_f64().unwrap();
+            let bandwidth = (ranks * 4096) as f64 / time_us / 1e3;
+            run.prints(&format!("all_gather 4K {rank} {time_us:.1} / {bandwidth:.2}"));
+        }
     }
 }
 
@@ -39,7 +44,13 @@ fn the_barrier_passes_in_each_mode_and_says_its_shape() {
         (6, "--domain-size 2 --allow-hybrid-mode 0 --iters 100", "3 x 2. The barrier is flat"),
     ] {
         let run = stress(ranks, &format!("barrier {flags}"));
-        assert_eq!(run.ends(0, "pass")["results"][0]["op"], "barrier");
+        let report = run.ends(0, "pass");
+        assert_eq!(report["results"][0]["op"], "barrier");
+        for rank in 0..ranks {
+            let time_us = report["results"][0]["rank_times_us"][rank].as_f64().unwrap();
+            let host = report["ranks"][rank]["host"].as_str().unwrap();
+            run.prints(&format!("{rank} {host} {time_us:.2}"));
+        }
         assert!(
             run.stdout.contains(shape) && run.stdout.contains("qps 8 is ignored"),
             "{}",
@@ -53,6 +64,7 @@ fn creating_and_destroying_leaks_nothing() {
     let run = stress(2, "barrier --iters 10 --do-pressure-test");
     run.ends(0, "pass");
     assert!(run.stdout.contains("500 cycles"), "{}", run.stdout);
+    run.prints("4M of new memory a rank, which its domain mapped");
 }
 
 #[test]

@@ -12,7 +12,8 @@ fn report(folder: &Folder, words: &str) -> Run {
     let output = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     let code = output.status.code().unwrap();
-    Run { code, stdout: text(output.stdout), stderr: text(output.stderr), report: Value::Null }
+    let (stdout, stderr) = (text(output.stdout), text(output.stderr));
+    Run { command: format!("report {words}"), code, stdout, stderr, report: Value::Null }
 }
 
 fn save(folder: &Folder, name: &str, report: &Value) {
@@ -31,6 +32,34 @@ fn timed(world_size: usize, times_us: &[f64]) -> Value {
     });
     json!({"schema": 1, "status": "pass", "backend": "cuda", "world_size": world_size,
         "shared_gpu": true, "results": Vec::from_iter(rows)})
+}
+
+#[test]
+fn only_runs_on_like_nodes_are_plotted_against_their_number() {
+    let folder = Folder::new();
+    for (name, ranks, hosts, first_us) in
+        [("a", 2, 1, 3.0), ("b", 4, 2, 17.0), ("c", 8, 4, 26.0), ("d", 8, 2, 99.0)]
+    {
+        let mut run = timed(ranks, &Vec::from_iter((0..7).map(|step| first_us + f64::from(step))));
+        run["ranks"] =
+            (0..ranks).map(|rank| json!({"host": format!("n{}", rank % hosts)})).collect();
+        save(&folder, name, &run);
+    }
+    let scaling = |reports: &str| {
+        assert_eq!(report(&folder, &format!("{reports} --html page.html")).code, 0);
+        let page = page(&folder);
+        let (_, rest) = page.split_once("Against the number of nodes")?;
+        Some(rest.split_once("<h2>").unwrap().0.to_owned())
+    };
+    assert_eq!((scaling("a"), scaling("a d")), (None, None));
+    let section = scaling("c a d b").unwrap();
+    for words in
+        ["2 ranks in each node", "share a GPU", "bf16, 1K<", "bf16, 4K<", "bf16, 64K<", "32.00"]
+    {
+        assert!(section.contains(words), "no {words} in {section}");
+    }
+    // Four sizes, on three numbers of nodes.
+    assert_eq!((section.matches("<circle").count(), section.contains("99.00")), (12, false));
 }
 
 #[test]
@@ -102,6 +131,36 @@ fn only_rows_beyond_the_noise_are_regressions() {
 }
 
 #[test]
+fn json_and_junit_say_what_was_found() {
+    let folder = Folder::new();
+    save(&folder, "old.json", &timed(8, &[10.0, 10.0]));
+    save(&folder, "new.json", &timed(8, &[10.0, 20.0]));
+    save(&folder, "hang.json", &json!({"schema": 1, "status": "hang"}));
+    let summarise = |words: &str| {
+        let code = report(&folder, &format!("{words} --json out.json --junit out.xml")).code;
+        let [json, xml] =
+            ["out.json", "out.xml"].map(|name| fs::read_to_string(folder.path(name)).unwrap());
+        let junit = quick_junit::Report::deserialize_from_str(&xml).unwrap();
+        (
+            code,
+            serde_json::from_str::<Value>(&json).unwrap(),
+            [junit.tests, junit.failures, junit.errors],
+        )
+    };
+
+    let (code, summary, cases) = summarise("new.json hang.json --baseline old.json");
+    assert_eq!((code, &summary["status"], cases), (7, &json!("regression"), [3, 2, 0]));
+    assert_eq!(summary["reports"][1], json!({"file": "hang.json", "status": "hang"}));
+    let slower = &summary["regressions"][0];
+    assert_eq!((&slower["bytes"], &slower["baseline_us"]), (&json!(2048), &json!(10.0)));
+
+    let (code, summary, cases) = summarise("new.json");
+    assert_eq!((code, &summary["status"], cases), (0, &json!("pass"), [2, 0, 0]));
+    let (code, summary, cases) = summarise("gone.json");
+    assert_eq!((code, &summary["status"], cases), (2, &json!("setup_failed"), [1, 0, 1]));
+}
+
+#[test]
 fn comparing_nothing_is_no_success() {
     let folder = Folder::new();
     save(&folder, "old.json", &timed(8, &[10.0]));
@@ -134,6 +193,8 @@ fn bad_files_are_named_and_reports_are_never_overwritten() {
         ("a.json --html link.html", "would overwrite a report"),
         ("b.json --baseline a.json --html link.html", "would overwrite a report"),
         ("--html a.json b.json", "would overwrite a report"),
+        ("--json a.json b.json --html page.html", "would overwrite a report"),
+        ("--junit a.json b.json --html page.html", "would overwrite a report"),
     ] {
         report(&folder, words).is_refused(cause);
     }

@@ -3,7 +3,7 @@ use std::fs;
 use crate::harness::Folder;
 
 const SWEEP: &str = "sweep --output-file sweep.csv --token-nums 2,4 --hidden-dims 2880 \
-    --patterns kAllReduce --fp32_acc false --iters 1";
+    --patterns kAllReduce --fp32_acc false --iters 1 --eps 1e-5";
 
 fn lines(folder: &Folder) -> Vec<String> {
     fs::read_to_string(folder.path("sweep.csv")).unwrap().lines().map(String::from).collect()
@@ -41,9 +41,13 @@ fn other_files_and_other_types_are_refused_and_left_untouched() {
     folder.stress(2, SWEEP).is_refused("not a sweep's file");
     assert_eq!((lines(&folder).len(), folder.path("sweep.csv.json").exists()), (2, false));
 
-    fs::write(folder.path("sweep.csv"), include_str!("../data/sweep-format-1.csv")).unwrap();
+    let foreign = include_str!("../data/sweep-format-1.csv");
+    fs::write(folder.path("sweep.csv"), foreign).unwrap();
     folder.stress(2, &format!("{SWEEP} --dtype fp32")).is_refused("2-byte type");
-    assert!(folder.stress(2, SWEEP).stdout.contains("2 of 4"));
+    let run = folder.stress(2, SWEEP);
+    assert!(run.stdout.contains("2 of 4"));
+    assert_eq!(run.stderr.matches("adds rows of bf16 on simulator").count(), 1, "{}", run.stderr);
+    assert_eq!(fs::read_to_string(folder.path("sweep.csv.1.bak")).unwrap(), foreign);
     let adopted = lines(&folder);
     folder
         .stress(2, &format!("{SWEEP} --dtype fp16"))

@@ -1,4 +1,8 @@
-use std::fs;
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
 
 use crate::harness::Folder;
 
@@ -33,4 +37,32 @@ fn a_damaged_table_is_refused_and_left_untouched() {
     }
     folder.stress(2, "--tuning missing.toml").is_refused("missing.toml");
     assert_eq!(fs::read_to_string(folder.path("t.toml")).unwrap(), "format = 1\ntabel = []\n");
+}
+
+#[test]
+fn a_table_that_another_run_saves_meanwhile_is_kept() {
+    let (folder, other) = (Folder::new(), include_str!("../stored/0d776ec/tuning.toml"));
+    let lock = File::create(folder.path("t.toml.lock")).unwrap();
+    lock.lock().unwrap();
+    let flags = "tune --backend sim --method two_shot --max-nbytes 4K --iters 1 --output t.toml";
+    let mut tune = Command::new(env!("CARGO_BIN_EXE_stress"));
+    tune.args(flags.split(' ')).current_dir(folder.path(".")).stdout(Stdio::piped());
+    let mut tune = tune.spawn().unwrap();
+    // It prints its rules when it has measured them, just before it saves them.
+    let mut lines = BufReader::new(tune.stdout.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains("ordinary")));
+    fs::write(folder.path("t.toml"), other).unwrap();
+    drop(lock);
+
+    assert!(tune.wait().unwrap().success());
+    let saved = fs::read_to_string(folder.path("t.toml")).unwrap();
+    assert_eq!(saved.matches("[[table]]").count(), 2, "{saved}");
+    assert_eq!(folder.files(), ["t.toml"]);
+}
+
+#[test]
+fn a_deterministic_table_is_measured_among_the_ordered_methods() {
+    let flags = "--method two_shot,double_tree --max-nbytes 4K --iters 1 --output t.toml";
+    let run = Folder::new().stress(1, &format!("tune --deterministic {flags}"));
+    assert_eq!(run.ends(0, "pass")["methods_run"], serde_json::json!(["two_shot"]));
 }

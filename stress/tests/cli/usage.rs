@@ -1,4 +1,6 @@
-use crate::harness::stress;
+use std::collections::BTreeSet;
+
+use crate::harness::{Folder, stress};
 
 #[test]
 fn bad_flags_get_one_message_and_exit_code_2() {
@@ -40,4 +42,49 @@ fn info_lists_ranks_and_methods() {
     let run = stress(2, "info");
     assert_eq!(run.ends(0, "pass")["ranks"].as_array().unwrap().len(), 2);
     assert!(symheap::Method::all().all(|method| run.stdout.contains(method.name())));
+}
+
+#[test]
+fn a_flag_without_effect_gets_a_warning() {
+    const CHECK: &str = "check --method two_shot --verify-shapes 1 --verify-hang 0 --max-nbytes 1K";
+    const BENCH: &str = "bench --method two_shot -b 128 -e 128 -f 2 -n 1";
+    const GATHER: &str = "all-gather --no-bench --num-ops 1 --num-stress-iterations 1";
+    const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/0d776ec");
+    let folder = Folder::new();
+    for name in ["tuning.toml", "check.json"] {
+        std::fs::copy(format!("{STORED}/{name}"), folder.path(name)).unwrap();
+    }
+    let input = crate::apply::encode("input", safetensors::Dtype::BF16, &[1, 8], &[0; 16]);
+    std::fs::write(folder.path("in"), input).unwrap();
+
+    // The harness gives every command --backend and --json.
+    for (command, unused) in [
+        (CHECK, "--tuning tuning.toml --deterministic --straggler-max-ms 1"),
+        (&format!("{CHECK} --duration 1ms"), "--iters 2 --simulate-straggler"),
+        (&format!("{CHECK} --iters 1 --stress"), "--warmup-iters 5 --profile"),
+        (BENCH, "--hidden-dim 8 --deterministic --stepbytes 8"),
+        (BENCH, "--verify-shapes 1 --verify-hang 1 --simulate-straggler --stress"),
+        (GATHER, "--method two_shot --tuning tuning.toml"),
+        ("barrier --iters 1", "--method all --dtype fp32 --deterministic --tuning tuning.toml"),
+        (
+            "apply --input in --output out --method two_shot",
+            "--dtype fp32 --eps 1 --weight-bias 1 --scale 2 --group-size 8 --scale-layout linear",
+        ),
+        ("info", "--method all --seed 1"),
+        ("report check.json", "--backend sim --timeout 1"),
+        ("completions bash", "--backend sim --json report.json"),
+    ] {
+        let run = folder.stress(1, &format!("{command} {unused}"));
+        let warned = run.stderr.lines().filter_map(|line| {
+            Some(line.strip_prefix("warning: ")?.split_once(" has no effect: ")?.0)
+        });
+        let flags = unused.split(' ').filter(|word| word.starts_with("--"));
+        let found = (run.code, BTreeSet::from_iter(warned));
+        assert_eq!(found, (0, flags.collect()), "{command}: {}", run.stderr);
+    }
+}
+
+#[test]
+fn info_shows_the_plans_for_each_type() {
+    assert_eq!(stress(1, "info --dtype all").stdout.matches("auto, for").count(), 3);
 }

@@ -2,7 +2,10 @@
 
 use symheap::{Backend, DeviceSlice, Dtype, Error, Result, SessionBuffer};
 
-use super::calls::{self, input_bytes};
+use super::{
+    calls::{self, input_bytes},
+    table::{self, Line},
+};
 use crate::{
     libraries::Nccl,
     oracle::{
@@ -13,7 +16,6 @@ use crate::{
         context::{Context, Rank},
         failure::Outcome,
         report::Row,
-        values::show_size,
     },
     timing::timer::{Stopwatch, Timer, Timing},
 };
@@ -96,35 +98,23 @@ pub fn run(
             let key = data_key(context.common.seed, size as u64);
             let contents =
                 Contents { dtype: of, data: Data::Random, key, bytes, is_foreign: false };
-            let mut line = vec![op.into(), show_size(size)];
+            let mut rows = Vec::new();
             for (at, (column, contender)) in COLUMNS.into_iter().enumerate() {
                 let contents = Contents { key: key ^ (at as u64) << 56, ..contents };
                 let timing =
                     world.watched(column, || contest.time(&timer, flush, contender, contents))?;
                 oracle.judge(context, &format!("{op}, {column}, {size} bytes"), 0)?;
-                let row = timing.map(|timing| {
-                    timing.row(column, dtype, bytes * ranks, (ranks - 1) as f64 / ranks as f64)
-                });
-                line.push(row.as_ref().map_or("n/a".into(), |row| format!("{:.1}", row.time_us)));
-                context.report.results.extend(row.map(|row| Row { op, buffers: "session", ..row }));
+                let bus_share = (ranks - 1) as f64 / ranks as f64;
+                let row = timing.map(|timing| timing.row(column, dtype, bytes * ranks, bus_share));
+                let row = row.map(|row| Row { op, buffers: "session", ..row });
+                context.report.results.extend(row.clone());
+                rows.push(row);
             }
-            lines.push(line);
+            lines.push(Line { op, size, rows });
             context.write_report()?;
         }
     }
-    context.console.say(format_args!(
-        "Microseconds a call, by each rank's input, with L2 flushed.{}",
-        context.caveat()
-    ));
-    context.console.table(
-        ["op", "size"]
-            .into_iter()
-            .chain(COLUMNS.map(|column| column.0))
-            .map(String::from)
-            .collect(),
-        lines,
-        1,
-    );
+    table::print(context, &COLUMNS.map(|column| column.0), &lines);
     context.say_unavailable();
     Ok(())
 }

@@ -3,6 +3,9 @@
 mod bench;
 mod calls;
 mod schedule;
+mod table;
+
+use std::mem::ManuallyDrop;
 
 use clap::{Args, value_parser};
 use schedule::{Schedule, Step};
@@ -13,7 +16,7 @@ use crate::{
     support::{
         context::{Context, Rank},
         failure::{Failure, Outcome},
-        faults::{Fault, FaultArgs, Kind, flip_last_byte},
+        faults::{Fault, Faults, Kind, flip_last_byte},
         flags::LauncherArgs,
         values::{self, MAX_BYTES},
     },
@@ -50,7 +53,7 @@ pub struct AllGatherArgs {
     #[arg(long, conflicts_with = "inject")]
     graph: bool,
     #[command(flatten)]
-    fault: FaultArgs,
+    faults: Faults,
     #[command(flatten)]
     launcher: LauncherArgs,
 }
@@ -69,7 +72,7 @@ impl AllGatherArgs {
             ));
         }
         let (seed, calls, exposes_faults) =
-            (context.common.seed, self.num_ops as usize, self.fault.inject.is_some());
+            (context.common.seed, self.num_ops as usize, !self.faults.all().is_empty());
         Ok(Schedule { seed, ranks, calls, most_tensors, bytes, dtypes, exposes_faults })
     }
 
@@ -85,19 +88,20 @@ impl AllGatherArgs {
 
 pub fn run(args: &AllGatherArgs, context: &mut Context) -> Outcome {
     args.launcher.check()?;
-    let (schedule, sizes, fault) =
-        (args.schedule(context)?, args.sizes(context.backend), args.fault.inject);
-    fault.map_or(Ok(()), |fault| fault.check_fits(context))?;
+    let (schedule, sizes) = (args.schedule(context)?, args.sizes(context.backend));
+    args.faults.check_fit(context)?;
     let Schedule { ranks, most_tensors, bytes, .. } = schedule;
     let to_check = SessionBuffer::bytes_for(ranks, vec![bytes; most_tensors]);
     let session_bytes = to_check.max(bench::session_bytes(ranks, &sizes));
     let rank = context.start(session_bytes, 0)?;
+    context.warn_if_given(&["method"], "methods are for all-reduce");
+    context.warn_about_auto_flags();
     let Rank { runtime, communicator, .. } = &rank;
     let schedules = || {
         (0..args.num_stress_iterations)
             .flat_map(|iteration| [(iteration, false), (iteration, true)])
     };
-    if let Some(fault) = fault {
+    for &fault in args.faults.all() {
         check_is_planted(
             fault,
             context,
@@ -122,7 +126,7 @@ pub fn run(args: &AllGatherArgs, context: &mut Context) -> Outcome {
         oracle: SliceOracle::new(&rank, 2 * schedule.calls)?,
         buffer: &buffer,
         places: places.collect::<Result<_>>()?,
-        fault: fault.filter(|fault| fault.rank == context.job.rank()),
+        faults: args.faults.of_rank(context.job.rank()),
         next_call: 0,
     };
     let mut progress = context.console.progress(Some(2 * args.num_stress_iterations), "schedules");
@@ -146,7 +150,9 @@ pub fn run(args: &AllGatherArgs, context: &mut Context) -> Outcome {
         )?;
         runner.next_call += (runs - 1) * (runner.next_call - first_call);
         context.record_waits(communicator)?;
+        // The others wait for rank 0's disk here, where that does not make it a straggler.
         context.write_report()?;
+        communicator.group().host_all_gather(())?;
         progress.advance(1);
     }
     drop(progress);
@@ -190,15 +196,16 @@ struct Runner<'a> {
     buffer: &'a SessionBuffer<'a>,
     /// For the ordinary inputs of one session.
     places: Vec<DeviceSlice<'a, u8>>,
-    /// On its victim.
-    fault: Option<Fault>,
+    /// Those of this rank.
+    faults: Faults,
     next_call: u64,
 }
 
 impl Runner<'_> {
-    fn run_session(&mut self, steps: &[Step], first_judged: u64) -> Result<()> {
+    fn run_session(&mut self, steps: &[Step], first_judged: u64) -> Outcome {
         let (stream, world) = (&self.rank.stream, self.rank.communicator.group());
-        let session = self.buffer.open(stream)?;
+        // A rank that returns early must make no further call, and dropping a session is one.
+        let session = ManuallyDrop::new(self.buffer.open(stream)?);
         let (mut handles, mut places_taken) = (Vec::new(), 0);
         for step in steps {
             match step {
@@ -225,10 +232,7 @@ impl Runner<'_> {
                     let (number, tensors, wait) =
                         handles[call].take().expect("each call is fetched once");
                     let results = wait()?;
-                    if self
-                        .fault
-                        .is_some_and(|fault| (fault.kind, fault.call) == (Kind::Corrupt, number))
-                    {
+                    if self.faults.spoiling(number).next().is_some() {
                         flip_last_byte(stream, results[0])?;
                     }
                     for (&contents, result) in tensors.iter().zip(results) {
@@ -239,16 +243,14 @@ impl Runner<'_> {
         }
         drop(handles);
         self.begin_call()?;
-        session.end()
+        Ok(ManuallyDrop::into_inner(session).end()?)
     }
 
-    /// Plants the fault if it is due, and gives the call's number.
-    fn begin_call(&mut self) -> Result<u64> {
+    /// Plants the faults that are due, and gives the call's number.
+    fn begin_call(&mut self) -> Outcome<u64> {
         let number = self.next_call;
         self.next_call += 1;
-        self.fault
-            .filter(|fault| fault.alters(number))
-            .map_or(Ok(()), |fault| fault.plant(self.rank))?;
+        self.faults.plant(number, self.rank)?;
         Ok(number)
     }
 }

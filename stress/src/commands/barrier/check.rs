@@ -1,19 +1,16 @@
 //! Two checks that no rank leaves a barrier before the last arrives.
 
-use std::{
-    thread,
-    time::{Duration, Instant},
-};
+use std::{thread, time::Duration};
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Map;
-use symheap::{BarrierMode, CommunicatorState, KernelArgs, LaunchShape};
+use symheap::{BarrierMode, CommunicatorState, KernelArgs, LaunchShape, testing::Moment};
 
 use crate::support::{
     context::{Context, Rank},
     failure::{Failure, Outcome},
-    faults::{Fault, Kind, flip_last_byte},
+    faults::{Faults, flip_last_byte},
 };
 
 const LONGEST_DELAY: Duration = Duration::from_micros(500);
@@ -27,7 +24,7 @@ pub fn stores_arrive(
     rank: &Rank,
     mode: BarrierMode,
     (calls, in_graph): (u64, bool),
-    fault: Option<Fault>,
+    faults: &Faults,
 ) -> Outcome {
     let Rank { runtime, communicator, stream } = rank;
     let (world, domain) = (communicator.group(), communicator.group().domain());
@@ -42,7 +39,7 @@ pub fn stores_arrive(
     let (first_wrong, stamp, inspect) = world.vote("prepare to check", prepare())?;
 
     let mut random = ChaCha8Rng::seed_from_u64(context.common.seed);
-    let fault = fault.filter(|fault| fault.rank == world.rank());
+    let faults = faults.of_rank(world.rank());
     let mut step = |call| -> Outcome {
         let (late, delay) =
             (random.random_range(0..4 * world.size()), LONGEST_DELAY.mul_f64(random.random()));
@@ -58,9 +55,9 @@ pub fn stores_arrive(
             kernel.launch(stream, LaunchShape::new(1, 32), &arguments)
         };
         launch(&stamp)?;
-        fault.filter(|fault| fault.alters(call)).map_or(Ok(()), |fault| fault.plant(rank))?;
+        faults.plant(call, rank)?;
         communicator.barrier(mode, stream)?;
-        if fault.is_some_and(|fault| (fault.kind, fault.call) == (Kind::Corrupt, call)) {
+        if faults.spoiling(call).next().is_some() {
             flip_last_byte(
                 stream,
                 stamps.as_slice().slice(..(call as usize % 2 + 1) * domain.size())?.as_bytes(),
@@ -93,7 +90,7 @@ pub fn all_wait_for_the_last(context: &mut Context, rank: &Rank, mode: BarrierMo
     let world = communicator.group();
     for last in 0..world.size() {
         let CommunicatorState { enqueued, started, .. } = communicator.dump_state();
-        let (call, start) = (enqueued.unwrap_or(started), Instant::now());
+        let (call, start) = (enqueued.unwrap_or(started), Moment::now());
         let mut has_left = false;
         if world.rank() != last {
             communicator.barrier(mode, stream)?;

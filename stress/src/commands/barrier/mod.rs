@@ -12,7 +12,7 @@ use crate::{
     support::{
         context::{Context, Rank, WORKSPACE_ROOM},
         failure::Outcome,
-        faults::FaultArgs,
+        faults::Faults,
         flags::LauncherArgs,
         report::Row,
         values,
@@ -48,15 +48,17 @@ pub struct BarrierArgs {
     #[arg(long, conflicts_with = "inject")]
     graph: bool,
     #[command(flatten)]
-    fault: FaultArgs,
+    faults: Faults,
     #[command(flatten)]
     launcher: LauncherArgs,
 }
 
 pub fn run(args: &BarrierArgs, context: &mut Context) -> Outcome {
     args.launcher.check()?;
-    let (fault, calls) = (args.fault.inject, u64::from(args.iters));
-    fault.map_or(Ok(()), |fault| fault.check_fits(context))?;
+    let (faults, calls) = (&args.faults, u64::from(args.iters));
+    faults.check_fit(context)?;
+    context
+        .warn_if_given(&["method", "dtype", "deterministic", "tuning"], "a barrier sums nothing");
     let (mode, name) = if args.allow_hybrid_mode {
         (BarrierMode::Hybrid, "hybrid")
     } else {
@@ -66,7 +68,7 @@ pub fn run(args: &BarrierArgs, context: &mut Context) -> Outcome {
     context.queue_pairs = args.num_allocated_qps;
     let rank =
         context.start(if args.do_pressure_test { buffer_bytes + WORKSPACE_ROOM } else { 0 }, 0)?;
-    fault.map_or(Ok(()), |fault| fault.check_is_planted(context, calls))?;
+    faults.check_are_planted(context, calls)?;
 
     let (scale_out, scale_up) = rank.communicator.group().shape();
     context.console.say(format_args!(
@@ -78,7 +80,7 @@ pub fn run(args: &BarrierArgs, context: &mut Context) -> Outcome {
             .say(format_args!("--num-allocated-qps {} is ignored: {why}.", args.num_allocated_qps));
     }
     rank.communicator.prepare_collectives(&[])?;
-    check::stores_arrive(context, &rank, mode, (calls, args.graph), fault)?;
+    check::stores_arrive(context, &rank, mode, (calls, args.graph), faults)?;
     context.record_waits(&rank.communicator)?;
     check::all_wait_for_the_last(context, &rank, mode)?;
     let timed =
@@ -119,7 +121,17 @@ fn time(
         times.join(", "),
         context.caveat()
     ));
+    print_by_rank(context, &rows);
     context.say_unavailable();
     context.report.results.extend(rows);
     context.write_report()
+}
+
+fn print_by_rank(context: &Context, rows: &[Row]) {
+    let header = ["rank", "host"].into_iter().chain(rows.iter().map(|row| row.method.as_str()));
+    let lines = context.report.ranks.iter().enumerate().map(|(rank, entry)| {
+        let times = rows.iter().map(|row| format!("{:.2}", row.rank_times_us[rank]));
+        [rank.to_string(), entry.info.host.clone()].into_iter().chain(times).collect()
+    });
+    context.console.table(header.map(String::from).collect(), lines.collect(), 2);
 }

@@ -11,6 +11,7 @@ use symheap::{BarrierMode, Error, Result};
 use crate::support::{
     context::{Context, Rank},
     failure::Outcome,
+    values::show_size,
 };
 
 /// Libraries set themselves up during the first cycles.
@@ -23,14 +24,16 @@ pub struct Usage {
     device: usize,
     heap: usize,
     host: usize,
+    mappings: usize,
     descriptors: usize,
     threads: usize,
 }
 
 impl Usage {
     fn now(rank: &Rank) -> Result<Self> {
-        // An allocation frees what was dropped before it.
-        let _kept = rank.runtime.alloc::<u8>(1)?;
+        // An allocation frees what was dropped before it. Ranks that share a GPU must all do that first.
+        let _kept =
+            rank.communicator.group().vote("free its memory", rank.runtime.alloc::<u8>(1))?;
         let (device, heap) = rank.runtime.memory_in_use()?;
         let unreadable = |cause| Error::System(format!("cannot read /proc/self: {cause}"));
         let entries = |folder| fs::read_dir(folder).map(Iterator::count).map_err(unreadable);
@@ -45,17 +48,19 @@ impl Usage {
             device,
             heap,
             host,
+            mappings: fs::read_to_string("/proc/self/maps").map_err(unreadable)?.lines().count(),
             descriptors: entries("/proc/self/fd")?,
             threads: entries("/proc/self/task")?,
         })
     }
 
     /// Each with what allocators and threads that are still ending may account for.
-    fn fields(self) -> [(&'static str, usize, usize); 5] {
+    fn fields(self) -> [(&'static str, usize, usize); 6] {
         [
             ("bytes of device memory", self.device, 32 << 20),
             ("bytes of symmetric heap", self.heap, 0),
             ("bytes of host memory", self.host, 8 << 20),
+            ("memory mappings", self.mappings, 64),
             ("descriptors", self.descriptors, 0),
             ("threads", self.threads, 3),
         ]
@@ -70,7 +75,10 @@ pub fn run(
     (cycles, duration): (Option<u64>, Option<Duration>),
 ) -> Outcome {
     let world = rank.communicator.group();
-    (0..WARM_UP_CYCLES).try_for_each(|_| cycle(context, rank, mode, bytes))?;
+    let mut is_shared = true;
+    for _ in 0..WARM_UP_CYCLES {
+        is_shared &= cycle(context, rank, mode, bytes)?;
+    }
     let usage = || world.host_all_gather(world.vote("measure its resources", Usage::now(rank))?);
     let (before, start, mut done) = (usage()?, Instant::now(), 0);
     let mut progress = context.console.progress(cycles, "cycles");
@@ -79,7 +87,7 @@ pub fn run(
             .host_all_gather(duration.is_some_and(|limit| start.elapsed() >= limit))?
             .contains(&true)
     {
-        cycle(context, rank, mode, bytes)?;
+        is_shared &= cycle(context, rank, mode, bytes)?;
         done += 1;
         progress.advance(1);
     }
@@ -101,17 +109,23 @@ pub fn run(
         }
         lines.push(vec![name.into(), from.to_string(), to.to_string()]);
     }
-    context
-        .console
-        .say(format_args!("{done} cycles of creating and destroying. The rank that grew most:"));
+    let peers = if is_shared { "which its domain mapped" } else { "which peers could not map" };
+    context.console.say(format_args!(
+        "{done} cycles of creating and destroying, each with {} of new memory a rank, {peers}. \
+         The rank that grew most:",
+        show_size(bytes)
+    ));
     context.console.table(["resource", "before", "after"].map(String::from).into(), lines, 1);
     Ok(())
 }
 
-/// A communicator, a session buffer and a graph, each used once.
-fn cycle(context: &Context, rank: &Rank, mode: BarrierMode, bytes: usize) -> Outcome {
-    let stream = &rank.stream;
-    let communicator = context.communicator(rank.communicator.group(), 0)?;
+/// A communicator, a session buffer, registered memory and a graph. Says whether peers could map
+/// that memory, which is new, whereas the heap stays mapped from the start.
+fn cycle(context: &Context, rank: &Rank, mode: BarrierMode, bytes: usize) -> Outcome<bool> {
+    let (world, stream) = (rank.communicator.group(), &rank.stream);
+    let memory = world.vote("allocate new memory", rank.runtime.alloc::<u8>(bytes))?;
+    let registration = world.register(&memory)?;
+    let communicator = context.communicator(world, 0)?;
     let buffer = communicator.session_buffer(bytes, 1)?;
     let graph = stream.capture(|| {
         let context = buffer.open(stream)?;
@@ -122,5 +136,9 @@ fn cycle(context: &Context, rank: &Rank, mode: BarrierMode, bytes: usize) -> Out
     communicator.synchronize(stream)?;
     drop(graph);
     buffer.destroy()?;
-    Ok(communicator.destroy()?)
+    communicator.destroy()?;
+    let is_shared = registration.is_shared();
+    // SAFETY: no graph uses it.
+    unsafe { registration.unregister() }?;
+    Ok(is_shared)
 }

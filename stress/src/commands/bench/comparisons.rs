@@ -113,7 +113,9 @@ impl Rival<'_> {
             pool.map_or(Ok(ours.into()), |pool| Workload::plain(bytes, dtype).trials(pool, seed))?;
         // Other libraries may round after every addition.
         let tolerance = Tolerance::bounded(dtype, world.size(), world.size() as u32);
-        let trials: Vec<_> = trials.into_iter().map(|trial| Trial { tolerance, ..trial }).collect();
+        let data = ours[0].data;
+        let trials: Vec<_> =
+            trials.into_iter().map(|trial| Trial { tolerance, data, ..trial }).collect();
 
         let issue = |trial: &Trial| library.all_reduce(trial.input, trial.output);
         let calls =

@@ -2,6 +2,7 @@
 
 mod comparisons;
 mod copy;
+mod foreign_flags;
 mod sizes;
 mod table;
 mod workloads;
@@ -14,11 +15,12 @@ use symheap::Method;
 use table::{Table, UNFUSED};
 
 use crate::{
-    oracle::trial::Trial,
+    oracle::trial::{Data, Trial},
     support::{
         context::Context,
         failure::{Failure, Outcome, evidence},
         files,
+        named_files::NamedFiles,
         report::{HostCost, Row},
     },
     timing::{
@@ -34,11 +36,17 @@ pub struct BenchArgs {
     #[command(flatten)]
     workloads: workloads::WorkloadArgs,
     /// Calls in each timed graph
-    #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
+    #[arg(short = 'n', long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     iters: u32,
     /// Untimed calls before it
-    #[arg(long, alias = "warmup", default_value_t = 5, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
+    #[arg(short, long, alias = "warmup", default_value_t = 5, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
     warmup_iters: u32,
+    /// Also check N single calls before each timing; what is timed is always checked
+    #[arg(short, long, default_value_t = 0, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
+    check: u32,
+    /// Rank r's input is the constant (r + 1) / 10
+    #[arg(long)]
+    debug: bool,
     /// Launch each call from the host instead of replaying a graph
     #[arg(long)]
     eager: bool,
@@ -51,19 +59,35 @@ pub struct BenchArgs {
     /// What to time beside the methods
     #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "NAME,...")]
     compare: Vec<Comparison>,
-    /// Write a Perfetto trace of the timed runs
-    #[arg(long, value_name = "FILE")]
+    /// Write a Perfetto trace of the timed runs [default FILE: stress-trace.json]
+    #[arg(long, num_args = 0..=1, default_missing_value = "stress-trace.json", value_name = "FILE")]
     profile: Option<PathBuf>,
+    #[command(flatten)]
+    foreign: foreign_flags::ForeignFlags,
+}
+
+impl BenchArgs {
+    pub fn files(&self) -> NamedFiles {
+        NamedFiles::default().writes("--profile", &self.profile)
+    }
 }
 
 pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let workloads =
-        args.workloads.list(context.backend, &context.common.dtypes()).map_err(Failure::Usage)?;
+        (args.workloads.list(context.backend, &context.common.dtypes(), context.job.size()))
+            .map_err(Failure::Usage)?;
+    foreign_flags::warn_about_unused(context);
+    if args.workloads.sizes.has_factor() {
+        context.warn_if_given(&["stepbytes"], "-f multiplies the sizes");
+    }
     let is_fused = workloads.iter().any(|workload| workload.setting.is_some());
     if is_fused && !args.compare.is_empty() {
         return Err(Failure::Usage(
             "--compare times plain sums, so it cannot go with a fused --pattern".into(),
         ));
+    }
+    if !is_fused && !context.common.given.contains("token-nums") {
+        context.warn_if_given(&["hidden-dim"], "it needs a fused --pattern, or --token-nums");
     }
     let pool_bytes = workloads.iter().map(Workload::pool_bytes).max().unwrap_or(0);
     let kind = if args.no_inplace { BufferKind::Ordinary } else { args.buffers };
@@ -75,6 +99,9 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
         true => context.choose_methods(&rank.communicator)?,
         false => context.prepare_methods(&rank.communicator, &context.common.dtypes())?,
     };
+    if !is_fused && !methods.contains(&Method::Auto) {
+        context.warn_about_auto_flags();
+    }
     let unfused = Variant { is_unfused: true, ..Variant::of(Method::Auto) };
     let variants: Vec<_> =
         methods.iter().copied().map(Variant::of).chain(is_fused.then_some(unfused)).collect();
@@ -93,7 +120,11 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     kind.with_pool(&rank, pool_bytes, |pool| {
         let mut progress = context.console.progress(Some(workloads.len() as u64), "sizes");
         for workload in &workloads {
-            let trials = workload.trials(pool, context.common.seed)?;
+            let mut trials = workload.trials(pool, context.common.seed)?;
+            if args.debug {
+                trials.iter_mut().for_each(|trial| trial.data = Data::Constant);
+            }
+            check_single_calls(&bench, context, &trials, &variants, args.check)?;
             let line = measure_line(&bench, context, &trials, &variants, &rivals, kind)?;
             if args.eager && table.lines.is_empty() {
                 context.report.host_cost = Some(host_cost(&bench, &trials[0], variants[0])?);
@@ -117,6 +148,21 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
             format!("{} gave {} wrong elements at {} bytes", row.method, row.wrong, row.bytes);
         Err(Failure::wrong_output(Vec::new(), 0, message, evidence(row)))
     })
+}
+
+/// `calls` of each method. Collective.
+fn check_single_calls(
+    bench: &Bench,
+    context: &mut Context,
+    trials: &[Trial],
+    variants: &[Variant],
+    calls: u32,
+) -> Outcome {
+    for trial in trials.iter().cycle().take(calls as usize) {
+        let mut applicable = variants.iter().filter(|own| !own.is_unfused || trial.fused.is_some());
+        applicable.try_for_each(|&variant| bench.check(context, trial, variant))?;
+    }
+    Ok(())
 }
 
 /// All methods, then all rivals, at one size. Collective.
@@ -180,7 +226,9 @@ fn print(context: &Context, table: &Table, kind: BufferKind) {
         kind.name(),
         context.caveat()
     ));
-    table.print(console);
+    table.print_times(console);
+    console.say("GB/s, as algbw / busbw.");
+    table.print_bandwidths(console);
     context.say_unavailable();
     if let Some(HostCost { call_us, bare_launch_us }) = context.report.host_cost {
         console.say(format_args!(

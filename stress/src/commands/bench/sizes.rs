@@ -10,22 +10,29 @@ const SERVING_KIB: [usize; 18] = [
 ];
 /// The simulator would take hours over the default sizes.
 const LARGEST_DEFAULT_ON_SIM: usize = 64 << 10;
+const MOST_STEPS: usize = 20_000;
 
 #[derive(Debug, Args)]
 pub struct SizeArgs {
     /// Sizes such as 8K,1M, or `serving` [default: 128, 1K, then 16K doubling to 128M; to 64K on sim]
     #[arg(long, value_delimiter = ',', value_parser = item, value_name = "SIZE,...",
-        conflicts_with_all = ["minbytes", "maxbytes", "stepfactor"])]
+        conflicts_with_all = ["minbytes", "maxbytes", "stepfactor", "stepbytes"])]
     sizes: Vec<Vec<usize>>,
-    /// The first size of a geometric series, as in nccl-tests [default: 128]
+    /// The first size of a series, as in nccl-tests [default: 128]
     #[arg(short = 'b', long, value_parser = values::size, value_name = "SIZE")]
     minbytes: Option<usize>,
     /// Its limit [default: 128M]
     #[arg(short = 'e', long, value_parser = values::size, value_name = "SIZE")]
     maxbytes: Option<usize>,
-    /// Its factor [default: 2]
-    #[arg(short = 'f', long, value_parser = value_parser!(u32).range(2..=1 << 20), value_name = "N")]
+    /// Its factor; 1 leaves the steps to -i [default: 2]
+    #[arg(short = 'f', long, value_parser = value_parser!(u32).range(1..=1 << 20), value_name = "N")]
     stepfactor: Option<u32>,
+    /// Add this to each size, instead of multiplying [default with -f 1: 1M]
+    #[arg(short = 'i', long, value_parser = step, value_name = "SIZE")]
+    stepbytes: Option<usize>,
+    /// Leave out the sizes above this
+    #[arg(long, value_parser = values::size, value_name = "SIZE")]
+    max_nbytes: Option<usize>,
 }
 
 fn item(text: &str) -> Result<Vec<usize>, String> {
@@ -35,27 +42,50 @@ fn item(text: &str) -> Result<Vec<usize>, String> {
     values::size(text).map(|size| vec![size])
 }
 
+fn step(text: &str) -> Result<usize, String> {
+    Some(values::size(text)?).filter(|&bytes| bytes > 0).ok_or("a step must not be 0".into())
+}
+
+fn geometric(first: usize, factor: usize, last: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(first), move |&size| Some((size * factor).max(factor)))
+        .take_while(move |&size| size <= last)
+}
+
 impl SizeArgs {
+    /// As in nccl-tests, a factor overrides a step.
+    pub fn has_factor(&self) -> bool {
+        self.stepfactor > Some(1)
+    }
+
     /// Ascending, without repeats.
     pub fn list(&self, backend: Backend) -> Result<Vec<usize>, String> {
         let largest = if backend == Backend::Sim { LARGEST_DEFAULT_ON_SIM } else { 128 << 20 };
-        let series = |first: usize, factor: usize, last: usize| {
-            std::iter::successors(Some(first), move |&size| Some((size * factor).max(factor)))
-                .take_while(move |&size| size <= last)
-        };
-        let mut sizes: Vec<usize> = match (self.minbytes, self.maxbytes, self.stepfactor) {
+        let mut sizes = match (self.minbytes, self.maxbytes, self.stepfactor, self.stepbytes) {
             _ if !self.sizes.is_empty() => self.sizes.concat(),
-            (None, None, None) => {
-                [128, 1024].into_iter().chain(series(16 << 10, 2, largest)).collect()
+            (None, None, None, None) => {
+                [128, 1024].into_iter().chain(geometric(16 << 10, 2, largest)).collect()
             }
-            (first, last, factor) => {
-                let last = last.unwrap_or(largest.max(first.unwrap_or(0)));
-                series(first.unwrap_or(last.min(128)), factor.unwrap_or(2) as usize, last).collect()
-            }
+            _ => self.series(largest)?,
         };
         sizes.sort_unstable();
         sizes.dedup();
-        if sizes.is_empty() { Err("-b is larger than -e".into()) } else { Ok(sizes) }
+        sizes.retain(|&size| self.max_nbytes.is_none_or(|most| size <= most));
+        if sizes.is_empty() { Err("every size is above --max-nbytes".into()) } else { Ok(sizes) }
+    }
+
+    fn series(&self, largest: usize) -> Result<Vec<usize>, String> {
+        let last = self.maxbytes.unwrap_or(largest.max(self.minbytes.unwrap_or(0)));
+        let first = self.minbytes.unwrap_or(last.min(128));
+        let span = last.checked_sub(first).ok_or("-b is larger than -e")?;
+        let step = match (self.stepfactor, self.stepbytes) {
+            (None, None) => return Ok(geometric(first, 2, last).collect()),
+            (Some(factor @ 2..), _) => return Ok(geometric(first, factor as usize, last).collect()),
+            (_, step) => step.unwrap_or(1 << 20),
+        };
+        if span / step >= MOST_STEPS {
+            return Err(format!("-i makes more than {MOST_STEPS} sizes"));
+        }
+        Ok((first..=last).step_by(step).collect())
     }
 }
 
@@ -86,6 +116,16 @@ mod tests {
         assert_eq!(list("--sizes serving").unwrap()[4], 192 << 10);
         assert_eq!(list("-b 8 -e 200 -f 4"), Ok(vec![8, 32, 128]));
         assert_eq!(list("-b 0 -e 4"), Ok(vec![0, 2, 4]));
-        assert!(list("-b 2K -e 1K").is_err());
+        assert_eq!(list("-b 8 -e 30 -i 10"), Ok(vec![8, 18, 28]));
+        assert_eq!(list("-b 8 -e 30 -i 10 -f 2"), Ok(vec![8, 16]));
+        assert_eq!(list("-b 1M -e 3M -f 1"), Ok(vec![1 << 20, 2 << 20, 3 << 20]));
+        assert_eq!(list("--max-nbytes 20K"), Ok(vec![128, 1024, 16_384]));
+        for (flags, cause) in [
+            ("-b 2K -e 1K", "-b is"),
+            ("-e 16G -i 1", "-i makes"),
+            ("--max-nbytes 8", "--max-nbytes"),
+        ] {
+            assert!(list(flags).unwrap_err().contains(cause), "{flags}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The table that `bench` prints: a line a size, and a column for each method and library.
+//! The tables that `bench` prints: a line a size, and a column for each method and library.
 
 use crate::support::{console::Console, report::Row, values::show_size};
 
@@ -13,49 +13,68 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn print(&self, console: Console) {
+    pub fn print_times(&self, console: Console) {
         let (has_auto, has_nccl) = (self.columns.contains(&"auto"), self.columns.contains(&"nccl"));
-        let is_fused = self.columns.contains(&UNFUSED);
-        let shape: &[&str] = if is_fused { &["pattern", "tokens", "hidden"] } else { &[] };
-        let mut header =
-            [shape, &["size", "type"], &self.columns[..], &["best busbw GB/s"]].concat();
-        header.extend(
-            has_nccl.then_some("over nccl").into_iter().chain(has_auto.then_some("auto is")),
-        );
+        let mut header = self.header();
+        let remarks = [
+            Some("best busbw GB/s"),
+            has_nccl.then_some("over nccl"),
+            has_auto.then_some("auto is"),
+        ];
+        header.extend(remarks.into_iter().flatten().map(String::from));
 
-        let text =
-            |line: &Vec<Option<Row>>| {
-                let ours = || line[..self.methods].iter().flatten();
-                let best = fastest(ours()).expect("our methods always run");
-                let mut cells = match best.hidden {
-                    Some(hidden) => {
-                        let tokens = best.bytes / best.dtype.size() / hidden;
-                        vec![best.op.into(), tokens.to_string(), hidden.to_string()]
-                    }
-                    None => vec![String::new(); shape.len()],
-                };
-                cells.extend([show_size(best.bytes), best.dtype.to_string()]);
-                cells.extend(line.iter().map(|row| match row {
-                    None => "n/a".into(),
-                    Some(row) if row.wrong > 0 => format!("{:.2} (wrong)", row.time_us),
-                    Some(row) => format!("{:.2}", row.time_us),
-                }));
-                cells.push(format!("{:.1}", best.busbw));
-                if has_nccl {
-                    let nccl =
-                        fastest(line.iter().flatten().filter(|row| row.method.starts_with("nccl")));
-                    cells.push(nccl.map_or("n/a".into(), |nccl| {
-                        format!("{:.2}x", nccl.time_us / best.time_us)
-                    }));
-                }
-                cells.extend(ours().find(|row| row.auto).map(|row| row.method.clone()));
-                cells
-            };
+        let text = |line: &Vec<Option<Row>>| {
+            let ours = || line[..self.methods].iter().flatten();
+            let best = fastest(ours()).expect("our methods always run");
+            let mut cells = self.cells(line, |row| format!("{:.2}", row.time_us));
+            cells.push(format!("{:.1}", best.busbw));
+            if has_nccl {
+                let nccl = line.iter().flatten().filter(|row| row.method.starts_with("nccl"));
+                let ratio = |nccl: &Row| format!("{:.2}x", nccl.time_us / best.time_us);
+                cells.push(fastest(nccl).map_or("n/a".into(), ratio));
+            }
+            cells.extend(ours().find(|row| row.auto).map(|row| row.method.clone()));
+            cells
+        };
+        console.table(header, self.lines.iter().map(text).collect(), 0);
+    }
+
+    pub fn print_bandwidths(&self, console: Console) {
+        let both = |row: &Row| format!("{:.2} / {:.2}", row.algbw, row.busbw);
         console.table(
-            header.into_iter().map(String::from).collect(),
-            self.lines.iter().map(text).collect(),
+            self.header(),
+            self.lines.iter().map(|line| self.cells(line, both)).collect(),
             0,
         );
+    }
+
+    /// The columns before the size.
+    fn shape(&self) -> &'static [&'static str] {
+        if self.columns.contains(&UNFUSED) { &["pattern", "tokens", "hidden"] } else { &[] }
+    }
+
+    fn header(&self) -> Vec<String> {
+        let names = [self.shape(), &["size", "type"], &self.columns].concat();
+        names.into_iter().map(String::from).collect()
+    }
+
+    /// What was timed, and then `show` of each column.
+    fn cells(&self, line: &[Option<Row>], show: impl Fn(&Row) -> String) -> Vec<String> {
+        let Row { op, hidden, bytes, dtype, .. } =
+            *line[0].as_ref().expect("our methods always run");
+        let mut cells = match hidden {
+            Some(hidden) => {
+                vec![op.into(), (bytes / dtype.size() / hidden).to_string(), hidden.to_string()]
+            }
+            None => vec![String::new(); self.shape().len()],
+        };
+        cells.extend([show_size(bytes), dtype.to_string()]);
+        cells.extend(line.iter().map(|row| match row {
+            None => "n/a".into(),
+            Some(row) if row.wrong > 0 => format!("{} (wrong)", show(row)),
+            Some(row) => show(row),
+        }));
+        cells
     }
 }
 

@@ -1,6 +1,6 @@
 //! What `bench` times: each size, type and pattern.
 
-use clap::Args;
+use clap::{Args, value_parser};
 use symheap::{Backend, Dtype, Pattern};
 
 use super::sizes::SizeArgs;
@@ -13,7 +13,7 @@ use crate::{
 #[derive(Debug, Args)]
 pub struct WorkloadArgs {
     #[command(flatten)]
-    sizes: SizeArgs,
+    pub sizes: SizeArgs,
     /// Time these fused patterns, or all, beside the unfused pair of calls
     #[arg(long, value_delimiter = ',', default_value = "kAllReduce", value_name = "P,...")]
     pattern: Vec<Choice<Pattern>>,
@@ -21,12 +21,20 @@ pub struct WorkloadArgs {
     #[arg(long, alias = "hidden-dims", value_delimiter = ',', default_value = "4096", value_parser = values::hidden_size, value_name = "H,...")]
     hidden_dim: Vec<usize>,
     /// The numbers of rows, instead of sizes
-    #[arg(long, value_delimiter = ',', conflicts_with_all = ["sizes", "minbytes", "maxbytes", "stepfactor"], value_name = "T,...")]
+    #[arg(long, value_delimiter = ',', conflicts_with_all = ["sizes", "minbytes", "maxbytes", "stepfactor", "stepbytes", "max_nbytes"], value_name = "T,...")]
     token_nums: Vec<u32>,
+    /// Round element counts down to multiples of N x world size, but to at least one
+    #[arg(long, conflicts_with_all = ["pattern", "token_nums"], value_parser = value_parser!(u32).range(1..=1 << 20), value_name = "N")]
+    alignment: Option<u32>,
 }
 
 impl WorkloadArgs {
-    pub fn list(&self, backend: Backend, dtypes: &[Dtype]) -> Result<Vec<Workload>, String> {
+    pub fn list(
+        &self,
+        backend: Backend,
+        dtypes: &[Dtype],
+        ranks: usize,
+    ) -> Result<Vec<Workload>, String> {
         let (sizes, mut workloads) = (self.sizes.list(backend)?, Vec::new());
         let patterns = values::patterns(&self.pattern);
         for (&pattern, &dtype) in patterns.iter().flat_map(|p| dtypes.iter().map(move |d| (p, d))) {
@@ -35,10 +43,11 @@ impl WorkloadArgs {
                 if let Some(format) = setting.and_then(|setting| setting.format) {
                     format.check(hidden).map_err(|why| why.to_string())?;
                 }
-                let whole_rows =
-                    |count: usize| setting.map_or(count, |_| (count / hidden).max(1) * hidden);
+                let granule =
+                    setting.map(|_| hidden).or(self.alignment.map(|n| n as usize * ranks));
+                let rounded = |count: usize| granule.map_or(count, |n| (count / n).max(1) * n);
                 let counts: Vec<usize> = match self.token_nums.is_empty() {
-                    true => sizes.iter().map(|bytes| whole_rows(bytes / dtype.size())).collect(),
+                    true => sizes.iter().map(|bytes| rounded(bytes / dtype.size())).collect(),
                     false => {
                         self.token_nums.iter().map(|&tokens| tokens as usize * hidden).collect()
                     }

@@ -20,7 +20,7 @@ use crate::{
     support::{
         context::{Context, REPLAYS, Rank},
         failure::Outcome,
-        faults::{Fault, Kind},
+        faults::{Faults, Kind},
     },
 };
 
@@ -31,7 +31,8 @@ pub struct Runner<'a> {
     pub graphs: bool,
     /// Whether the next graph registers its ordinary operands, as an inference engine's would.
     pub registers: bool,
-    pub fault: Option<Fault>,
+    /// Those of this rank.
+    pub faults: Faults,
     /// The number of the next call, as the communicator counts.
     pub next_call: u64,
 }
@@ -65,21 +66,17 @@ impl Runner<'_> {
                 trial.key = data_key(context.common.seed, call);
             }
             let numbers = self.next_call..self.next_call + calls.len() as u64;
-            let fault = self.fault.filter(|fault| fault.rank == world.rank());
             context.reporter.remember(&context.report);
             self.oracle.generate(&trials)?;
-            match fault {
-                Some(fault) if numbers.clone().any(|number| fault.alters(number)) => {
-                    self.issue_with(fault, &calls, &trials)?
-                }
-                _ => {
-                    self.launch(&calls, graph.as_ref(), hold.then_some(context.common.timeout / 2))?
-                }
+            if numbers.clone().any(|number| self.faults.altering(number).next().is_some()) {
+                self.issue_with_faults(&calls, &trials)?;
+            } else {
+                self.launch(&calls, graph.as_ref(), hold.then_some(context.common.timeout / 2))?;
             }
-            if let Some(fault) =
-                fault.filter(|f| f.kind.spoils_output() && numbers.contains(&f.call))
-            {
-                spoil(fault, &self.oracle, &trials[(fault.call - numbers.start) as usize])?;
+            for (trial, number) in trials.iter().zip(numbers) {
+                self.faults
+                    .spoiling(number)
+                    .try_for_each(|&fault| spoil(fault, &self.oracle, trial))?;
             }
             judge(&self.oracle, context, &trials, &methods, self.next_call)?;
             if let Some(reference) = &self.reference {
@@ -113,17 +110,17 @@ impl Runner<'_> {
     }
 
     /// The victim of a fault makes its calls one by one, while the others hold or replay theirs.
-    fn issue_with(&self, fault: Fault, calls: &[AllReduce], trials: &[Trial]) -> Outcome {
-        calls.iter().zip(trials).zip(self.next_call..).try_for_each(|((&call, trial), number)| {
-            match fault.alters(number) {
-                true if fault.kind == Kind::Mismatch => self.issue(&[shortened(call, trial)?]),
-                true => fault
-                    .plant(self.oracle.rank)
-                    .map_err(Into::into)
-                    .and_then(|()| self.issue(&[call])),
-                false => self.issue(&[call]),
+    fn issue_with_faults(&self, calls: &[AllReduce], trials: &[Trial]) -> Outcome {
+        for ((mut call, trial), number) in calls.iter().copied().zip(trials).zip(self.next_call..) {
+            for fault in self.faults.altering(number) {
+                match fault.kind {
+                    Kind::Mismatch => call = shortened(call, trial)?,
+                    _ => fault.plant(self.oracle.rank)?,
+                }
             }
-        })
+            self.issue(&[call])?;
+        }
+        Ok(())
     }
 
     fn issue(&self, calls: &[AllReduce]) -> Outcome {

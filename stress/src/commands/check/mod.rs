@@ -7,21 +7,24 @@ mod pools;
 mod reference;
 mod schedule;
 
-use std::time::{Duration, Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use batch::Runner;
 use clap::{Args, value_parser};
 use pools::Pools;
 use reference::Reference;
 use schedule::{Case, Schedule};
-use symheap::{Backend, Pattern};
+use symheap::{Backend, Method, Pattern};
 
 use crate::{
     oracle::{device::Oracle, trial::Data},
     support::{
         context::{Context, REPLAYS},
         failure::{Failure, Outcome, evidence},
-        faults::FaultArgs,
+        faults::Faults,
         values::{self, Choice, show_size},
     },
 };
@@ -65,16 +68,21 @@ pub struct CheckArgs {
     #[arg(long, default_value_t = 0, value_name = "N")]
     start_epoch: u64,
     #[command(flatten)]
-    fault: FaultArgs,
+    faults: Faults,
     /// Also check each result against this library
     #[arg(long, ignore_case = true)]
     reference: Option<reference::Choice>,
     /// Rank r's input is the constant (r + 1) / 10
     #[arg(long)]
     debug: bool,
-    /// Accepted; this command always stresses
+    /// Asks for a check, as in Triton-distributed's script; that is what this command does
     #[arg(long)]
     stress: bool,
+    // That script has one set of flags, of which these two are for its benchmark.
+    #[arg(long, hide = true)]
+    warmup_iters: Option<u32>,
+    #[arg(long, hide = true)]
+    profile: Option<Option<PathBuf>>,
 }
 
 pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
@@ -91,8 +99,9 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
         constant_data: args.debug,
     };
     args.validate(&schedule, context.common.timeout).map_err(Failure::Usage)?;
-    let fault = args.fault.inject;
-    fault.map_or(Ok(()), |fault| fault.check_fits(context))?;
+    args.warn_about_unused(context);
+    let faults = &args.faults;
+    faults.check_fit(context)?;
 
     let pool_bytes = Pools::bytes_for(schedule.max_bytes, !schedule.patterns.is_empty());
     let rank = context.start(pool_bytes, args.start_epoch)?;
@@ -100,11 +109,14 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
         true => context.prepare_methods(&rank.communicator, &schedule.dtypes)?,
         false => context.choose_methods(&rank.communicator)?,
     };
+    if !schedule.methods.contains(&Method::Auto) {
+        context.warn_about_auto_flags();
+    }
     let replays = if args.graph { REPLAYS } else { 1 };
     let cases_a_round = u64::from(args.verify_shapes + args.verify_hang)
         * (schedule.methods.len() * schedule.dtypes.len() * schedule.patterns.len().max(1)) as u64;
     let total = args.duration.is_none().then_some(args.iters * replays * cases_a_round);
-    fault.map_or(Ok(()), |fault| fault.check_is_planted(context, total.unwrap_or(u64::MAX)))?;
+    faults.check_are_planted(context, total.unwrap_or(u64::MAX))?;
 
     let (oracle, pools) = (Oracle::new(&rank)?, Pools::new(&rank, pool_bytes)?);
     let world = rank.communicator.group();
@@ -123,22 +135,21 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
         reference,
         graphs: args.graph,
         registers: false,
-        fault,
+        faults: faults.of_rank(world.rank()),
         next_call: 0,
     };
     let (mut progress, start) = (context.console.progress(total, "calls"), Instant::now());
     for round in 0.. {
         for (each, queued) in [(args.verify_shapes, false), (args.verify_hang, true)] {
             let mut cases = schedule.draw(round, each as usize, queued);
-            if fault
-                .is_some_and(|fault| fault.call < runner.next_call + replays * cases.len() as u64)
-            {
+            let end = runner.next_call + replays * cases.len() as u64;
+            if faults.all().iter().any(|fault| fault.call < end) {
                 cases.iter_mut().for_each(|case| expose_faults(case, &schedule));
             }
             let mut rest = &cases[..];
             while !rest.is_empty() {
                 // Registrations last as long as the communicator, so a long run must stop making them.
-                runner.registers = round == 0 && fault.is_none() && !runner.registers;
+                runner.registers = round == 0 && faults.all().is_empty() && !runner.registers;
                 let done = runner.run(context, if queued { rest } else { &rest[..1] }, queued)?;
                 progress.advance(replays * done as u64);
                 rest = &rest[done..];
@@ -152,7 +163,7 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
             break;
         }
     }
-    fault.map_or(Ok(()), |fault| fault.check_is_planted(context, runner.next_call))
+    faults.check_are_planted(context, runner.next_call)
 }
 
 /// Collective.
@@ -181,6 +192,19 @@ fn expose_faults(case: &mut Case, schedule: &Schedule) {
 }
 
 impl CheckArgs {
+    fn warn_about_unused(&self, context: &mut Context) {
+        context.warn_if_given(&["warmup-iters", "profile"], "check times nothing, but bench does");
+        if !self.simulate_straggler {
+            context.warn_if_given(&["straggler-max-ms"], "it needs --simulate-straggler");
+        } else if self.verify_hang == 0 {
+            context
+                .warn_if_given(&["simulate-straggler"], "--verify-hang 0 queues no call to delay");
+        }
+        if self.duration.is_some() {
+            context.warn_if_given(&["iters"], "--duration ends the run");
+        }
+    }
+
     fn validate(&self, schedule: &Schedule, timeout: Duration) -> Result<(), String> {
         if self.verify_shapes == 0 && self.verify_hang == 0 {
             return Err(
@@ -205,11 +229,11 @@ impl CheckArgs {
                 "--straggler-max-ms is not below --timeout, so a straggler would be a hang".into(),
             );
         }
-        match self.fault.inject {
-            Some(_) if room < VICTIM_COUNT => Err(format!(
+        if !self.faults.all().is_empty() && room < VICTIM_COUNT {
+            return Err(format!(
                 "--inject needs {VICTIM_COUNT} elements, more than --max-nbytes {max_bytes} holds"
-            )),
-            _ => Ok(()),
+            ));
         }
+        Ok(())
     }
 }

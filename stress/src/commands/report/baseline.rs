@@ -1,6 +1,6 @@
 //! All reports against one baseline.
 
-use super::regression::Comparison;
+use super::regression::{Comparison, Pair};
 use crate::support::{
     failure::{Failure, Outcome, REGRESSION_EXIT_CODE},
     saved_report::SavedReport,
@@ -19,7 +19,13 @@ impl<'a> BaselineComparison<'a> {
     }
 
     pub fn regression_count(&self) -> usize {
-        self.reports.iter().map(|(_, comparison)| comparison.regressions().len()).sum()
+        self.regressions().count()
+    }
+
+    pub fn regressions(&self) -> impl Iterator<Item = (&'a SavedReport, &Pair<'a>)> {
+        self.reports.iter().flat_map(|(report, comparison)| {
+            comparison.regressions().into_iter().map(|pair| (*report, pair))
+        })
     }
 
     pub fn compared_nothing(&self) -> bool {

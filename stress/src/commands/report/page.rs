@@ -1,14 +1,12 @@
 //! The HTML page: what went wrong comes first, then each report. `maud` escapes all text.
 
-use std::collections::BTreeSet;
-
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
     baseline::BaselineComparison,
     heat_map,
     regression::{FLOOR_PERCENT, FLOOR_US, Pair},
-    timings,
+    scaling, timings,
 };
 use crate::support::{
     saved_report::SavedReport,
@@ -51,6 +49,7 @@ pub fn render(reports: &[SavedReport], compared: Option<&BaselineComparison>) ->
                     }
                 }
                 @if let Some(compared) = compared { (baseline(compared)) }
+                (scaling::render(reports))
                 h2 { "Runs" }
                 @if reports.len() > 1 { (overview(reports)) }
                 @for (number, report) in reports.iter().enumerate() {
@@ -188,13 +187,12 @@ fn run(number: usize, report: &SavedReport, always_open: bool) -> Markup {
 }
 
 fn settings(report: &SavedReport) -> Vec<(&'static str, String)> {
-    let hosts: BTreeSet<_> = report.ranks.iter().filter_map(|rank| rank.host.as_deref()).collect();
     let versions = report.versions.iter().map(|(name, version)| format!("{name} {version}"));
     let mut settings = vec![
         ("command", or_blank(report.command.as_ref())),
         ("back end", or_blank(report.backend.as_ref())),
         ("machine", report.describe_machine()),
-        ("hosts", Vec::from_iter(hosts).join(", ")),
+        ("hosts", Vec::from_iter(report.hosts()).join(", ")),
         ("multicast", or_blank(report.multicast.as_ref())),
         ("methods", report.methods_run.join(", ")),
         ("calls checked", or_blank(report.calls_checked)),

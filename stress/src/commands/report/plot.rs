@@ -1,4 +1,4 @@
-//! Lines over message size, on logarithmic axes, as inline SVG. No text of a report gets in here.
+//! Lines on logarithmic axes, as inline SVG. No text of a report gets in here.
 
 use std::{error::Error, ops::RangeInclusive};
 
@@ -16,6 +16,29 @@ const PALETTE: [u32; 16] = [
     0x1f77b4, 0xff7f0e, 0x2ca02c, 0xd62728, 0x9467bd, 0x8c564b, 0xe377c2, 0x17becf, 0xbcbd22,
     0x393b79, 0x00695c, 0x7f7f7f, 0x111111, 0xad1457, 0xc49000, 0x6baed6,
 ];
+
+/// What runs from left to right.
+#[derive(Clone, Copy)]
+pub enum Axis {
+    Bytes,
+    Nodes,
+}
+
+impl Axis {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Bytes => "Message size, bytes",
+            Self::Nodes => "Nodes",
+        }
+    }
+
+    pub fn show(self, value: usize) -> String {
+        match self {
+            Self::Bytes => show_size(value),
+            Self::Nodes => value.to_string(),
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Pen {
@@ -45,7 +68,7 @@ pub struct Line {
 }
 
 impl Line {
-    /// `points` are sizes in bytes, ascending, with their values.
+    /// `points` go from left to right.
     pub fn new(pen: Pen, points: impl Iterator<Item = (f64, f64)>) -> Self {
         let points = points.filter(|(x, y)| DRAWABLE.contains(x) && DRAWABLE.contains(y));
         Self { pen, points: points.collect() }
@@ -53,18 +76,19 @@ impl Line {
 }
 
 /// None if there is no point to draw.
-pub fn draw(lines: &[Line]) -> Option<Markup> {
+pub fn draw(lines: &[Line], across: Axis) -> Option<Markup> {
     let points = || lines.iter().flat_map(|line| &line.points);
     let sizes = size_ticks(extent(points().map(|point| point.0))?);
     let values = value_ticks(extent(points().map(|point| point.1))?);
     let mut svg = String::new();
-    draw_into(&mut svg, lines, sizes, values).expect("drawing into a string cannot fail");
+    draw_into(&mut svg, lines, across, sizes, values).expect("drawing into a string cannot fail");
     Some(PreEscaped(svg))
 }
 
 fn draw_into(
     svg: &mut String,
     lines: &[Line],
+    across: Axis,
     sizes: Vec<f64>,
     values: Vec<f64>,
 ) -> Result<(), Box<dyn Error>> {
@@ -84,8 +108,8 @@ fn draw_into(
         .light_line_style(TRANSPARENT)
         .axis_style(RGBColor(0xb0, 0xb7, 0xc0))
         .label_style(("sans-serif", 15, &RGBColor(0x59, 0x63, 0x6e)))
-        .x_desc("Message size, bytes")
-        .x_label_formatter(&|&bytes| show_size(bytes as usize))
+        .x_desc(across.title())
+        .x_label_formatter(&|&size| across.show(size as usize))
         .y_label_formatter(&|&value| show_value(value))
         .draw()?;
     for Line { pen, points } in lines {
@@ -157,7 +181,7 @@ mod tests {
     #[test]
     fn points_that_a_logarithmic_axis_lacks_are_left_out() {
         let dots = |points: &[(f64, f64)]| {
-            let svg = draw(&[Line::new(Pen::new(0, true), points.iter().copied())]);
+            let svg = draw(&[Line::new(Pen::new(0, true), points.iter().copied())], Axis::Bytes);
             svg.map(|svg| svg.0.matches("<circle").count())
         };
         assert_eq!(dots(&[(0.0, 3.0), (8.0, 0.0), (16.0, 1e300)]), None);

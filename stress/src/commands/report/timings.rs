@@ -1,19 +1,16 @@
-//! A report's timed rows: two plots, a legend and a table for each workload.
+//! Timed rows: two plots, a legend and a table for each workload.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 
-use super::plot::{self, Line, Pen};
-use crate::support::{
-    saved_report::{Row, Workload},
-    values::show_size,
-};
+use super::plot::{self, Axis, Line, Pen};
+use crate::support::saved_report::Row;
 
 /// Drawn dashed, to set them apart from symheap's own methods.
 const REFERENCES: &[&str] = &["nccl", "nccl_window", "nvshmem", "mpi", "copy", "unfused"];
 
-/// One method's rows, by size.
+/// One method's rows, by their place on the axis.
 struct Series<'a> {
     name: &'a str,
     pen: Pen,
@@ -21,68 +18,79 @@ struct Series<'a> {
 }
 
 pub fn render(rows: &[Row]) -> Markup {
-    // Colours are dealt over the whole report, so that a method keeps its own in every plot.
-    let mut names: Vec<&str> =
-        BTreeSet::from_iter(rows.iter().map(Row::series)).into_iter().collect();
-    names.sort_by_key(|name| REFERENCES.contains(name));
-    let workloads = BTreeSet::from_iter(rows.iter().map(Row::workload));
+    let names = series_names(rows);
     html! {
-        @for workload in workloads {
-            @let series = series_of(workload, rows, &names);
+        @for workload in BTreeSet::from_iter(rows.iter().map(Row::workload)) {
+            @let own = rows.iter().filter(|row| row.workload() == workload);
             h4 { (workload) }
-            div.columns {
-                (figure("Latency, µs", &series, |row| Some(row.time_us)))
-                (bandwidth(&series))
-            }
-            ul.legend { @for one in &series { li { (one.pen.swatch()) (one.name) } } }
-            (table(&series))
+            (comparison(&Vec::from_iter(own.map(|row| (row.bytes, row))), &names, Axis::Bytes))
         }
     }
 }
 
-fn series_of<'a>(workload: Workload, rows: &'a [Row], names: &[&'a str]) -> Vec<Series<'a>> {
-    let series = names.iter().enumerate().map(|(number, &name)| {
-        let own = rows.iter().filter(|row| row.workload() == workload && row.series() == name);
-        let pen = Pen::new(number, REFERENCES.contains(&name));
-        Series { name, pen, rows: own.map(|row| (row.bytes, row)).collect() }
-    });
-    series.filter(|series| !series.rows.is_empty()).collect()
+/// In the order in which colours are dealt, so that a method keeps its own in every plot.
+pub fn series_names<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a str> {
+    let mut names = Vec::from_iter(BTreeSet::from_iter(rows.into_iter().map(Row::series)));
+    names.sort_by_key(|name| REFERENCES.contains(name));
+    names
 }
 
-/// A single rank's bus bandwidth is zero by definition.
-fn bandwidth(series: &[Series]) -> Markup {
-    let mut rows = series.iter().flat_map(|series| series.rows.values());
-    match rows.any(|row| row.busbw > Some(0.0)) {
-        true => figure("Bus bandwidth, GB/s", series, |row| row.busbw),
-        false => figure("Algorithm bandwidth, GB/s", series, |row| row.algbw),
+/// `points` are rows of one workload, each with its place on the axis.
+pub fn comparison(points: &[(usize, &Row)], names: &[&str], axis: Axis) -> Markup {
+    let series = names.iter().enumerate().map(|(number, &name)| {
+        let rows = points.iter().copied().filter(|(_, row)| row.series() == name).collect();
+        Series { name, pen: Pen::new(number, REFERENCES.contains(&name)), rows }
+    });
+    let series = Vec::from_iter(series.filter(|series| !series.rows.is_empty()));
+    html! {
+        div.columns {
+            (figure("Latency, µs", &series, axis, |row| Some(row.time_us)))
+            (bandwidth(&series, axis))
+        }
+        ul.legend { @for one in &series { li { (one.pen.swatch()) (one.name) } } }
+        (table(&series, axis))
     }
 }
 
-fn figure(title: &str, series: &[Series], value: impl Fn(&Row) -> Option<f64>) -> Markup {
+/// A single rank's bus bandwidth is zero by definition.
+fn bandwidth(series: &[Series], axis: Axis) -> Markup {
+    let mut rows = series.iter().flat_map(|series| series.rows.values());
+    match rows.any(|row| row.busbw > Some(0.0)) {
+        true => figure("Bus bandwidth, GB/s", series, axis, |row| row.busbw),
+        false => figure("Algorithm bandwidth, GB/s", series, axis, |row| row.algbw),
+    }
+}
+
+fn figure(
+    title: &str,
+    series: &[Series],
+    axis: Axis,
+    value: impl Fn(&Row) -> Option<f64>,
+) -> Markup {
     let line = |series: &Series| {
-        let rows = series.rows.values().filter(|row| row.is_valid());
-        let points = rows.filter_map(|row| Some((row.bytes as f64, value(row)?)));
+        let rows = series.rows.iter().filter(|(_, row)| row.is_valid());
+        let points = rows.filter_map(|(&place, row)| Some((place as f64, value(row)?)));
         Line::new(series.pen, points)
     };
     html! {
-        @if let Some(svg) = plot::draw(&Vec::from_iter(series.iter().map(line))) {
+        @if let Some(svg) = plot::draw(&Vec::from_iter(series.iter().map(line)), axis) {
             figure { figcaption { (title) } (svg) }
         }
     }
 }
 
-fn table(series: &[Series]) -> Markup {
-    let sizes = BTreeSet::from_iter(series.iter().flat_map(|series| series.rows.keys().copied()));
+fn table(series: &[Series], axis: Axis) -> Markup {
+    let places = BTreeSet::from_iter(series.iter().flat_map(|series| series.rows.keys().copied()));
     html! {
         details {
             summary.muted { "Microseconds a call, with the spread between replays" }
             div.scroll { table {
-                tr { th.number { "Size" } @for one in series { th.number { (one.name) } } }
-                @for size in sizes {
+                tr { th.number { (axis.title()) } @for one in series { th.number { (one.name) } } }
+                @for place in places {
                     tr {
-                        td.number { (show_size(size)) }
+                        td.number { (axis.show(place)) }
                         @for one in series {
-                            td.number { @if let Some(row) = one.rows.get(&size) { (cell(row)) } }
+                            td.number { @if let Some(row) = one.rows.get(&place) { (cell(row)) } }
                         }
                     }
                 }

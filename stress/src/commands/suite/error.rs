@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, io, path::Path};
 
-use crate::support::failure::{Failure, Status};
+use crate::support::failure::{Failure, Status, USAGE_EXIT_CODE};
 
 /// A suite ran to its end, and some job failed.
 pub const JOB_FAILED_EXIT_CODE: u8 = 1;
@@ -12,6 +12,8 @@ pub type Result<T = (), E = SuiteError> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum SuiteError {
     #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
     Setup(String),
     #[error("interrupted; the reports so far are kept")]
     Interrupted,
@@ -20,6 +22,7 @@ pub enum SuiteError {
 impl SuiteError {
     pub fn exit_code(&self) -> u8 {
         match self {
+            Self::Usage(_) => USAGE_EXIT_CODE,
             Self::Setup(_) => Status::SetupFailed.exit_code(),
             Self::Interrupted => Status::Interrupted.exit_code(),
         }

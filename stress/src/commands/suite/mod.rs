@@ -19,7 +19,7 @@ pub enum Suite {
     /// Check the paths that only a cluster can run: NVLink, hardware multicast and the network
     #[command(after_help = qualify::NOTES)]
     Qualify(qualify::QualifyArgs),
-    /// Run a Slurm job on each number of nodes, and gather the reports into one page
+    /// Check and time on each number of nodes, under Slurm or mpirun, and plot the results
     #[command(alias = "scale_out", after_help = scale_out::NOTES)]
     ScaleOut(scale_out::ScaleOutArgs),
 }

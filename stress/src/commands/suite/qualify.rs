@@ -133,9 +133,10 @@ pub fn run(args: &QualifyArgs) -> Result<u8> {
             summary.add(name, "NOT RUN")?;
             continue;
         }
-        let code = args.launch(&folder, name, flags)?;
+        let exit = args.launch(&folder, name, flags)?;
         let report = folder.read_report(name).ok();
-        match problem(code, report.as_ref()) {
+        let overdue = exit.ran_past_limit.then(|| "it ran past the time limit".into());
+        match overdue.or_else(|| problem(exit.code, report.as_ref())) {
             None => summary.add(name, "pass")?,
             Some(problem) => {
                 has_failed = true;
@@ -165,15 +166,15 @@ pub fn run(args: &QualifyArgs) -> Result<u8> {
 }
 
 impl QualifyArgs {
-    /// Runs one job, and returns the launcher's exit code.
-    fn launch(&self, folder: &Folder, name: &str, flags: &[&str]) -> Result<i32> {
+    /// Runs one job.
+    fn launch(&self, folder: &Folder, name: &str, flags: &[&str]) -> Result<process::Exit> {
         let report = folder.report_of(name);
         remove_stale(&report)?;
         let flags = flags.iter().copied().chain(self.flags.as_deref());
-        let mut command = process::time_limited(&[], TIME_LIMIT);
+        let mut command = process::endable(&[]);
         command.args(&self.launcher).arg(&self.stress).args(flags.flat_map(str::split_whitespace));
         command.arg("--json").arg(report);
-        Ok(process::run_logged(&mut command, &folder.log_of(name))?.code)
+        process::run_logged(&mut command, &folder.log_of(name), TIME_LIMIT)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt::{self, Display},
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
 };
@@ -16,7 +16,7 @@ use super::{
 };
 use crate::support::{
     failure::{Failure, Outcome},
-    files,
+    files, locks,
 };
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -41,14 +41,15 @@ pub struct SweepFile {
     file: File,
     dtype: Dtype,
     pub done: Vec<Config>,
-    /// Where the file went, if it had to be written afresh.
+    /// Whether it came with rows, but with no record of where they were measured.
+    pub is_adopted: bool,
+    /// A copy of the file as it was, if it was adopted or had to be written afresh.
     pub backup: Option<PathBuf>,
 }
 
-fn beside(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
+/// The file that holds the [`Origin`] of the sweep in `path`.
+pub fn record_of(path: &Path) -> PathBuf {
+    files::with_suffix(path, ".json")
 }
 
 fn bad(path: &Path, why: impl Display) -> Failure {
@@ -56,13 +57,7 @@ fn bad(path: &Path, why: impl Display) -> Failure {
 }
 
 fn lock(path: &Path) -> Outcome<File> {
-    let file =
-        File::options().append(true).create(true).open(path).map_err(|cause| bad(path, cause))?;
-    // A file system without locks is no reason to refuse.
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(bad(path, "another sweep is writing it")),
-        _ => Ok(file),
-    }
+    locks::try_lock(path)?.ok_or_else(|| bad(path, "another sweep is writing it"))
 }
 
 impl SweepFile {
@@ -72,30 +67,28 @@ impl SweepFile {
             return Err(bad(path, "it is not a regular file of up to 64 MiB"));
         }
         let mut file = lock(path)?;
-        let found = fs::read(path).map_err(|cause| bad(path, cause))?;
+        let found = fs::read(path).map_err(Failure::cannot("read", path))?;
         let rows = parse(&found).map_err(|why| bad(path, why))?;
-        let record = beside(path, ".json");
+        let record = record_of(path);
         check_origin(path, &record, &rows, origin)?;
+        let is_adopted = !rows.is_empty() && !record.exists();
+
+        let lines = rows.iter().map(|row| row.config.line(origin.dtype.size(), row.time_us));
+        let clean: String = std::iter::once(COLUMNS.join(",") + "\n").chain(lines).collect();
+        // Titles, notes and the like have no place in the clean form, but must not be lost.
+        let has_more =
+            !clean.as_bytes().starts_with(&found) && !found.starts_with(clean.as_bytes());
+        let backup = (is_adopted || has_more).then(|| back_up(path, &found)).transpose()?;
         files::write_atomically(
             &record,
             &serde_json::to_vec_pretty(origin).map_err(|e| bad(&record, e))?,
         )?;
-
-        let lines = rows.iter().map(|row| row.config.line(origin.dtype.size(), row.time_us));
-        let clean: String = std::iter::once(COLUMNS.join(",") + "\n").chain(lines).collect();
-        let mut backup = None;
         if clean.as_bytes() != found {
-            // Titles, notes and the like have no place in the clean form, but must not be lost.
-            if !clean.as_bytes().starts_with(&found) && !found.starts_with(clean.as_bytes()) {
-                backup =
-                    (1..).map(|n| beside(path, &format!(".{n}.bak"))).find(|name| !name.exists());
-                backup.iter().try_for_each(|backup| files::write_atomically(backup, &found))?;
-            }
             files::write_atomically(path, clean.as_bytes())?;
             file = lock(path)?;
         }
         let done = rows.iter().map(|row| row.config).collect();
-        Ok(Self { path: path.into(), file, dtype: origin.dtype, done, backup })
+        Ok(Self { path: path.into(), file, dtype: origin.dtype, done, is_adopted, backup })
     }
 
     pub fn append(&mut self, config: &Config, time_us: f64) -> Outcome {
@@ -103,13 +96,19 @@ impl SweepFile {
         self.file
             .write_all(line.as_bytes())
             .and_then(|()| self.file.sync_data())
-            .map_err(|cause| bad(&self.path, cause))
+            .map_err(Failure::cannot("write", &self.path))
     }
+}
+
+fn back_up(path: &Path, contents: &[u8]) -> Outcome<PathBuf> {
+    let mut names = (1..).map(|n| files::with_suffix(path, &format!(".{n}.bak")));
+    let backup = names.find(|name| !name.exists()).expect("the names do not end");
+    files::write_atomically(&backup, contents).map(|()| backup)
 }
 
 fn check_origin(path: &Path, record: &Path, rows: &[Measured], origin: &Origin) -> Outcome {
     if record.exists() {
-        let text = fs::read(record).map_err(|cause| bad(record, cause))?;
+        let text = fs::read(record).map_err(Failure::cannot("read", record))?;
         let earlier: Origin = serde_json::from_str(&encoding_rs::UTF_8.decode(&text).0)
             .map_err(|cause| bad(record, format!("it is not a sweep's record ({cause})")))?;
         if earlier != *origin && !rows.is_empty() {

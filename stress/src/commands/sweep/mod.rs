@@ -17,6 +17,7 @@ use crate::{
         console::Progress,
         context::{Context, Rank, WORKSPACE_ROOM},
         failure::{Failure, Outcome},
+        named_files::NamedFiles,
         text::count,
         values::{self, Choice, MAX_BYTES, MethodChoice},
     },
@@ -62,9 +63,23 @@ pub struct SweepArgs {
     /// Calls in each timed graph; large shapes get fewer
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     iters: u32,
+    /// Added to the mean square
+    #[arg(long, default_value_t = 1e-6, value_parser = eps, value_name = "X")]
+    eps: f32,
+}
+
+fn eps(text: &str) -> Result<f32, &'static str> {
+    let eps = text.parse().ok().filter(|eps: &f32| eps.is_finite() && *eps >= 0.0);
+    eps.ok_or("it must be a finite number that is not negative")
 }
 
 impl SweepArgs {
+    pub fn files(&self) -> NamedFiles {
+        NamedFiles::default()
+            .writes("--output-file", [&self.output_file])
+            .writes("the sweep's record", [file::record_of(&self.output_file)])
+    }
+
     /// Grouped by world size, without repeats.
     fn configs(&self, dtype: Dtype) -> Result<Vec<Config>, String> {
         let patterns = values::patterns(&self.patterns);
@@ -98,7 +113,7 @@ impl SweepArgs {
         let configs: Vec<Config> =
             (0..total).map(nth).filter(|&config| seen.insert(config)).collect();
         for config in &configs {
-            let workload = workload(config, dtype);
+            let workload = workload(config, dtype, self.eps);
             if workload.bytes() > MAX_BYTES {
                 return Err(format!(
                     "{} x {} is more than the limit of 16 GiB",
@@ -114,11 +129,12 @@ impl SweepArgs {
     }
 }
 
-fn workload(config: &Config, dtype: Dtype) -> Workload {
+fn workload(config: &Config, dtype: Dtype, eps: f32) -> Workload {
     Workload {
         count: config.tokens * config.hidden,
         dtype,
-        setting: EpilogueConfig::of(config.pattern, config.hidden),
+        setting: EpilogueConfig::of(config.pattern, config.hidden)
+            .map(|own| EpilogueConfig { eps, ..own }),
     }
 }
 
@@ -131,6 +147,9 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
         ));
     };
     let mut configs = args.configs(dtype).map_err(Failure::Usage)?;
+    if configs.iter().all(|config| config.pattern == Pattern::AllReduce) {
+        context.warn_if_given(&["eps"], "kAllReduce does not use it");
+    }
     let ranks = context.job.size();
     configs.retain(|config| config.world_size <= ranks);
     if configs.is_empty() {
@@ -149,14 +168,23 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
         Origin { backend: context.backend, gpu: rank.communicator.machine().gpu.clone(), dtype };
     let file = (world.rank() == 0).then(|| SweepFile::open(&args.output_file, &origin)).transpose();
     let done = file.as_ref().map(|file| file.iter().flat_map(|file| file.done.clone()).collect());
-    let done: Result<HashSet<Config>, String> =
-        world.host_all_gather(done.map_err(ToString::to_string))?.swap_remove(0);
-    let (done, file) = (done.map_err(Failure::Usage)?, file?);
-    if let Some(backup) = file.as_ref().and_then(|file| file.backup.as_ref()) {
-        context.console.say(format_args!(
-            "Rewrote the file in its clean form; {} is as it was.",
-            backup.display()
-        ));
+    // All ranks fail together, and with one exit code.
+    let done = done.map_err(|failure| (failure.to_string(), matches!(failure, Failure::Io(_))));
+    let done: HashSet<Config> = (world.host_all_gather(done)?.swap_remove(0))
+        .map_err(|(why, is_io)| if is_io { Failure::Io(why) } else { Failure::Usage(why) })?;
+    let file = file?;
+    if let Some(SweepFile { backup: Some(backup), is_adopted, .. }) = &file {
+        let (path, backup) = (args.output_file.display(), backup.display());
+        match is_adopted {
+            true => context.warn(format!(
+                "nothing records where the rows of {path} were measured, so they may be another \
+                 program's or machine's; this run adds rows of {origin}, and {backup} is the file \
+                 as it was"
+            )),
+            false => context
+                .console
+                .say(format_args!("Rewrote the file in its clean form; {backup} is as it was.")),
+        }
     }
     let total = configs.len();
     configs.retain(|config| !done.contains(config));
@@ -165,8 +193,15 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
         .say(format_args!("{} of {total} configurations are still to run.", configs.len()));
 
     let progress = context.console.progress(Some(configs.len() as u64), "configurations");
-    let mut sweep =
-        Sweep { world, file, progress, dtype, iters: args.iters, too_large: Vec::new() };
+    let mut sweep = Sweep {
+        world,
+        file,
+        progress,
+        dtype,
+        iters: args.iters,
+        eps: args.eps,
+        too_large: Vec::new(),
+    };
     for configs in configs.chunk_by(|a, b| a.world_size == b.world_size) {
         sweep.run_on_group(&rank, context, configs)?;
     }
@@ -189,6 +224,7 @@ struct Sweep<'a> {
     progress: Progress,
     dtype: Dtype,
     iters: u32,
+    eps: f32,
     too_large: Vec<Config>,
 }
 
@@ -228,7 +264,7 @@ impl Sweep<'_> {
         context: &mut Context,
         config: &Config,
     ) -> Outcome<Option<Duration>> {
-        let (rank, workload) = (bench.oracle.rank, workload(config, self.dtype));
+        let (rank, workload) = (bench.oracle.rank, workload(config, self.dtype, self.eps));
         let pool = match rank
             .communicator
             .group()

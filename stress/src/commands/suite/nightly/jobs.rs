@@ -17,6 +17,13 @@ pub struct Job {
     pub is_self_test: bool,
 }
 
+impl Job {
+    fn variant(self, suffix: &str, flags: &str) -> Self {
+        let (name, flags) = (format!("{}-{suffix}", self.name), format!("{} {flags}", self.flags));
+        Self { name, flags, ..self }
+    }
+}
+
 /// What decides which jobs there are.
 pub struct Matrix {
     pub backend: Backend,
@@ -89,28 +96,40 @@ impl Matrix {
             ]);
         }
         let victims = (0..self.ranks).cycle();
-        let plant = |((fault, status, kind), rank)| self.self_test(fault, rank, status, kind);
-        faults.into_iter().zip(victims).map(plant).collect()
+        let plant = |((fault, status, kind), rank)| self.self_test(fault, &[rank], status, kind);
+        let mut jobs: Vec<Job> = faults.into_iter().zip(victims).map(plant).collect();
+
+        let absent = |fault, victims: &[usize]| {
+            self.self_test(fault, victims, Status::Hang, Some(VerdictKind::NotIssued.name()))
+        };
+        let last = self.ranks - 1;
+        jobs.push(absent("close", &[last]));
+        // The victim falls asleep on the host, between two replays of a graph.
+        jobs.push(absent("stall", &[last]).variant("graph", "--graph"));
+        // A third rank must be there to wait for the two.
+        jobs.extend((self.ranks > 2).then(|| absent("stall", &[0, last]).variant("two", "")));
+        jobs
     }
 
     /// Without a verdict's `kind`, the fault must show as a straggler.
     fn self_test(
         &self,
         fault: &str,
-        rank: usize,
+        victims: &[usize],
         status: Status,
         kind: Option<&'static str>,
     ) -> Job {
         // Two ranks that disagree have no majority, so both are named.
         let is_tie = status == Status::CallMismatch && self.ranks == 2;
-        let culprits = if is_tie { vec![0, 1] } else { vec![rank] };
+        let culprits = if is_tie { vec![0, 1] } else { victims.into() };
         let (lateness, evidence) = match kind {
             Some(kind) => ("", Evidence::Verdict { kind, culprits }),
-            None => (",ms=20", Evidence::Straggler(rank)),
+            None => (",ms=20", Evidence::Straggler(victims[0])),
         };
+        let inject = |rank| format!("--inject {fault}:rank={rank},call=10{lateness} ");
         let flags = format!(
-            "check --method two_shot --inject {fault}:rank={rank},call=10{lateness} --timeout 5 \
-             --iters 2 --verify-hang 20 --max-nbytes 64K"
+            "check --method two_shot {}--timeout 5 --iters 2 --verify-hang 20 --max-nbytes 64K",
+            String::from_iter(victims.iter().map(inject))
         );
         Job {
             is_self_test: true,

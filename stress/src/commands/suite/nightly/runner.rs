@@ -74,12 +74,12 @@ impl<'a> Runner<'a> {
         let mut words = self.launch.launcher.clone();
         words.push(self.stress.clone().into());
         words.extend(flags.split_whitespace().map(OsString::from));
-        let mut command = process::time_limited(&self.launch.mps_wrapper, self.time_limit);
+        let mut command = process::endable(&self.launch.mps_wrapper);
         command.args(&words).arg("--json").arg(self.folder.report_of(name));
         let exit = self.run_logged(name, &mut command)?;
 
         let report = self.folder.read_report(name);
-        let mut problems = Vec::from_iter(match exit.ran_past(self.time_limit) {
+        let mut problems = Vec::from_iter(match exit.ran_past_limit {
             true => Some(format!("it ran past the time limit of {} s", self.time_limit.as_secs())),
             false => expectation.exit_problem(exit.code),
         });
@@ -155,7 +155,7 @@ impl<'a> Runner<'a> {
 
     /// It runs in the output folder, to keep the names on the page short.
     fn stress_report(&self) -> Command {
-        let mut command = process::time_limited(&[], self.time_limit);
+        let mut command = process::endable(&[]);
         command.arg(&self.stress).arg("report").current_dir(self.folder.path());
         command
     }
@@ -163,7 +163,8 @@ impl<'a> Runner<'a> {
     fn run_logged(&self, job: &str, command: &mut Command) -> Result<Exit> {
         self.junit.write_during(job)?;
         self.console.begin_line(format_args!("{job:<48}"));
-        process::run_logged(command, &self.folder.log_of(job)).inspect_err(|_| self.console.say(""))
+        process::run_logged(command, &self.folder.log_of(job), self.time_limit)
+            .inspect_err(|_| self.console.say(""))
     }
 
     fn conclude(&mut self, job: &str, Exit { elapsed, .. }: Exit, problem: Option<&str>) {

@@ -1,41 +1,38 @@
-//! `stress suite scale-out`: a Slurm job on each number of nodes, and one page of the results.
+//! `stress suite scale-out`: a check and a benchmark on each number of nodes, and one page of the results.
 
-use std::{
-    ffi::OsString,
-    fs::{self, Permissions},
-    num::NonZeroU32,
-    os::unix::fs::PermissionsExt,
-    path::PathBuf,
-    process::Command,
-    sync::Arc,
-};
+mod host_file;
+mod mpirun;
+mod slurm;
+
+use std::{ffi::OsString, num::NonZeroU32, path::PathBuf, process::Command, sync::Arc};
 
 use clap::{
     Args,
     builder::{PathBufValueParser, TypedValueParser},
 };
+use mpirun::{Mpirun, MpirunArgs};
+use slurm::Slurm;
 
 use super::{
-    error::{JOB_FAILED_EXIT_CODE, Result, cannot},
+    error::{JOB_FAILED_EXIT_CODE, Result},
     folder::{Folder, remove_stale},
     process,
 };
-use crate::support::{console::Console, files};
+use crate::support::console::Console;
 
 pub const NOTES: &str =
-    "FOLDER gets check-N.json, bench-N.json and slurm-N.log for each number, and scale-out.html.
+    "FOLDER gets check-N.json, bench-N.json and their logs for each number, and scale-out.html.
 
 Exit codes: 0 every report says pass, 1 a job failed, 2 bad usage, 6 set-up failed, 8 interrupted.
 If the page cannot be written, the code is that of `stress report`.";
-
-/// Built in, so that an installed `stress` needs no checkout.
-const JOB_SCRIPT: &str = include_str!("stress.sbatch");
 
 #[derive(Debug, Args)]
 pub struct ScaleOutArgs {
     /// The batch script, which gets STRESS and FOLDER [default: a built-in one, copied to FOLDER]
     #[arg(long, value_name = "FILE")]
     job_script: Option<PathBuf>,
+    #[command(flatten)]
+    mpirun: MpirunArgs,
     /// The program that each rank runs; every host must see it at this path
     #[arg(value_parser = PathBufValueParser::new().try_map(process::program))]
     stress: PathBuf,
@@ -44,9 +41,14 @@ pub struct ScaleOutArgs {
     /// The numbers of nodes, such as 1,2,4
     #[arg(value_parser = node_counts)]
     nodes: Arc<[NonZeroU32]>,
-    /// Passed on to sbatch
+    /// Passed on to sbatch, or with --hostfile to mpirun
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    sbatch_options: Vec<OsString>,
+    launcher_options: Vec<OsString>,
+}
+
+trait Launcher {
+    /// Runs the jobs that leave check-N.json and bench-N.json. False if one did not exit with 0.
+    fn run(&self, args: &ScaleOutArgs, folder: &Folder, nodes: NonZeroU32) -> Result<bool>;
 }
 
 fn node_counts(text: &str) -> Result<Arc<[NonZeroU32]>, &'static str> {
@@ -56,8 +58,13 @@ fn node_counts(text: &str) -> Result<Arc<[NonZeroU32]>, &'static str> {
 
 /// Returns the exit code.
 pub fn run(args: &ScaleOutArgs) -> Result<u8> {
+    let most_nodes = args.nodes.iter().copied().fold(NonZeroU32::MIN, Ord::max);
+    let mpirun = Mpirun::new(&args.mpirun, most_nodes)?;
     let folder = Folder::create(&args.folder)?;
-    let script = args.job_script.clone().map_or_else(|| write_job_script(&folder), Ok)?;
+    let launcher: &dyn Launcher = match &mpirun {
+        Some(mpirun) => mpirun,
+        None => &Slurm::new(args, &folder)?,
+    };
     let page = folder.file("scale-out.html");
     remove_stale(&page)?;
 
@@ -66,11 +73,7 @@ pub fn run(args: &ScaleOutArgs) -> Result<u8> {
         let jobs = ["check", "bench"].map(|command| format!("{command}-{nodes}"));
         jobs.iter().try_for_each(|job| remove_stale(&folder.report_of(job)))?;
         // One job at a time, so that they do not share the network.
-        let mut sbatch = Command::new("sbatch");
-        sbatch.args(["--wait", "--nodes", &nodes.to_string()]);
-        sbatch.arg("--output").arg(folder.log_of(&format!("slurm-{nodes}")));
-        sbatch.args(&args.sbatch_options).arg(&script).arg(&args.stress).arg(folder.path());
-        has_failed |= process::run(&mut sbatch)?.code != 0;
+        has_failed |= !launcher.run(args, &folder, *nodes)?;
 
         for job in &jobs {
             let (path, report) = (folder.report_of(job), folder.read_report(job));
@@ -95,11 +98,4 @@ pub fn run(args: &ScaleOutArgs) -> Result<u8> {
         }
     }
     Ok(if has_failed { JOB_FAILED_EXIT_CODE } else { 0 })
-}
-
-fn write_job_script(folder: &Folder) -> Result<PathBuf> {
-    let path = folder.file("stress.sbatch");
-    files::write_atomically(&path, JOB_SCRIPT.as_bytes())?;
-    fs::set_permissions(&path, Permissions::from_mode(0o755)).map_err(cannot("write", &path))?;
-    Ok(path)
 }
