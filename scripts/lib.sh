@@ -62,22 +62,36 @@ apt_install() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$@" >/dev/null
 }
 
-# ensure_commands COMMAND:PACKAGE...: installs the packages whose commands are missing.
-ensure_commands() {
-  local pair missing=()
+# missing_packages COMMAND:PACKAGE...: prints the packages whose commands are missing.
+missing_packages() {
+  local pair
   for pair in "$@"; do
-    have "${pair%%:*}" || missing+=("${pair#*:}")
+    have "${pair%%:*}" || echo "${pair#*:}"
   done
+}
+
+# ensure_commands COMMAND:PACKAGE...: installs those packages.
+ensure_commands() {
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
   apt_install "${missing[@]}"
 }
 
-ensure_build_tools() {
+ensure_cargo() {
   have cargo || PATH=$PATH:$HOME/.cargo/bin
   have cargo || die "Rust 1.89 or later is needed; https://rustup.rs installs it"
-  ensure_commands c++:g++ mpirun:openmpi-bin mpicc:libopenmpi-dev
+}
+
+# ensure_build_tools [COMMAND:PACKAGE...]: also installs these, in the same run of apt.
+# shellcheck disable=SC2120 # they are optional
+ensure_build_tools() {
+  local missing
+  ensure_cargo
+  mapfile -t missing < <(missing_packages c++:g++ mpirun:openmpi-bin mpicc:libopenmpi-dev "$@")
   # The mpi crate runs bindgen, which needs libclang and its headers.
   [[ -n ${LIBCLANG_PATH:-} ]] || compgen -G '/usr/lib/llvm-*/lib/libclang.so' >/dev/null ||
-    compgen -G '/usr/lib64/libclang.so*' >/dev/null || apt_install libclang-dev
+    compgen -G '/usr/lib64/libclang.so*' >/dev/null || missing+=(libclang-dev)
+  apt_install "${missing[@]}"
 }
 
 # ensure_wheels FOLDER NAME==VERSION...: unpacks the wheels that FOLDER lacks.
