@@ -182,7 +182,11 @@ impl<'a> Walk<'a> {
         let (waited, longest) = (self.start.waited(), limit.max(requested));
         let is_up =
             |part: u32| waited >= longest / part && idle_for >= limit.min(self.job.timeout) / part;
-        if is_up(1) || self.start.has_expired() || waited >= longest.max(limit * HARD_CAP) {
+        // A wait that some rank's longer timeout has excused is past the usual cap while it ends, and
+        // by then those that it still waits for are other ranks.
+        let asked = self.job.snapshots().filter_map(|(_, own)| own.longest_timeout);
+        let cap = asked.fold(longest.max(limit * HARD_CAP), Duration::max);
+        if is_up(1) || self.start.has_expired() || waited >= cap {
             Certainty::Certain
         } else if is_up(2) {
             Certainty::Likely
