@@ -25,8 +25,14 @@ pub const fn threads_with(registers: u32) -> u32 {
 pub const MAX_DOMAIN_RANKS: usize = 72;
 /// Calls that the flight recorder holds.
 pub const RECORDED_CALLS: usize = 64;
-/// Flags that a block has for its rail: prims/rail.cuh.
+/// A rail has this many flags for each of [`MAX_BLOCKS`], which all blocks share.
 pub const RAIL_FLAGS: u32 = 32;
+/// The first of them count blocks: prims/rail.cuh.
+pub const RAIL_COUNTERS: u32 = 2048;
+/// As a [`RailStep`]'s action it pads a stage, and as a [`RailSum`]'s `own_turn` it makes a copy.
+pub const RAIL_NONE: u32 = u32::MAX;
+/// The steps of a pipeline that a barrier's flag can count: prims/barrier.cuh.
+pub const FLAG_STEPS: u32 = 16;
 /// Every byte of an empty inbox: prims/inbox.cuh.
 pub const EMPTY_INBOX_BYTE: u8 = 0xff;
 
@@ -137,6 +143,7 @@ pub struct Area {
 pub enum RailAction {
     Put,
     Wait,
+    /// Kept for release 0.1's programs. A sum is a [`RailSum`].
     Add,
 }
 
@@ -167,7 +174,34 @@ pub struct RailArgs {
     pub buffers: Area,
 }
 
-/// prims/call.cuh, up to its three windows, whose size depends on the number of ranks.
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RailSum {
+    pub own: u32,
+    pub own_turn: u32,
+    pub landed: u32,
+    pub landed_parts: u32,
+    pub to: u32,
+    pub parts: u32,
+}
+
+/// prims/call.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct RailFlow {
+    pub sums: u64,
+    pub stages: u32,
+    pub chunks: u32,
+    pub slots: u32,
+    pub is_packets: u32,
+    pub places: u32,
+    pub landings: u32,
+    pub inbox: Area,
+}
+
+/// prims/call.cuh, up to its [`RailFlow`]. Three windows follow that, whose size depends on the
+/// number of ranks.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct CallArgs {

@@ -15,6 +15,8 @@ use crate::{
 const FAST_PATH_RANKS: usize = 8;
 /// Each power of two up to this has a copy of the fast path's code.
 const FAST_PATH_VECTORS: usize = 4;
+/// With fewer, a protocol that polls spills in its loops once a rail joins it.
+const RAIL_REGISTERS: u32 = 96;
 
 impl Protocol {
     /// Whether peers can work on the caller's buffers. If not, they touch only the workspace.
@@ -131,7 +133,9 @@ impl KernelSpec {
 
     /// Its largest block: the most threads that leave each enough registers.
     pub fn max_threads(&self) -> u32 {
-        threads_with((self.protocol.description().registers)(self.usage()))
+        let least =
+            if self.across_domains && self.protocol.polls_data() { RAIL_REGISTERS } else { 0 };
+        threads_with((self.protocol.description().registers)(self.usage()).max(least))
     }
 
     /// The most vectors that a thread takes on the fast path; 0 if the kernel has none.

@@ -18,7 +18,7 @@ fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
         "all_reduce/one_shot_tma",
         "epilogue/alone",
         "epilogue/rows_in_registers",
-        "prims/batch",
+        "prims/rail_batch",
         "stream/hold",
     ];
     let mut source = headers.map(|name| format!("#include \"{name}.cuh\"\n")).concat();
@@ -48,9 +48,17 @@ fn host_and_device_agree_on_every_field() {
         layout!(AloneArgs: epilogue, sums, completes_late),
         layout!(RailStep: action, domain, pe, flag, from, to, parts),
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
+        layout!(RailSum: own, own_turn, landed, landed_parts, to, parts),
+        layout!(RailFlow: sums, stages, chunks, slots, is_packets, places, landings, inbox),
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
         vec![
-            format!("__builtin_offsetof(CallArgs, workspace) == {}", size_of::<abi::CallArgs>()),
+            format!("__builtin_offsetof(CallArgs, flow) == {}", size_of::<abi::CallArgs>()),
+            format!(
+                "__builtin_offsetof(CallArgs, workspace) == {}",
+                size_of::<abi::CallArgs>() + size_of::<abi::RailFlow>()
+            ),
+            format!("sizeof(RailSum) == {}", size_of::<abi::RailSum>()),
+            format!("kFlagSteps == {} && kFlagSteps == 1 << (64 - kStepShift)", abi::FLAG_STEPS),
             format!("sizeof(Status) == {}", size_of::<abi::Status>()),
             format!("sizeof(Counters) == {}", size_of::<abi::Counters>()),
             format!("sizeof(Vec) == {}", abi::VECTOR_BYTES),
@@ -67,7 +75,7 @@ fn host_and_device_agree_on_every_field() {
             format!("kMaxRunPieces == {}", abi::MAX_RUN_PIECES),
             format!("kOwnTransport == {}", abi::OWN_TRANSPORT_PHASE),
             format!("kOwnBlocks == {}", abi::OWN_BLOCKS_PHASE),
-            format!("kRailFlags == {}", abi::RAIL_FLAGS),
+            format!("kRailCounters == {}", abi::RAIL_COUNTERS),
             format!("kF32GroupScales == {}", abi::F32_GROUP_SCALES),
             format!("sizeof(RailStep) == {}", size_of::<abi::RailStep>()),
             format!(

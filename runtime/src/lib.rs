@@ -51,7 +51,7 @@ pub use collective::{
 pub use group::Group;
 pub use half::{bf16, f16};
 pub use memory::{DeviceBuffer, DeviceSlice, Element, Registration, SymmetricBuffer, Tensor};
-pub use plan::{Machine, Plan, Rule, Rules, Tuning};
+pub use plan::{Machine, Plan, Prices, Rule, Rules, Tuning, Work};
 pub use runtime::{Runtime, RuntimeBuilder};
 pub use stream::{Event, Graph, Hold, Kernel, KernelArgs, Stream};
 pub use types::{

@@ -88,7 +88,7 @@ class TreeRound {
 
   // In these two, each thread names its own peer, or nobody.
   SYMHEAP_DEVICE bool wait(Phase phase, u32 sender, u32 step) const {
-    return __syncthreads_and(sender == kNobody || wait_for_flag(round_, phase, sender, step));
+    return __syncthreads_and(sender == kNobody || wait_for_flag(round_, phase, sender, {step}));
   }
 
   SYMHEAP_DEVICE void notify(Phase phase, u32 receiver, u32 step) const {

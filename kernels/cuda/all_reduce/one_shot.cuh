@@ -34,8 +34,8 @@ SYMHEAP_DEVICE bool one_shot(const Round& round, const Output& output) {
   // A staged round has no exit barrier to be late for, so its straggler reads late instead.
   if constexpr (Operands::kStaged) round.delay_before(kExit);
   const Range range = operands.whole(round.span());
-  const auto produce = [&](const auto& to) {
-    return Reducer::sum(round, range, operands.inputs(), to);
+  const auto produce = [&](Range chunk, const auto& to) {
+    return Reducer::sum(round, chunk, operands.inputs(), to);
   };
   if (!Scope::template sum<T>(round, range, output, produce)) return false;
   operands.reduce_tail(round.span(), StoreTo<Output>{output});

@@ -28,7 +28,7 @@ SYMHEAP_DEVICE bool one_shot_ll(const Round& round, const Output& output) {
   Outbox<T, ToAll<Fabric>>::template send_rest<2>(round, inbox.view());
 
   round.delay_before(kExit);
-  const auto sums = inbox.template sums<T>(round.span());
+  const auto sums = inbox.template sums<T>();
   if (!Scope::template sum<T>(round, round.span(), output, sums)) return false;
   return inbox.finish_round();
 }

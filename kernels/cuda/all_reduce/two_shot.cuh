@@ -12,6 +12,8 @@
 //
 // Where peers cannot write the output and no switch spreads the sums, they stay with their owner
 // in step 2, and step 4 reads them from there. That saves writing the whole message once.
+//
+// A rank that is alone in its domain has only its rail, which takes any operands as they lie.
 #pragma once
 
 #include "all_reduce/operands.cuh"
@@ -28,7 +30,7 @@ SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
   const Range shard = round.shard(round.args.rank);
   if (Operands::kStagesSums || Scope::kCrossesNetwork || round.args.is_registered) {
     const Range whole = operands.whole(shard);
-    const auto sums = from(whole, Fabric::template load_reduce<T>(operands.inputs()));
+    const auto sums = from(Fabric::template load_reduce<T>(operands.inputs()));
     if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
       return false;
   } else if (round.index == 0) {
@@ -57,7 +59,7 @@ SYMHEAP_DEVICE bool collect_sums(const Round& round, const Operands& operands,
   const auto keep = [=](u32 i, const Vec& sum) {
     store_vec(sums.on(rank, dealt_index(rank, i)), sum);
   };
-  if (!Scope::template sum<T>(round, own, into(keep), from(own, terms))) return false;
+  if (!Scope::template sum<T>(round, own, into(keep), from(terms))) return false;
 
   if (!barrier<Unicast>(round, kExit)) return false;
   const auto load = [=](u32 i) { return load_vec(sums.on(dealt_to(i), i)); };
@@ -65,11 +67,38 @@ SYMHEAP_DEVICE bool collect_sums(const Round& round, const Operands& operands,
   return true;
 }
 
+template <class T, class Scope, class Destination>
+SYMHEAP_DEVICE bool sum_inputs(const Round& round, const Destination& output) {
+  round.delay_before(kEntry);
+  round.delay_before(kExit);
+  return Scope::template sum<T>(round, round.span(), output, [&](Range chunk, const auto& to) {
+    round.input<T>().template send<4>(chunk, [&](u32 i, const Vec& v) { to.store(i, v); });
+    return true;
+  });
+}
+
+template <class T, class Scope, class Operands>
+SYMHEAP_DEVICE bool sum_alone(const Round& round, const Operands&, const Tensor<T>& output) {
+  return sum_inputs<T, Scope>(round, output);
+}
+
+// An epilogue takes the whole span at once, so the chunks gather in the staging area.
+template <class T, class Scope, class Operands, class Output>
+SYMHEAP_DEVICE bool sum_alone(const Round& round, const Operands& operands, const Output& output) {
+  if (!sum_inputs<T, Scope>(round, into(write_to(operands.outputs().on(0))))) return false;
+  __syncthreads();
+  operands.collect(output);
+  return true;
+}
+
 template <class T, class Fabric, class Scope, class Operands, class Output>
 SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
   const Operands operands{round};
-  if (!operands.template enter<Fabric>()) return false;
-  if constexpr (Operands::kStagesSums && !Fabric::kIsMulticast) {
+  if constexpr (kRanks == 1 && Scope::kCrossesNetwork) {
+    return sum_alone<T, Scope>(round, operands, output);
+  } else if (!operands.template enter<Fabric>()) {
+    return false;
+  } else if constexpr (Operands::kStagesSums && !Fabric::kIsMulticast) {
     return collect_sums<T, Scope>(round, operands, output);
   } else {
     return spread_sums<T, Fabric, Scope>(round, operands, output);

@@ -35,8 +35,7 @@ SYMHEAP_DEVICE bool two_shot_ll(const Round& round, const Output& output) {
   const auto everywhere = into([&](u32 i, const Vec& sum) {
     if (inbox.ok()) broadcast(dealt_index(round.args.rank, i), sum);
   });
-  if (!Scope::template sum<T>(round, shard, everywhere, inbox.template sums<T>(shard)))
-    return false;
+  if (!Scope::template sum<T>(round, shard, everywhere, inbox.template sums<T>())) return false;
 
   output.receive(round.span(), inbox.gathered(round.args.span));
   return inbox.finish_round();

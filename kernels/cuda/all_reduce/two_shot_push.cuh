@@ -28,7 +28,7 @@ SYMHEAP_DEVICE bool two_shot_push(const Round& round, const Output& output) {
     return load_vec(slots.on(round.args.rank, slot_index(sender, i - shard.begin)));
   });
   const auto everywhere = into(Fabric::store(operands.outputs()));
-  if (!Scope::template sum<T>(round, whole, everywhere, from(whole, sums))) return false;
+  if (!Scope::template sum<T>(round, whole, everywhere, from(sums))) return false;
   if (shard.holds(whole.end) && threadIdx.x == 0) {
     operands.store_tail(whole.end, sums.finish(whole.end, sums.fetch(whole.end)));
   }

@@ -31,6 +31,18 @@ struct alignas(16) Tagged {
 
 constexpr u32 kWarpLanes = 32;
 
+// A write into the heap of `pe`, which then sets `flag` there, if there is one. Addresses are this
+// rank's own.
+struct Put {
+  bool is_sent;
+  Vec* to;
+  const Vec* from;
+  u32 vectors;
+  u64* flag;
+  u64 value;
+  u32 pe;
+};
+
 }  // namespace symheap
 
 #ifdef SYMHEAP_SIM
@@ -38,3 +50,13 @@ constexpr u32 kWarpLanes = 32;
 #else
 #include "arch/gpu.cuh"
 #endif
+
+namespace symheap {
+
+// `put_each` of one put.
+SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value,
+                               u32 pe) {
+  put_each(1, [=](u32) { return Put{true, to, from, vectors, flag, value, pe}; });
+}
+
+}  // namespace symheap

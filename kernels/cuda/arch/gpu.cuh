@@ -12,8 +12,10 @@
 #include "arch/minifloat.cuh"
 
 // Defined by nvshmem.cu, and linked in only where they are called.
-extern "C" __device__ void symheap_put_signal(void*, const void*, unsigned long long, void*,
-                                              unsigned long long, int);
+extern "C" __device__ bool symheap_put_by_thread(void*, const void*, unsigned long long, void*,
+                                                 unsigned long long, int);
+extern "C" __device__ void symheap_put_by_block(void*, const void*, unsigned long long, void*,
+                                                unsigned long long, int);
 extern "C" __device__ unsigned long long symheap_start_errand(symheap::Errand);
 extern "C" __device__ bool symheap_is_done(symheap::Errand, unsigned long long);
 
@@ -249,17 +251,44 @@ SYMHEAP_DEVICE void fence_bulk_shared() {
 // ---- Network. All addresses are this rank's own, in the symmetric heap; `pe` is NVSHMEM's number
 // for a rank.
 
-// The block sends `vectors` to `to` on `pe`, then sets `flag` there. It returns before the source
-// has been read. The block must have met since it wrote the source.
-SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value,
-                               u32 pe) {
-  // Thread 0 hands the put to the transport, and a NIC reads at system scope.
-  if (threadIdx.x == 0) __threadfence_system();
-  symheap_put_signal(to, from, vectors * sizeof(Vec), flag, value, pe);
+// The block issues `put_of(n)` for each n below `count`, and meets. It returns before the sources
+// have been read. The block must have met since they were written.
+template <class PutOf>
+SYMHEAP_DEVICE void put_each(u32 count, PutOf put_of) {
+  // A request to the transport takes a thread a microsecond or so, so each has its own.
+  bool are_issued = true;
+#pragma unroll 1
+  for (u32 n = threadIdx.x; n < count; n += blockDim.x) {
+    const Put put = put_of(n);
+    if (!put.is_sent) continue;
+    // A NIC reads at system scope.
+    __threadfence_system();
+    are_issued &= symheap_put_by_thread(put.to, put.from, put.vectors * sizeof(Vec), put.flag,
+                                        put.value, put.pe);
+  }
+  if (__syncthreads_and(are_issued)) return;
+#pragma unroll 1
+  for (u32 n = 0; n < count; ++n) {
+    const Put put = put_of(n);
+    if (put.is_sent)
+      symheap_put_by_block(put.to, put.from, put.vectors * sizeof(Vec), put.flag, put.value,
+                           put.pe);
+  }
 }
 
-// Whether `pe` has set `flag` to `value`. An acquire of the flag, and then `Errand::kShowArrivals`,
-// must come before its data is read.
+// Counts this block at `counter`, which is 0 before the first and after the last. The last sees all
+// that the others had seen and done.
+SYMHEAP_DEVICE bool is_last_block_at(u32* counter) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(gridDim.x - 1)
+               : "memory");
+  return before == gridDim.x - 1;
+}
+
+// Whether `pe` has set `flag` to `value`. An acquire of a put's signal, and then
+// `Errand::kShowArrivals`, must come before its data is read.
 SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 /*pe*/) {
   return load_flag<Order::kRelaxed>(flag) == value;
 }

@@ -23,13 +23,37 @@ static_assert(NVSHMEM_VENDOR_MAJOR_VERSION == SYMHEAP_NVSHMEM_MAJOR &&
                   NVSHMEM_VENDOR_MINOR_VERSION == SYMHEAP_NVSHMEM_MINOR,
               "these NVSHMEM headers are not those of the loaded library: set NVSHMEM_HOME");
 
-extern "C" __device__ void symheap_put_signal(void* to, const void* from, unsigned long long bytes,
-                                              void* flag, unsigned long long value, int pe) {
+// To a peer that it maps, NVSHMEM copies with the calling threads.
+static __device__ bool is_copied(const void* to, unsigned long long bytes, int pe) {
+  return bytes > 0 && nvshmem_ptr(to, pe) != nullptr;
+}
+
+// False, having done nothing, if that takes the whole block.
+extern "C" __device__ bool symheap_put_by_thread(void* to, const void* from,
+                                                 unsigned long long bytes, void* flag,
+                                                 unsigned long long value, int pe) {
   uint64_t* const signal = static_cast<uint64_t*>(flag);
-  if (bytes > 0) {
-    nvshmemx_putmem_signal_nbi_block(to, from, bytes, signal, value, NVSHMEM_SIGNAL_SET, pe);
-  } else if (threadIdx.x == 0) {
+  if (is_copied(to, bytes, pe)) return false;
+  if (signal == nullptr) {
+    nvshmem_putmem_nbi(to, from, bytes, pe);
+  } else if (bytes > 0) {
+    nvshmem_putmem_signal_nbi(to, from, bytes, signal, value, NVSHMEM_SIGNAL_SET, pe);
+  } else {
     nvshmemx_signal_op(signal, value, NVSHMEM_SIGNAL_SET, pe);
+  }
+  return true;
+}
+
+// For those. It does nothing for the others.
+extern "C" __device__ void symheap_put_by_block(void* to, const void* from,
+                                                unsigned long long bytes, void* flag,
+                                                unsigned long long value, int pe) {
+  uint64_t* const signal = static_cast<uint64_t*>(flag);
+  if (!is_copied(to, bytes, pe)) return;
+  if (signal == nullptr) {
+    nvshmemx_putmem_nbi_block(to, from, bytes, pe);
+  } else {
+    nvshmemx_putmem_signal_nbi_block(to, from, bytes, signal, value, NVSHMEM_SIGNAL_SET, pe);
   }
 }
 

@@ -248,10 +248,26 @@ inline void fence_bulk_shared() { fence(sim::Fence::kBulkShared); }
 
 // ---- Network
 
-inline void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag, u64 value, u32 pe,
-                       SYMHEAP_CALLER) {
-  const sim::Put put = {to, from, vectors * sizeof(Vec), checked<u64>(flag), value, pe};
-  if (threadIdx.x == 0) sim::lane->host->put(sim::lane, &put, &line);
+template <class PutOf>
+inline void put_each(u32 count, PutOf put_of, SYMHEAP_CALLER) {
+  for (u32 n = threadIdx.x; n < count; n += blockDim.x) {
+    const Put own = put_of(n);
+    if (!own.is_sent) continue;
+    const sim::Put put = {own.to,    own.from, own.vectors * sizeof(Vec), checked<u64>(own.flag),
+                          own.value, own.pe};
+    sim::lane->host->put(sim::lane, &put, &line);
+  }
+  __syncthreads();
+}
+
+// A hostile run takes the last count, and gives the count before.
+inline bool is_last_block_at(u32* counter, SYMHEAP_CALLER) {
+  const u32 last = gridDim.x - 1;
+  u32 count = last;
+  if (!is_taken_over(counter, count,
+                     {line, sim::Access::kCount, Order::kRelease, sim::Reach::kGpu}))
+    count = atomicInc(counter, last);
+  return count == last;
 }
 
 inline bool test_signal(u64* flag, u64 value, u32 pe) {

@@ -13,7 +13,7 @@ struct Put {
   u64 value, pe;
 };
 
-enum class Access : u32 { kLoad, kStore, kPoll, kPost, kSignal, kProbe };
+enum class Access : u32 { kLoad, kStore, kPoll, kPost, kSignal, kProbe, kCount };
 enum class Reach : u32 { kSystem, kGpu };
 enum class Proxy : u32 { kGeneric, kMulticast, kBulk };
 enum class Fence : u32 { kAlias, kBulk, kBulkShared, kPreviousKernel, kPuts, kArrivals };

@@ -24,8 +24,11 @@ SYMHEAP_DEVICE void global_barrier(const CallArgs& args) {
       return false;
     }
     round.delay_before(kExit);
-    if constexpr (Scope::kCrossesNetwork)
-      return Rail<Byte>(round, {}).exchange(kFlat || kRanks == 1);
+    if constexpr (Scope::kCrossesNetwork) {
+      const auto nothing = [](const RailChunk<NoData>&) { return true; };
+      return Rail<NoData>(round, 1, 0, kFlat || kRanks == 1)
+          .run([](u32) { return RailCut{}; }, nothing, nothing);
+    }
     return true;
   });
 }

@@ -37,6 +37,13 @@ struct Slices {
 
   SYMHEAP_DEVICE u32 vectors() const { return (extent.bytes + sizeof(Vec) - 1) / sizeof(Vec); }
 
+  // The `n`th run of `length` vectors.
+  SYMHEAP_DEVICE Slices part(u32 n, u32 length) const {
+    const u32 first = least<u32>(n * length * sizeof(Vec), extent.bytes);
+    const u32 bytes = least<u32>(extent.bytes - first, length * sizeof(Vec));
+    return {args, segment, {extent.first_byte + first, bytes}};
+  }
+
   // Whether all slices in `memory` are whole, aligned vectors.
   SYMHEAP_DEVICE bool is_aligned(const char* memory) const {
     return is_whole_vectors(memory, segment.bytes);
@@ -65,15 +72,25 @@ SYMHEAP_DEVICE Extent span_of(const Segment& segment, u64 number, u64 vectors) {
   return {first, u32(least<u64>(segment.bytes - first, vectors * sizeof(Vec)))};
 }
 
-// For data that passes through the workspace: runs `body(round, slices)`, on one tensor a round.
+// A round takes a `number`th piece of one tensor.
+struct Piece {
+  const Segment& segment;
+  u64 number;
+};
+
+SYMHEAP_DEVICE Piece piece_of(const BatchArgs& args, const Round& round) {
+  u32 at = 0;
+  while (at + 1 < args.segment_count && args.segments[at + 1].first_round <= round.index) ++at;
+  return {args.segments[at], round.index - args.segments[at].first_round};
+}
+
+// For data that passes through the workspace: runs `body(round, slices)` for each round.
 template <class Body>
 SYMHEAP_DEVICE void run_staged_batch(const BatchArgs& args, Body body) {
   run_rounds(args.call, [&](const Round& round) {
-    u32 at = 0;
-    while (at + 1 < args.segment_count && args.segments[at + 1].first_round <= round.index) ++at;
-    const Segment& segment = args.segments[at];
-    const u64 number = (round.index - segment.first_round) * gridDim.x + blockIdx.x;
-    return body(round, Slices{args, segment, span_of(segment, number, args.call.span)});
+    const auto [segment, number] = piece_of(args, round);
+    const Extent extent = span_of(segment, number * gridDim.x + blockIdx.x, args.call.span);
+    return body(round, Slices{args, segment, extent});
   });
 }
 

@@ -1,7 +1,7 @@
 // One collective call: its arguments, its counters, and how its data is cut up.
 //
-// A call runs in rounds. In each, block b takes one span of the message and deals only with block b
-// of the other ranks, so no grid-wide barrier exists.
+// A call runs in rounds. In each, block b takes one span of the message. Within a domain it deals
+// only with block b of the other ranks, and no grid-wide barrier exists.
 //
 // The epoch counts rounds over a communicator's life. It lives in device memory, so a replayed
 // graph moves it on. Flags and scratch space come in two copies, chosen by the epoch's parity. Two
@@ -29,22 +29,38 @@ struct Area {
   SYMHEAP_DEVICE u64 start(u64 epoch) const { return offset + (epoch & 1) * stride; }
 };
 
-// One step of prims/rail.cuh's schedule. These three structs are mirrored by kernels/src/abi.rs.
+// A put or a wait of prims/rail.cuh's schedule. The structs from here to `CallArgs` are mirrored by
+// kernels/src/abi.rs. Places and lengths count the parts of a slot.
 struct RailStep {
-  enum Action : u32 { kPut, kWait, kAdd } action;
-  u32 domain, pe;  // the other side of a put or wait
+  enum Action : u32 { kPut, kWait } action;  // any other value only pads a stage
+  u32 domain, pe;                            // the other side
   u32 flag;
   u32 from, to, parts;
 };
 
+// What a stage adds: the landed parts, in runs of `parts`, and this rank's own among them.
+struct RailSum {
+  u32 own, own_turn;  // past all terms, for a copy of what has landed
+  u32 landed, landed_parts;
+  u32 to, parts;  // no parts, if the stage has no sum
+};
+
 struct RailArgs {
   const RailStep* steps;
-  u32 step_count;
-  u32 parts;     // into which the range is cut
-  u32 rotation;  // the part that lies first
-  u32 result;    // where the sums end up
-  u64 scratch;   // vectors of `buffers` that a block has
+  u32 step_count;  // of each stage
+  u32 parts;       // into which a chunk is cut
+  u32 rotation;    // the part that lies first
+  u32 result;      // where the sums end up
+  u64 scratch;     // a block's vectors of data in a part, at most
   Area flags, buffers;
+};
+
+struct RailFlow {
+  const RailSum* sums;  // one for each stage
+  u32 stages, chunks, slots;
+  u32 is_packets;
+  u32 places, landings;  // the parts of a slot in `buffers`, and in `inbox`
+  Area inbox;            // where puts land: with signals, `buffers` again
 };
 
 struct CallArgs {
@@ -66,7 +82,8 @@ struct CallArgs {
   u32 completes_late;  // a dependent launch starts only when this one ends
   u64 is_registered;   // peers reach an operand through CUDA IPC
   Area flags, staging, inbox;
-  RailArgs rail;  // set only across domains
+  RailArgs rail;  // these two are set only across domains
+  RailFlow flow;
   Window workspace;
   Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly
 };
@@ -130,7 +147,7 @@ class Round {
   // The value of this round's flags. Ranks that disagree about a call never see each other's.
   SYMHEAP_DEVICE u64 token() const { return args.fingerprint + epoch; }
 
-  SYMHEAP_DEVICE Site site(Phase phase, u32 step = 0) const { return {index, phase, step}; }
+  SYMHEAP_DEVICE Site site(Phase phase, u32 tick = 0) const { return {index, phase, tick}; }
 
   SYMHEAP_DEVICE bool drops_signal() const {
     return args.drops_signal && index == 0 && blockIdx.x + 1 == gridDim.x;

@@ -71,6 +71,14 @@ constexpr bool kIsStepwise = false;
 template <class T>
 constexpr bool kIsStepwise<Stepwise<T>> = true;
 
+// The type whose sums are not.
+template <class T>
+struct RoundedOnce {
+  using Type = T;
+};
+template <class T>
+struct RoundedOnce<Stepwise<T>> : RoundedOnce<T> {};
+
 // The rounded sum of two vectors, without widening them.
 template <class T>
 SYMHEAP_DEVICE Vec add_rounded(Vec a, const Vec& b) {

@@ -1,9 +1,5 @@
-// Flag-in-data: a message shows its own arrival, so a hop needs no fence and no barrier.
-//
-// An empty inbox holds `kEmpty` in every word. That is a NaN in all three types, and is compared as
-// an integer, so zeros keep their sign and subnormals cannot pass for it. A sender changes such a
-// word into another NaN. The receiver polls until no word is empty, then empties the vector again,
-// so calls of any size can follow each other.
+// Flag-in-data: a message shows its own arrival, as prims/sentinel.cuh says, so a hop needs no
+// fence and no barrier.
 //
 // Emptying must be seen before the next message into that copy, two epochs on. Between calls the
 // end of a kernel sees to that. Between the rounds of one call, `finish_round` does.
@@ -11,29 +7,10 @@
 
 #include "prims/barrier.cuh"
 #include "prims/fingerprint.cuh"
+#include "prims/sentinel.cuh"
 #include "prims/sum.cuh"
 
 namespace symheap {
-
-constexpr u32 kEmpty = 0xffffffff;
-
-// For inputs. A sum never looks empty, since its NaN is canonical.
-SYMHEAP_DEVICE Vec never_empty(Vec v) {
-#pragma unroll
-  for (u32 w = 0; w < 4; ++w) v.word[w] = least(v.word[w], kEmpty - 1);
-  return v;
-}
-
-// No word is higher than `kEmpty`.
-SYMHEAP_DEVICE bool are_whole(const Vec* messages, u32 count) {
-  u32 highest = 0;
-#pragma unroll
-  for (u32 n = 0; n < count; ++n) {
-#pragma unroll
-    for (const u32 word : messages[n].word) highest = word > highest ? word : highest;
-  }
-  return highest != kEmpty;
-}
 
 // Where a thread finds one message, if it is posted at all.
 struct InboxSlot {
@@ -132,10 +109,10 @@ class Inbox {
   SYMHEAP_DEVICE View view() const { return round_.scratch(round_.args.inbox); }
   SYMHEAP_DEVICE bool ok() const { return ok_; }
 
-  // The `produce` of prims/scope.cuh, for the sums of one message from each rank.
+  // The `produce` of prims/scope.cuh, for the sums of one message from each rank, in one chunk.
   template <class T>
-  SYMHEAP_DEVICE auto sums(Range range) {
-    return [this, range](const auto& to) {
+  SYMHEAP_DEVICE auto sums() {
+    return [this](Range range, const auto& to) {
       Vec* const own = view().on(round_.args.rank);
       const auto address = [=](u32 sender, u32 i) {
         return own + slot_index(sender, i - range.begin);

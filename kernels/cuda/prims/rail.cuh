@@ -1,108 +1,150 @@
-// Sums across domains. A rail is the ranks with one place in their domains; they hold the same
-// range.
+// Moves and sums data across domains. A rail is the ranks with one place in their domains.
 //
-// The host supplies the schedule as a list of steps over equal parts of the range, and
-// runtime/src/plan/rail.rs tests it. Each put has a flag of its own, which one sender sets to the
-// round's token. Sources are in the heap. None is overwritten until its receiver has answered:
-// within a round by the schedule's design, and two epochs later because a sum has heard from the
-// whole rail. So no quiet is needed.
+// The host supplies the schedule, and runtime/src/plan/rail tests it. A schedule has stages, and in
+// each a rank puts some parts, awaits its peers' puts, and adds. The grid sends as one: the last
+// block to reach a stage issues its puts, a thread for each. A put either has a signal, whose flag
+// is its own, or is one of prims/rail_chunk.cuh's packets.
+//
+// The data goes through in chunks, as a pipeline. In tick t a block produces chunk t, and moves
+// each earlier chunk on by one stage, so the network always has puts to work on.
+//
+// Chunks take turns in a ring of slots, and the data is its own credit. With S stages, a rank that
+// starts chunk c has finished chunk c - S - 1. So all blocks of the rail have started that, and
+// have finished chunk c - 2 S - 2, whose slot is therefore free everywhere. prims/call.cuh argues
+// the same for the two copies that rounds alternate between. So no quiet is needed.
 #pragma once
 
-#include "prims/call.cuh"
-#include "prims/sum.cuh"
+#include "prims/barrier.cuh"
+#include "prims/rail_sum.cuh"
 #include "prims/transport.cuh"
 
 namespace symheap {
 
-// Mirrored by kernels/src/abi.rs.
-constexpr u32 kRailFlags = 32;
+// A rail's flags begin with this many counters of blocks. Mirrored by kernels/src/abi.rs.
+constexpr u32 kRailCounters = 2048;
 
 template <class T>
 class Rail {
  public:
-  SYMHEAP_DEVICE Rail(const Round& round, Range range)
-      : round_(round),
-        origin_(range.begin),
-        part_((range.size() + round.args.rail.parts - 1) / round.args.rail.parts) {}
-
-  // These two take the domain's own sums.
-  SYMHEAP_DEVICE void store(u32 i, const Vec& v) const { store_vec(at(0) + place(i), v); }
-
-  template <class Source>
-  SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
-    transform(range, source, [&](u32 i, const Vec& v) { store(i, v); });
-  }
-
-  // Runs the schedule. The block must have met since it stored its sums.
+  // All blocks of the rail's ranks must give the same `chunks` and `longest`.
   // A planted fault drops the call's first signal, which a barrier may have sent.
-  [[nodiscard]] SYMHEAP_DEVICE bool exchange(bool sends_first = kRanks == 1) const {
-    const RailArgs& rail = round_.args.rail;
-    bool drops_put = sends_first && round_.drops_signal();
+  SYMHEAP_DEVICE Rail(const Round& round, u32 chunks, u32 longest, bool sends_first = kRanks == 1)
+      : round_(round), chunks_(chunks), longest_(longest), sends_first_(sends_first) {}
+
+  // `cut(number)` gives this block's `RailCut` of a chunk. `produce(chunk)` fills it, and
+  // `deliver(chunk)` takes its result. Both say whether their waits succeeded, the second in all
+  // threads alike.
+  template <class Cut, class Produce, class Deliver>
+  [[nodiscard]] SYMHEAP_DEVICE bool run(Cut cut, Produce produce, Deliver deliver) const {
+    const u32 stages = round_.args.flow.stages;
 #pragma unroll 1
-    for (u32 n = 0; n < rail.step_count; ++n) {
-      const RailStep step = rail.steps[n];
-      if (step.action == RailStep::kPut && drops_put) {
-        drops_put = false;
-      } else if (step.action == RailStep::kPut) {
-        put_signal(at(step.to), at(step.from), step.parts * part_, flag(step), round_.token(),
-                   step.pe);
-      } else if (step.action == RailStep::kAdd) {
-        add(T{}, step);
-      } else if (!__syncthreads_and(threadIdx.x != 0 || wait(step, n))) {
-        return false;
+    for (u32 tick = 0; tick < chunks_ + stages; ++tick) {
+#pragma unroll 1
+      for (u32 stage = tick - least(tick, chunks_ - 1); stage <= least(tick, stages); ++stage) {
+        const Chunk chunk(round_, tick - stage, cut(tick - stage), longest_);
+        if (stage == 0) chunk.add_stamps();
+        if (!__syncthreads_and(stage == 0 ? produce(chunk) : take(chunk, stage - 1, tick)))
+          return false;
+        if (stage < stages) {
+          send(chunk, stage);
+        } else if (!deliver(chunk)) {
+          return false;
+        }
       }
     }
     return true;
   }
 
-  // A source: the sums over all domains.
-  SYMHEAP_DEVICE auto result() const {
-    const Vec* sums = at(round_.args.rail.result);
-    return loaded<kLoadsInFlight / 2>([*this, sums](u32 i) { return load_vec(sums + place(i)); });
-  }
-
  private:
-  template <class Summable>
-  SYMHEAP_DEVICE void add(Summable, const RailStep& step) const {
-    Vec *const to = at(step.to), *const from = at(step.from);
-    const auto sums =
-        summed<T, 2>([=](u32 k, u32 i) { return load_vec((k == 0 ? to : from) + i); });
-    transform({0, step.parts * part_}, sums, write_to(to));
-    __syncthreads();
-  }
+  using Chunk = RailChunk<T>;
 
-  // Schedules that move bytes have no additions.
-  SYMHEAP_DEVICE void add(Byte, const RailStep&) const {}
-
-  SYMHEAP_DEVICE Vec* at(u32 part) const {
-    const RailArgs& rail = round_.args.rail;
-    return round_.current(rail.buffers)
-        .skip(blockIdx.x * rail.scratch)
-        .on(round_.args.rank, part * part_);
-  }
-
-  // A schedule may keep its parts rotated, so that what it sends is contiguous.
-  SYMHEAP_DEVICE u32 place(u32 i) const {
-    const u32 shift = round_.args.rail.rotation * part_, index = i - origin_;
-    return index >= shift ? index - shift : index + round_.args.rail.parts * part_ - shift;
-  }
-
-  SYMHEAP_DEVICE u64* flag(const RailStep& step) const {
-    return round_.current(round_.args.rail.flags)
-        .template on<u64>(round_.args.rank, blockIdx.x * kRailFlags + step.flag);
-  }
-
-  SYMHEAP_DEVICE bool wait(const RailStep& step, u32 n) const {
-    const bool is_signalled = wait_until(round_.args.watch, round_.site(kNetwork, n), [&] {
-      const bool arrived = test_signal(flag(step), round_.token(), step.pe);
-      return Poll{arrived, kRanks + step.domain, round_.token(),
-                  load_flag<Order::kAcquire>(flag(step))};
+  // The block must have met since it wrote the parts.
+  SYMHEAP_DEVICE void send(const Chunk& chunk, u32 stage) const {
+    if (gridDim.x > 1) {
+      u32* const counter = reinterpret_cast<u32*>(flag(chunk, 0, stage));
+      if (!__syncthreads_and(threadIdx.x != 0 || is_last_block_at(counter))) return;
+    }
+    const bool drops_put =
+        sends_first_ && round_.args.drops_signal && round_.index == 0 && chunk.number == 0;
+    put_each(round_.args.rail.step_count, [&](u32 n) {
+      const RailStep step = step_of(stage, n);
+      return Put{step.action == RailStep::kPut && !(drops_put && n == 0),
+                 chunk.landing(step.to),
+                 chunk.own(step.from),
+                 step.parts * chunk.pitch(),
+                 chunk.is_packets() ? nullptr : flag(chunk, kRailCounters, step.flag),
+                 signal_value(chunk),
+                 step.pe};
     });
-    return is_signalled && wait_for_transport(round_, Errand::kShowArrivals);
+  }
+
+  // The second half of a stage. False in the threads whose wait has expired.
+  SYMHEAP_DEVICE bool take(const Chunk& chunk, u32 stage, u32 tick) const {
+    const Site site = round_.site(kNetwork, tick);
+    const RailSum sum = round_.args.flow.sums[stage];
+    bool arrived = true, has_waited = false;
+#pragma unroll 1
+    for (u32 n = threadIdx.x; n < round_.args.rail.step_count && arrived; n += blockDim.x) {
+      const RailStep step = step_of(stage, n);
+      if (step.action == RailStep::kWait) has_waited = true, arrived = wait(chunk, step, site);
+    }
+    if (has_waited && arrived && !chunk.is_packets())
+      arrived = wait_for_transport(round_, Errand::kShowArrivals);
+    if constexpr (kHasData<T>) {
+      if (sum.parts > 0) return __syncthreads_and(arrived) && add(chunk, stage, sum, site);
+    }
+    return arrived;
+  }
+
+  SYMHEAP_DEVICE bool add(const Chunk& chunk, u32 stage, const RailSum& sum, Site site) const {
+    const auto sender = [&](u32 place) { return sender_of(stage, place); };
+    if constexpr (kIsSummable<T>) {
+      if (sum.landed_parts > sum.parts) return StageSum<T, 4>(chunk, sum).run(site, sender);
+    }
+    return StageSum<T, 2>(chunk, sum).run(site, sender);
+  }
+
+  // For a put's signal, or for this block's last stamp in a packet. So only one thread polls while
+  // the data is on its way.
+  SYMHEAP_DEVICE bool wait(const Chunk& chunk, const RailStep& step, Site site) const {
+    Vec* const stamp = chunk.landing(step.to + step.parts - 1) + chunk.share() + chunk.stride - 1;
+    u64* const word =
+        chunk.is_packets() ? reinterpret_cast<u64*>(stamp) : flag(chunk, kRailCounters, step.flag);
+    const u64 expected = chunk.is_packets() ? chunk.stamp() : signal_value(chunk);
+    return wait_until(round_.args.watch, site, [&] {
+      const bool arrived = test_signal(word, expected, step.pe);
+      return Poll{arrived, kRanks + step.domain, expected, load_flag<Order::kAcquire>(word)};
+    });
+  }
+
+  SYMHEAP_DEVICE u32 sender_of(u32 stage, u32 place) const {
+    u32 domain = 0;
+#pragma unroll 1
+    for (u32 n = 0; n < round_.args.rail.step_count; ++n) {
+      const RailStep step = step_of(stage, n);
+      if (step.action == RailStep::kWait && place - step.to < step.parts) domain = step.domain;
+    }
+    return kRanks + domain;
+  }
+
+  SYMHEAP_DEVICE RailStep step_of(u32 stage, u32 n) const {
+    return round_.args.rail.steps[stage * round_.args.rail.step_count + n];
+  }
+
+  // Each slot has its own, from word `first` on.
+  SYMHEAP_DEVICE u64* flag(const Chunk& chunk, u32 first, u32 number) const {
+    return round_.current(round_.args.rail.flags)
+        .template on<u64>(round_.args.rank, first + number * round_.args.flow.slots + chunk.slot);
+  }
+
+  // It tells the laps of the ring apart.
+  SYMHEAP_DEVICE u64 signal_value(const Chunk& chunk) const {
+    return token_at(round_, chunk.number / round_.args.flow.slots);
   }
 
   const Round& round_;
-  const u32 origin_, part_;
+  const u32 chunks_, longest_;
+  const bool sends_first_;
 };
 
 }  // namespace symheap

@@ -1,8 +1,9 @@
 // How far a sum reaches. Each protocol runs inside its domain, and hands its sums over here.
 //
-// A destination takes vectors by `receive(range, source)` or `store(i, vector)`. `produce(to)`
-// gives the domain's sums of `range` to one, and says whether its waits succeeded. The last
-// destination is the protocol's `output`: the caller's tensor, or an epilogue.
+// A destination takes vectors by `receive(range, source)` or `store(i, vector)`. `produce(chunk,
+// to)` gives one the domain's sums of a chunk of `range`, and says whether its waits succeeded. The
+// last destination is the protocol's `output`: the caller's tensor, or an epilogue. Where either
+// needs all of `range` at once, the plan makes that one chunk.
 #pragma once
 
 #include "prims/rail.cuh"
@@ -13,22 +14,26 @@ struct OneDomain {
   static constexpr bool kCrossesNetwork = false;
 
   template <class T, class Destination, class Produce>
-  static SYMHEAP_DEVICE bool sum(const Round&, Range, const Destination& to, Produce produce) {
-    return produce(to);
+  static SYMHEAP_DEVICE bool sum(const Round&, Range range, const Destination& to,
+                                 Produce produce) {
+    return produce(range, to);
   }
 };
 
-// Blocks and rounds are independent, so while some wait for the network, others use NVLink.
 struct AcrossDomains {
   static constexpr bool kCrossesNetwork = true;
 
   template <class T, class Destination, class Produce>
   static SYMHEAP_DEVICE bool sum(const Round& round, Range range, const Destination& to,
                                  Produce produce) {
-    const Rail<T> rail(round, range);
-    if (!__syncthreads_and(produce(rail)) || !rail.exchange()) return false;
-    to.receive(range, rail.result());
-    return true;
+    const u32 part = u32(round.args.rail.scratch);
+    return Rail<T>(round, round.args.flow.chunks, part)
+        .run([&](u32 n) { return RailCut{range.part(n, round.args.rail.parts * part), part}; },
+             [&](const RailChunk<T>& chunk) { return produce(chunk.range, chunk); },
+             [&](const RailChunk<T>& chunk) {
+               to.receive(chunk.range, chunk.result());
+               return true;
+             });
   }
 };
 
@@ -57,9 +62,9 @@ struct StoreTo {
 
 // The `produce` for sums that are a source.
 template <class Source>
-SYMHEAP_DEVICE auto from(Range range, Source source) {
-  return [=](const auto& to) {
-    to.receive(range, source);
+SYMHEAP_DEVICE auto from(Source source) {
+  return [=](Range chunk, const auto& to) {
+    to.receive(chunk, source);
     return true;
   };
 }

@@ -56,7 +56,8 @@ struct Watch {
 
 // What a wait is for.
 struct Site {
-  u32 round, phase, step;
+  u32 round, phase;
+  u32 tick;  // of prims/rail.cuh's pipeline; 0 outside it
 };
 
 // Phases in which no collective of another rank is awaited.
@@ -97,7 +98,7 @@ SYMHEAP_DEVICE bool should_give_up(const Watch& watch, Site site, const Poll& po
   store_flag<Order::kRelaxed>(&waiter.expected, poll.expected);
   store_flag<Order::kRelaxed>(&waiter.seen, poll.seen);
   store_flag<Order::kRelaxed>(
-      &waiter.place, u64(site.round) << 32 | site.step << 24 | (site.phase + 1) << 20 | poll.peer);
+      &waiter.place, u64(site.round) << 32 | site.tick << 24 | (site.phase + 1) << 20 | poll.peer);
 
   // However many threads wait at once, each stretch of time is counted once.
   const u64 now = now_ns();

@@ -4,12 +4,16 @@
 //   2. Pass a barrier whose release covers that, and sum the W copies in rank order.
 //   3. Across domains, reduce-scatter those sums along the rail.
 //
-// The staging area is reused two epochs later. In place is safe: step 1 has read the whole span.
+// Across domains these steps run for each chunk, while earlier chunks are on the network. A rank
+// that is alone in its domain has only step 3.
+//
+// The staging area is reused two epochs later. In place is safe: step 1 has read what step 3
+// writes.
 #pragma once
 
 #include "prims/barrier.cuh"
-#include "prims/batch.cuh"
 #include "prims/multicast.cuh"
+#include "prims/rail_batch.cuh"
 #include "prims/scope.cuh"
 
 namespace symheap {
@@ -41,47 +45,74 @@ SYMHEAP_DEVICE void push_aligned(const Slices& slices, View slots) {
   }
 }
 
+// A source: the slices of all members, one after another.
+template <class T>
+SYMHEAP_DEVICE auto from_input(const Slices& slices) {
+  return loaded<4>([&slices, length = slices.vectors()](u32 n) {
+    return slices.of_member<T>(slices.segment.input, n / length).load(n % length);
+  });
+}
+
 template <class T>
 SYMHEAP_DEVICE void push_any(const Slices& slices, View slots) {
   const u32 length = slices.vectors(), rank = slices.args.call.rank;
-  const auto load = [&](u32 n) {
-    return slices.of_member<T>(slices.segment.input, n / length).load(n % length);
-  };
-  transform({0, slices.args.domains * kRanks * length}, loaded<4>(load), [&](u32 n, const Vec& v) {
+  const Range all = {0, slices.args.domains * kRanks * length};
+  transform(all, from_input<T>(slices), [&](u32 n, const Vec& v) {
     const u32 member = n / length;
     store_vec(slots.on(member % kRanks, dealt_index(rank, member / kRanks * length + n % length)),
               v);
   });
 }
 
-template <class T, class Scope>
-SYMHEAP_DEVICE void scatter_by_push(const BatchArgs& args) {
+// The source for step 2.
+template <class T>
+SYMHEAP_DEVICE auto sums_in(View slots, u32 rank) {
+  return summed<T, kRanks>(
+      [=](u32 sender, u32 i) { return load_vec(slots.on(rank, slot_index(sender, i))); });
+}
+
+template <class T>
+SYMHEAP_DEVICE void scatter_by_push(OneDomain, const BatchArgs& args) {
   run_staged_batch(args, [&](const Round& round, const Slices& slices) {
-    const u32 length = slices.vectors(), rank = round.args.rank;
     const View slots = round.scratch(round.args.staging);
-    if (!Scope::kCrossesNetwork && slices.is_aligned(slices.segment.input)) {
+    if (slices.is_aligned(slices.segment.input)) {
       push_aligned(slices, slots);
     } else {
       push_any<T>(slices, slots);
     }
     if (!barrier<Unicast>(round, kEntry)) return false;
-
     round.delay_before(kExit);
-    const Tensor<T> output = slices.own<T>(slices.segment.output);
-    const auto sums = summed<T, kRanks>(
-        [&](u32 sender, u32 i) { return load_vec(slots.on(rank, slot_index(sender, i))); });
-    if constexpr (Scope::kCrossesNetwork) {
-      const Range parts = {0, args.domains * length};
-      const Rail<T> rail(round, parts);
-      rail.receive(parts, sums);
-      __syncthreads();
-      if (!rail.exchange()) return false;
-      output.receive({0, length}, rail.result());
-    } else {
-      output.receive({0, length}, sums);
-    }
+    slices.own<T>(slices.segment.output)
+        .receive({0, slices.vectors()}, sums_in<T>(slots, round.args.rank));
     return true;
   });
+}
+
+template <class T>
+SYMHEAP_DEVICE void scatter_by_push(AcrossDomains, const BatchArgs& args) {
+  const auto produce = [](const RailChunk<T>& chunk, const Slices& slices, View slots) {
+    const Round& round = chunk.round;
+    if constexpr (kRanks == 1) {
+      if (chunk.number == 0) round.delay_before(kEntry);
+      chunk.receive(chunk.range, from_input<T>(slices));
+    } else {
+      push_any<T>(slices, slots);
+      if (!barrier<Unicast>(round, kEntry, {chunk.number, chunk.number})) return false;
+      chunk.receive(chunk.range, sums_in<T>(slots, round.args.rank));
+    }
+    if (chunk.number == 0) round.delay_before(kExit);
+    return true;
+  };
+  const auto deliver = [](const RailChunk<T>& chunk, const Slices& slices, View) {
+    slices.own<T>(slices.segment.output).receive({0, slices.vectors()}, chunk.result());
+    return true;
+  };
+  run_batch_on_rail<T>(args, args.domains * kRanks, kRanks == 1, produce, deliver);
+}
+
+template <class T, class Scope>
+SYMHEAP_DEVICE void scatter_by_push(const BatchArgs& args) {
+  scatter_by_push<T>(Scope{}, args);
 }
 
 }  // namespace symheap

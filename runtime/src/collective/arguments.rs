@@ -4,7 +4,8 @@ use std::{ops::Range, time::Duration};
 
 use bytemuck::{Pod, Zeroable};
 use symheap_kernels::abi::{
-    AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase, Segment,
+    AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase, RailFlow,
+    Segment,
 };
 
 use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
@@ -14,8 +15,9 @@ use crate::{
     types::{Error, Result},
 };
 
-/// `CallArgs`, its three windows, and the longest tail.
-const MAX_WORDS: usize = (size_of::<CallArgs>() + size_of::<BatchTail>()) / size_of::<u64>()
+/// `CallArgs`, its `RailFlow` and three windows, and the longest tail.
+const MAX_WORDS: usize = (size_of::<CallArgs>() + size_of::<RailFlow>() + size_of::<BatchTail>())
+    / size_of::<u64>()
     + 3 * (1 + MAX_DOMAIN_RANKS);
 
 /// On the stack, since it is filled for every call.
@@ -111,6 +113,7 @@ impl Communicator {
             Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
             _ => (Phase::Entry, Duration::ZERO),
         };
+        let (rail, flow) = self.rails.arguments(grid.rail);
         arguments.push(CallArgs {
             watch: self.recorder.watch(),
             counters: self.recorder.counters(),
@@ -132,8 +135,9 @@ impl Communicator {
             flags: self.planner.layout.flags,
             staging: self.planner.layout.staging,
             inbox: self.planner.layout.inbox,
-            rail: self.rails.arguments(label.rail, grid),
+            rail,
         });
+        arguments.push(flow);
         for memory in [Some(self.workspace.as_slice()), direct[0], direct[1]] {
             arguments.push_window(self, memory);
         }

@@ -7,7 +7,7 @@ use crate::{
     context::{Arena, Token},
     group::Group,
     memory::DeviceSlice,
-    plan::{Layout, Machine, Planner},
+    plan::{Layout, Machine, Planner, rail::RailPreference},
     types::{Backend, Error, MAX_HEAP_BYTES, Multicast, Result},
 };
 
@@ -23,6 +23,7 @@ pub struct CommunicatorBuilder {
     tuning_file: Option<PathBuf>,
     is_watched: bool,
     pdl: bool,
+    rail_preference: RailPreference,
 }
 
 impl Group {
@@ -48,6 +49,7 @@ impl CommunicatorBuilder {
             tuning_file: None,
             is_watched: true,
             pdl: true,
+            rail_preference: RailPreference::default(),
         }
     }
 
@@ -91,6 +93,12 @@ impl CommunicatorBuilder {
         Self { is_watched: false, ..self }
     }
 
+    /// Overrides the cost model's choice of how data crosses the network, to test or time another.
+    #[cfg(feature = "testing")]
+    pub fn rail_preference(self, rail_preference: RailPreference) -> Self {
+        Self { rail_preference, ..self }
+    }
+
     /// The symmetric heap that the communicator will take on each rank, whatever it is used for.
     pub fn workspace_bytes(&self) -> Result<usize> {
         self.layout().map(|layout| Arena::block_size(layout.bytes()))
@@ -127,7 +135,8 @@ impl CommunicatorBuilder {
             shared_gpu: topology.shares_gpu(),
             hardware_multicast: group.multicast() == Multicast::Hardware,
         };
-        let (rules, rule_source) = tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
+        let (rules, prices, rule_source) =
+            tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
         let mut planner = Planner {
             ranks: group.domain().size(),
             domains: machine.domains,
@@ -138,6 +147,8 @@ impl CommunicatorBuilder {
             max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
             layout,
             rules,
+            prices,
+            rail_preference: self.rail_preference,
             deterministic: self.deterministic,
         };
 

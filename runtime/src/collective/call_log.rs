@@ -57,10 +57,7 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        plan::rail::Algorithm,
-        types::{MAX_HIDDEN, Method, Operation, Pattern},
-    };
+    use crate::types::{MAX_HIDDEN, Method, Operation, Pattern};
 
     #[test]
     fn the_largest_label_fits_its_entry_and_torn_entries_are_passed_over() {
@@ -69,7 +66,6 @@ mod tests {
             method: Method::all().last(),
             pattern: Pattern::all().last().unwrap(),
             dtype: Dtype::ALL.last().copied(),
-            rail: Algorithm::ALL.last().copied(),
             fp32_acc: true,
             blocks: 256,
             hidden: MAX_HIDDEN as u32,

@@ -16,7 +16,7 @@ use crate::{
     context::Token,
     group::Group,
     memory::SymmetricBuffer,
-    plan::{Machine, Plan, Planner, Spec},
+    plan::{Machine, Plan, Planner, Prices, Spec},
     stream::KernelArgs,
     types::{Dtype, Method, Result},
 };
@@ -86,6 +86,11 @@ impl Communicator {
     /// Where the rules of `auto` came from.
     pub fn rule_source(&self) -> &RuleSource {
         &self.rule_source
+    }
+
+    /// The cost model's prices: those of the tuning table, or else built-in estimates.
+    pub fn prices(&self) -> &Prices {
+        &self.planner.prices
     }
 
     /// What `auto` does, by ascending size: the largest message of each range, and its plan.

@@ -12,8 +12,8 @@ use std::{
 
 use parking_lot::Mutex;
 use symheap_kernels::abi::{
-    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, RailAction,
-    Status, Waiter, Watch,
+    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, Status,
+    Waiter, Watch,
 };
 
 use super::{call_log::CallLog, device_state::DeviceState, rails::Peers, timeouts::Timeouts};
@@ -21,7 +21,6 @@ use crate::{
     context::Token,
     group::Group,
     memory::{DeviceBuffer, Mapped},
-    plan::rail::Algorithm,
     process::Moment,
     stream::StreamOrder,
     types::{ExpiredWait, Members, Result, VERDICT_TIME},
@@ -34,6 +33,8 @@ const LAST_RESORT: Duration = Duration::from_secs(24 * 3600);
 /// On a shared GPU a kernel that spins takes others' time, so there it is this many timeouts.
 const LAST_RESORT_IF_SHARED: u32 = 10;
 
+type Standing = (u64, u32, u8);
+
 pub(crate) struct Recorder {
     id: CommunicatorId,
     group: Group,
@@ -45,8 +46,8 @@ pub(crate) struct Recorder {
     status: Mapped,
     /// The latest calls that the host has learnt of.
     log: Mutex<CallLog>,
-    /// The call and round in which the waits stand, and since when.
-    standing: Mutex<Option<((u64, u32), Moment)>>,
+    /// The call, round and tick in which the waits stand, and since when.
+    standing: Mutex<Option<(Standing, Moment)>>,
     /// Since when some block has always been found waiting, in whatever kernel.
     waiting_since: Mutex<Option<Moment>>,
     last_resort: Duration,
@@ -174,7 +175,7 @@ impl Recorder {
         Some(Place {
             is_for_transport,
             round: (place >> 32) as u32,
-            step: (place >> 24 & 0xff) as usize,
+            tick: (place >> 24) as u8,
             phase: Phase::ALL.get(phase).copied().or(is_for_transport.then_some(Phase::Network)),
             is_local: phase == OWN_BLOCKS_PHASE,
             peer: (place & 0xf_ffff) as usize,
@@ -184,30 +185,18 @@ impl Recorder {
     }
 
     /// None unless it is a collective's wait for another rank, or for the transport.
-    fn wait(&self, block: u32, algorithm: Option<Algorithm>) -> Option<Wait> {
-        let Place { round, step, phase, is_for_transport, peer, expected, seen, .. } =
+    fn wait(&self, block: u32) -> Option<Wait> {
+        let Place { round, tick, phase, is_for_transport, peer, expected, seen, .. } =
             self.place(block)?;
-        let in_job = |rank: usize| self.group.members()[rank];
-        let rail = algorithm
-            .filter(|_| phase == Some(Phase::Network) && !is_for_transport)
-            .and_then(|algorithm| {
-                let steps = self.peers.schedule(algorithm).steps;
-                let puts =
-                    steps.get(..step)?.iter().filter(|done| done.action == RailAction::Put as u32);
-                Some((
-                    steps.get(step)?.flag,
-                    puts.map(|put| (in_job(put.pe as usize), put.flag)).collect(),
-                ))
-            });
         Some(Wait {
             block,
             round,
             phase: phase?,
             is_for_transport,
-            peer: in_job(self.peer(peer)),
+            peer: self.group.members()[self.peer(peer)],
             expected,
             seen,
-            rail,
+            tick,
         })
     }
 }
@@ -216,7 +205,7 @@ impl Recorder {
 #[derive(Default)]
 struct Place {
     round: u32,
-    step: usize,
+    tick: u8,
     phase: Option<Phase>,
     /// Whether it waits for another block of its own grid.
     is_local: bool,
@@ -237,11 +226,11 @@ impl Watched for Recorder {
         let on_device = ask_device.then(|| self.device_state.try_read()).flatten();
         let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.calls[..]));
         let started = log.started();
-        let (blocks, rail) = log.last_label().map_or((1, None), |label| (label.blocks, label.rail));
-        let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block, rail)).collect();
+        let blocks = log.last_label().map_or(1, |label| label.blocks);
+        let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block)).collect();
 
         let mut standing = self.standing.lock();
-        let place = waits.iter().map(|wait| (started, wait.round)).min();
+        let place = waits.iter().map(|wait| (started, wait.round, wait.tick)).min();
         *standing = place
             .map(|place| standing.filter(|own| own.0 == place).unwrap_or((place, Moment::now())));
         let stalled_for = standing.map_or(Duration::ZERO, |(_, since)| since.elapsed());

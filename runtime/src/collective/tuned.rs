@@ -1,10 +1,10 @@
-//! Which rules a new communicator's `auto` follows.
+//! Which rules a new communicator's `auto` follows, and at which prices it plans.
 
 use std::path::{Path, PathBuf};
 
 use crate::{
     group::Group,
-    plan::{Machine, Rules, Tuning, defaults},
+    plan::{Machine, Prices, Rules, Tuning, defaults},
     types::{Backend, Error, Result},
 };
 
@@ -26,11 +26,13 @@ pub(super) fn rules(
     machine: &Machine,
     sm: u32,
     file: Option<&Path>,
-) -> Result<(Rules, RuleSource)> {
+) -> Result<(Rules, Prices, RuleSource)> {
     let path = file.map_or_else(Tuning::default_path, PathBuf::from);
     let tuning = (file.is_some() || path.exists()).then(|| Tuning::load(&path)).transpose();
     let tuning = group.vote("load the tuning table", tuning)?;
-    let own = tuning.as_ref().and_then(|tuning| tuning.rules(machine)).cloned();
+    let own = tuning
+        .as_ref()
+        .and_then(|tuning| Some((tuning.rules(machine)?.clone(), tuning.prices(machine).copied())));
     let all = group
         .exchange()
         .vote("compare tuning tables", Ok((path.display().to_string(), own.clone())))?;
@@ -44,17 +46,20 @@ pub(super) fn rules(
         )));
     }
 
+    let is_shared = machine.shared_gpu || group.context().backend == Backend::Sim;
     let built_in = || {
         let ranks = machine.ranks / machine.domains;
-        let rules = match machine.shared_gpu || group.context().backend == Backend::Sim {
+        let rules = match is_shared {
             true => defaults::shared_gpu(ranks),
             false => defaults::nvlink(ranks, sm, machine.hardware_multicast),
         };
-        if machine.domains > 1 { defaults::across_domains(rules) } else { rules }
+        if machine.domains > 1 { defaults::across_domains(rules, ranks) } else { rules }
     };
+    let usual =
+        if is_shared { Prices::shared_gpu(machine.ranks) } else { Prices::separate_gpus(sm) };
     Ok(match (own, tuning) {
-        (Some(rules), _) => (rules, RuleSource::File(path)),
-        (None, Some(_)) => (built_in(), RuleSource::Ignored(path)),
-        (None, None) => (built_in(), RuleSource::Defaults),
+        (Some((rules, prices)), _) => (rules, prices.unwrap_or(usual), RuleSource::File(path)),
+        (None, Some(_)) => (built_in(), usual, RuleSource::Ignored(path)),
+        (None, None) => (built_in(), usual, RuleSource::Defaults),
     })
 }

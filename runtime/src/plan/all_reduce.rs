@@ -101,6 +101,15 @@ impl Planner {
         self.layout.sums.stride as usize / (hidden * dtype.size())
     }
 
+    /// That of the first part, with the work of all.
+    pub(super) fn plan_with_second_kernel(&self, request: &Request) -> Result<Plan> {
+        let (plan, dtype) = (self.plan_part(request, 0)?, request.dtype);
+        let hidden = request.fusion.map_or(1, |fusion| fusion.hidden);
+        let parts = request.count.div_ceil(self.rows_per_part(dtype, hidden) * hidden).max(1);
+        let work = plan.work.before_epilogues(parts as u64, (request.count * dtype.size()) as u64);
+        Ok(Plan { work, ..plan })
+    }
+
     /// The plain sum of the part from `first_row` on, into the workspace. All parts get one kernel.
     pub fn plan_part(&self, request: &Request, first_row: usize) -> Result<Plan> {
         let (dtype, hidden) = (request.dtype, request.fusion.map_or(1, |fusion| fusion.hidden));

@@ -2,13 +2,13 @@
 
 use symheap_kernels::{
     Collective, Usage,
-    abi::{VECTOR_BYTES, WARP_LANES},
+    abi::{FLAG_STEPS, VECTOR_BYTES, WARP_LANES},
 };
 
 use super::{
-    Grid, Planner,
-    grid::{LINE_VECTORS, MAX_SCRATCH_VECTORS, RAIL_BLOCKS},
-    rail::Algorithm,
+    Grid, Planner, Work,
+    grid::{LINE_VECTORS, MAX_SCRATCH_VECTORS},
+    rail::{Algorithm, Arrival, Cargo, Family, RailNeeds, RailRoom},
 };
 use crate::types::{Error, LaunchShape, Result};
 
@@ -19,15 +19,18 @@ const LEAST_BLOCK_VECTORS: u64 = 512;
 pub(crate) struct BatchPlan {
     pub collective: Collective,
     pub grid: Grid,
-    pub rail: Option<Algorithm>,
 }
 
 impl BatchPlan {
     /// The rounds that a tensor with slices of `bytes` takes, if it passes through the workspace.
     pub fn rounds_for(&self, bytes: usize) -> u64 {
-        let round = u64::from(self.grid.shape.blocks) * u64::from(self.grid.span);
-        (bytes.div_ceil(VECTOR_BYTES) as u64).div_ceil(round)
+        rounds_for(&self.grid, bytes)
     }
+}
+
+fn rounds_for(grid: &Grid, bytes: usize) -> u64 {
+    (bytes.div_ceil(VECTOR_BYTES) as u64)
+        .div_ceil(u64::from(grid.shape.blocks) * u64::from(grid.span))
 }
 
 impl Planner {
@@ -37,66 +40,101 @@ impl Planner {
         collective: Collective,
         slices: impl Iterator<Item = usize> + Clone,
     ) -> Result<BatchPlan> {
+        let shape @ [ranks, domains] = [self.ranks as u64, self.domains as u64];
+        let longest = slices.clone().max().unwrap_or(0).div_ceil(VECTOR_BYTES) as u64;
+        let is_staged = (collective.description().scratch_spans)(Usage::among(ranks, domains)) > 0;
+        let rounds_of = |grid: &Grid| match is_staged {
+            true => slices.clone().map(|bytes| rounds_for(grid, bytes)).sum::<u64>().max(1),
+            false => 1,
+        };
+        let lay_out = |rail| {
+            let grid = self.batch_grid(collective, longest, rail)?;
+            Some(Grid { rounds: rounds_of(&grid).try_into().unwrap_or(u32::MAX), ..grid })
+        };
+        let grid = match self.rail_of(collective).filter(|_| domains > 1) {
+            Some((algorithms, cargo)) => {
+                let bytes = slices.clone().sum::<usize>() as u64;
+                let most_chunks = if longest > 0 { FLAG_STEPS.into() } else { 1 };
+                let [message_bytes, least_bytes] =
+                    [ranks * domains, domains - 1].map(|n| n * bytes);
+                let needs = RailNeeds { cargo, most_chunks, message_bytes, least_bytes };
+                let work_of = |grid: &Grid| Work::of_batch(shape, grid, bytes);
+                self.fastest_on_rails(algorithms, needs, |rail| lay_out(Some(rail)), work_of)
+            }
+            None => lay_out(None),
+        };
+        let grid = grid.ok_or_else(|| {
+            let size = ranks * domains;
+            Error::Unsupported(format!(
+                "{size} ranks need a communicator with more scratch_bytes for this"
+            ))
+        })?;
+        if rounds_of(&grid) > grid.rounds.into() {
+            return Err(Error::invalid("input", "it is too large for the workspace"));
+        }
+        Ok(BatchPlan { collective, grid })
+    }
+
+    /// The algorithms that `collective` may use across domains.
+    fn rail_of(&self, collective: Collective) -> Option<(impl Iterator<Item = Algorithm>, Cargo)> {
+        let (family, members, cargo) = match collective {
+            Collective::GatherByPush | Collective::ScatterByPull(_) => return None,
+            Collective::GatherByPull => (Family::Gather, self.domains, Cargo::SlicesOfBytes),
+            Collective::ScatterByPush(_) => (Family::Scatter, self.domains, Cargo::SlicesOfSums),
+            Collective::Barrier => (Family::Gather, self.domains, Cargo::Nothing),
+            Collective::FlatBarrier => (Family::Flat, self.ranks * self.domains, Cargo::Nothing),
+        };
+        let radix = if self.deterministic || members == 2 { 2 } else { 8 };
+        let suits = move |algorithm: &Algorithm| match cargo {
+            // Only a signal's receiver is sure to see the puts that came before the barrier.
+            Cargo::Nothing => algorithm.arrival == Arrival::Signals,
+            // The order of summation must not depend on the size.
+            Cargo::SlicesOfSums => algorithm.radix == radix,
+            Cargo::Sums | Cargo::SlicesOfBytes => true,
+        };
+        Some((family.algorithms(members as u32).filter(suits), cargo))
+    }
+
+    /// For slices of up to `longest` vectors, but for its rounds. None if a line of each does not fit.
+    fn batch_grid(
+        &self,
+        collective: Collective,
+        longest: u64,
+        rail: Option<RailRoom>,
+    ) -> Option<Grid> {
         let (ranks, domains) = (self.ranks as u64, self.domains as u64);
         let row = collective.description();
         let spans = (row.scratch_spans)(Usage::among(ranks, domains));
-        let rail = match collective {
-            Collective::GatherByPush | Collective::ScatterByPull(_) => None,
-            Collective::GatherByPull | Collective::Barrier => Some(Algorithm::Gather),
-            Collective::ScatterByPush(_) => Some(Algorithm::Scatter),
-            Collective::FlatBarrier => Some(Algorithm::Flat),
-        };
-        let rail = rail.filter(|_| domains > 1);
-        let longest = slices.clone().max().unwrap_or(0).div_ceil(VECTOR_BYTES) as u64;
-        let rail_spans =
-            rail.filter(|_| longest > 0).map_or(0, |own| own.buffer_parts(domains as u32).into());
 
         // The lines that all blocks' spans together may have.
-        let lines_in = |bytes: u64, spans: u64| {
-            (bytes / VECTOR_BYTES as u64 / LINE_VECTORS).checked_div(spans)
-        };
-        let areas = [
-            lines_in(self.area_bytes(row.area), spans),
-            lines_in(self.layout.rail_buffers.stride, rail_spans),
-        ];
         let countable = (MAX_SCRATCH_VECTORS / LINE_VECTORS / ranks / domains).max(1);
-        let lines = areas.into_iter().flatten().fold(countable, u64::min);
+        let staged = self.area_bytes(row.area) / VECTOR_BYTES as u64 / LINE_VECTORS;
+        let lines = staged.checked_div(spans).map_or(countable, |own| own.min(countable));
         if lines == 0 {
-            let why = format!(
-                "{} ranks need a communicator with more scratch_bytes for this",
-                ranks * domains
-            );
-            return Err(Error::Unsupported(why));
+            return None;
         }
         let work = longest * ranks * domains;
-        let most =
-            u64::from(self.max_blocks).min(if rail.is_some() { RAIL_BLOCKS } else { u64::MAX });
-        let blocks = work
-            .div_ceil(LEAST_BLOCK_VECTORS)
-            .min(longest.div_ceil(LINE_VECTORS))
-            .clamp(1, most.min(lines));
-        let rounds = longest.div_ceil(lines / blocks * blocks * LINE_VECTORS).max(1);
+        let wanted = work.div_ceil(LEAST_BLOCK_VECTORS).min(longest.div_ceil(LINE_VECTORS));
+        let on_rail = rail.map_or(u64::MAX, |own| {
+            own.most_blocks().min(own.useful_blocks(longest.min(lines * LINE_VECTORS)))
+        });
+        let blocks = wanted.min(on_rail).clamp(1, lines.min(self.max_blocks.into()));
+        let on_rail =
+            rail.filter(|_| longest > 0).map_or(u64::MAX, |own| own.longest_range(blocks));
+        let longest_span = (lines / blocks * LINE_VECTORS).min(on_rail);
+        let rounds = longest.div_ceil(blocks * longest_span).max(1);
         let span = longest.div_ceil(rounds * blocks).max(1).next_multiple_of(LINE_VECTORS);
 
         // Where peers reach the operands, a thread deals with all ranks at once.
-        let threads =
-            if spans + rail_spans > 0 { work } else { longest }.div_ceil(blocks).max(ranks);
+        let threads = if spans > 0 { work } else { longest }.div_ceil(blocks).max(ranks);
         let threads = threads
             .next_multiple_of(WARP_LANES.into())
             .min(self.max_threads.min(collective.max_threads(self.ranks)).into());
-        let grid = Grid {
+        Some(Grid {
             span: span as u32,
             scratch: (spans * span) as u32,
-            rail_scratch: (rail_spans * span) as u32,
+            rail: rail.map(|own| own.plan(blocks, if longest > 0 { span } else { 0 })),
             ..Grid::new(LaunchShape::new(blocks as u32, threads as u32))
-        };
-        let mut plan = BatchPlan { collective, grid, rail };
-        if spans + rail_spans > 0 {
-            let rounds = slices.map(|bytes| plan.rounds_for(bytes)).sum::<u64>().max(1);
-            plan.grid.rounds = rounds
-                .try_into()
-                .map_err(|_| Error::invalid("input", "it is too large for the workspace"))?;
-        }
-        Ok(plan)
+        })
     }
 }

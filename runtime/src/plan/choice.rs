@@ -2,7 +2,10 @@
 
 use symheap_kernels::{DirectOperands, Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
 
-use super::{Plan, Planner, Request, Rule, Shared, Sharing, rail::Algorithm};
+use super::{
+    Grid, Plan, Planner, Request, Rule, Shared, Sharing, Work,
+    rail::{Cargo, Family, RailNeeds, RailRoom},
+};
 use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Multicast, Result, method::Recipe};
 
 /// What `auto` takes when no rule applies. It runs everywhere, and is ordered.
@@ -33,14 +36,25 @@ impl Planner {
         let kernel = KernelSpec {
             stepwise: !request.fp32_acc && recipe.ordered && dtype != Dtype::Fp32,
             epilogue: fusion.map(|fusion| fusion.spec),
-            ..self.kernel(recipe, dtype, direct == [None, None])?
+            ..self.kernel(recipe, dtype, direct == [None, None] && !self.is_alone(recipe))?
         };
 
         let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
-        let rail = kernel.across_domains.then(|| match recipe.protocol {
-            Protocol::DoubleTree if !self.deterministic => Algorithm::DoubleTree,
-            _ => self.rail_algorithm(&kernel, vectors),
-        });
+        let lay_out = |rail| match fusion.map(|fusion| fusion.hidden * dtype.size()) {
+            None => Some(self.grid(&kernel, rail, vectors, blocks)),
+            Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
+                let rows = ((bytes / row) as u64, (row / VECTOR_BYTES) as u64);
+                self.row_grid(&kernel, rail, rows, blocks)
+            }
+            Some(_) => None,
+        };
+        let grid = match kernel.across_domains {
+            true => self.grid_on_rails(recipe, &kernel, bytes as u64, |rail| lay_out(Some(rail))),
+            false => lay_out(None),
+        };
+        let Some(grid) = grid else {
+            return self.plan_with_second_kernel(&Request { method: recipe.method, ..*request });
+        };
         let in_domain = match kernel.protocol {
             Protocol::DoubleTree => self.ranks.ilog2(),
             _ if kernel.stepwise => self.ranks as u32 - 1,
@@ -48,32 +62,48 @@ impl Planner {
             _ if kernel.fabric == Fabric::Hardware && !recipe.ordered => 1,
             _ => 0,
         };
-        let partial_roundings =
-            in_domain + rail.map_or(0, |rail| rail.additions(self.domains as u32));
-        let grid = match fusion.map(|fusion| fusion.hidden * dtype.size()) {
-            None => Some(self.grid(&kernel, rail, vectors, blocks)),
-            Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
-                self.row_grid(
-                    &kernel,
-                    rail,
-                    ((bytes / row) as u64, (row / VECTOR_BYTES) as u64),
-                    blocks,
-                )
-            }
-            Some(_) => None,
+        Ok(Plan {
+            method: recipe.method,
+            kernel,
+            grid,
+            partial_roundings: in_domain + grid.rail.map_or(0, |rail| rail.profile.sums),
+            direct,
+            fusion,
+            work: Work::of_all_reduce(&kernel, &grid, bytes as u64),
+        })
+    }
+
+    fn grid_on_rails(
+        &self,
+        recipe: &Recipe,
+        kernel: &KernelSpec,
+        message_bytes: u64,
+        lay_out: impl Fn(RailRoom) -> Option<Grid>,
+    ) -> Option<Grid> {
+        let families: &[Family] = match recipe.protocol {
+            _ if self.deterministic => &[Family::Doubling],
+            Protocol::DoubleTree => &[Family::DoubleTree],
+            _ => &[Family::Exchange, Family::Circulant, Family::Doubling],
         };
-        match grid {
-            Some(grid) => Ok(Plan {
-                method: recipe.method,
-                kernel,
-                grid,
-                rail,
-                partial_roundings,
-                direct,
-                fusion,
-            }),
-            None => self.plan_part(&Request { method: recipe.method, ..*request }, 0),
-        }
+        // The others need their whole range at once: prims/scope.cuh.
+        let takes_chunks =
+            kernel.protocol.description().is_sharded && !kernel.protocol.polls_data();
+        let most_chunks = if takes_chunks { u32::MAX.into() } else { 1 };
+        let (ranks, domains) = (self.ranks as u64, self.domains as u64);
+        let on_rail =
+            message_bytes / if kernel.protocol.description().is_sharded { ranks } else { 1 };
+        let least_bytes = 2 * (on_rail - on_rail / domains);
+        self.fastest_on_rails(
+            families.iter().flat_map(|family| family.algorithms(self.domains as u32)),
+            RailNeeds { cargo: Cargo::Sums, most_chunks, message_bytes, least_bytes },
+            lay_out,
+            |grid| Work::of_all_reduce(kernel, grid, message_bytes),
+        )
+    }
+
+    /// Whether the kernel has no peer in its domain, and so takes any operands as they lie.
+    fn is_alone(&self, recipe: &Recipe) -> bool {
+        self.ranks == 1 && self.domains > 1 && self.protocol(recipe) == Protocol::TwoShot
     }
 
     pub(super) fn kernel(&self, recipe: &Recipe, dtype: Dtype, staged: bool) -> Result<KernelSpec> {
@@ -100,7 +130,7 @@ impl Planner {
         };
         let mut kernels = Vec::new();
         for recipe in recipes {
-            for staged in [true, !self.protocol(recipe).has_direct_form()] {
+            for staged in [!self.is_alone(recipe), !self.protocol(recipe).has_direct_form()] {
                 let kernel = self.kernel(recipe, dtype, staged)?;
                 if !kernels.contains(&kernel) {
                     kernels.push(kernel);
@@ -140,6 +170,7 @@ impl Planner {
         // A rule for symmetric operands was not measured on a method that has to stage them.
         let fits = |recipe: &Recipe| {
             !direct
+                || self.is_alone(recipe)
                 || !recipe.protocol.has_direct_form()
                 || self.direct_operands(recipe, sharing) != [None, None]
         };
@@ -162,6 +193,7 @@ impl Planner {
             reach(sharing.input),
             reach(sharing.output),
         ) {
+            _ if self.is_alone(recipe) => [None, None],
             (DirectOperands::Input, input, _) if !sharing.in_place => [input, None],
             (DirectOperands::Both, input @ Some(_), output @ Some(_)) => [input, output],
             (DirectOperands::Output, _, output) => [None, output],

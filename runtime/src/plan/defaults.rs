@@ -1,4 +1,4 @@
-//! The cost model behind `auto`, as rules by size. It knows nothing of what can run: the planner
+//! The built-in rules by which `auto` picks a method. They know nothing of what can run: the planner
 //! passes over a rule whose method is not eligible.
 
 use super::{Rule, Rules};
@@ -44,8 +44,12 @@ pub(crate) fn nvlink(ranks: usize, sm: u32, has_switch: bool) -> Rules {
 }
 
 /// Across domains a one-shot method sends the whole message from every rank, so it pays only while
-/// the network's latency hides that. This limit is an estimate.
-pub(crate) fn across_domains(mut rules: Rules) -> Rules {
+/// the network's latency hides that. This limit is an estimate. With one rank in a domain, `two_shot`
+/// has no step but the rail.
+pub(crate) fn across_domains(mut rules: Rules, ranks: usize) -> Rules {
+    if ranks == 1 {
+        return Rules::default();
+    }
     for rule in rules.symmetric.iter_mut().chain(&mut rules.ordinary) {
         if matches!(rule.method, Method::OneShot | Method::OneShotLl | Method::OneShotMultimemLl) {
             rule.up_to = rule.up_to.min(16 * K);

@@ -5,7 +5,10 @@ use symheap_kernels::{
     abi::{VECTOR_BYTES, WARP_LANES},
 };
 
-use super::{Planner, rail::Algorithm};
+use super::{
+    Planner,
+    rail::{RailPlan, RailRoom},
+};
 use crate::types::LaunchShape;
 
 /// Shards are whole 128-byte lines, so that no two ranks write the same one.
@@ -17,11 +20,8 @@ const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
 
-/// Each block sends its own puts, and a network wants few and large ones.
-pub(super) const RAIL_BLOCKS: u64 = 32;
-const LEAST_RAIL_VECTORS: u64 = 1024;
-/// Up to here, a rail's latency counts for more than its bytes.
-const DOUBLING_VECTORS: u64 = 4096;
+/// The same across domains, where a grid of several blocks must also meet before each put.
+const LEAST_RAIL_VECTORS: u64 = 512;
 
 /// All lengths are in vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +34,8 @@ pub(crate) struct Grid {
     pub shard: u32,
     /// A block's part of the staging area or inbox.
     pub scratch: u32,
-    /// A block's part of the rail buffers.
-    pub rail_scratch: u32,
+    /// Across domains.
+    pub rail: Option<RailPlan>,
     /// How the kernel runs its epilogue, if it has one.
     pub epilogue: Option<EpilogueForm>,
     /// With an epilogue: the rows of a round, and the pieces of them that a block takes.
@@ -56,7 +56,7 @@ impl Grid {
             span: 0,
             shard: 0,
             scratch: 0,
-            rail_scratch: 0,
+            rail: None,
             epilogue: None,
             batch_rows: 0,
             block_pieces: 0,
@@ -97,13 +97,19 @@ impl Planner {
     pub(super) fn grid(
         &self,
         kernel: &KernelSpec,
-        rail: Option<Algorithm>,
+        rail: Option<RailRoom>,
         vectors: u64,
         blocks: Option<u32>,
     ) -> Grid {
-        let room = self.room(kernel, rail, vectors, blocks);
+        let mut room = self.room(kernel, rail, vectors, blocks);
         let rounds = vectors.div_ceil(room.blocks * room.longest_span).max(1);
-        self.finish(kernel, &room, rounds, vectors.div_ceil(rounds * room.blocks))
+        let span = vectors.div_ceil(rounds * room.blocks);
+        // Spans are rounded up, and on a rail a block sends its share even if nothing is left for it.
+        if rail.is_some() && vectors > 0 {
+            let rounded = span.next_multiple_of(Needs::of(kernel).shards * LINE_VECTORS);
+            room.blocks = vectors.div_ceil(rounds * rounded);
+        }
+        self.finish(kernel, &room, rounds, span)
     }
 
     /// On a shared H200, other shapes for small calls, and fewer blocks or two an SM for large
@@ -111,7 +117,7 @@ impl Planner {
     pub(super) fn room(
         &self,
         kernel: &KernelSpec,
-        rail: Option<Algorithm>,
+        rail: Option<RailRoom>,
         vectors: u64,
         blocks: Option<u32>,
     ) -> Room {
@@ -125,7 +131,6 @@ impl Planner {
         let work = vectors.div_ceil(if moves_span { shards.min(2) } else { shards });
         let wanted = match (blocks, kernel.fabric) {
             (Some(blocks), _) => work.div_ceil(WARP_LANES.into()).min(blocks.into()),
-            (None, _) if rail.is_some() => (vectors / shards / LEAST_RAIL_VECTORS).min(RAIL_BLOCKS),
             (None, Fabric::Hardware) if !moves_span => {
                 work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
             }
@@ -137,13 +142,16 @@ impl Planner {
             (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
         };
         let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
-        let rail = rail.map(|algorithm| self.rail_room(algorithm));
+        let wanted = rail.filter(|_| blocks.is_none()).map_or(wanted, |room| {
+            let in_round = (vectors / shards).min(capacity / footprint);
+            wanted.min(work / LEAST_RAIL_VECTORS).min(room.useful_blocks(in_round))
+        });
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
         let threads = threads.min(self.most_threads(kernel));
 
         let shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
-        let shard = rail.map_or(shard, |room| shard.min(room.longest_shard(blocks)));
+        let shard = rail.map_or(shard, |room| shard.min(room.longest_range(blocks)));
         Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
     }
 
@@ -172,29 +180,8 @@ impl Planner {
             LaunchShape::new(room.blocks as u32 + u32::from(has_spare_block), room.threads as u32);
         shape.shared_bytes = (kernel.protocol.description().shared_bytes)(shape.threads);
         let [shard, span, scratch] = [1, shards, shards * spans].map(|n| (n * shard) as u32);
-        let rail_scratch = room.rail.map_or(0, |room| room.taken_by(shard.into())) as u32;
-        Grid { rounds: rounds as u32, span, shard, scratch, rail_scratch, ..Grid::new(shape) }
-    }
-
-    /// The schedule that sums a message of `vectors` across domains.
-    pub(super) fn rail_algorithm(&self, kernel: &KernelSpec, vectors: u64) -> Algorithm {
-        let is_small = vectors / Needs::of(kernel).shards <= DOUBLING_VECTORS;
-        // Between two domains, doubling sends no more than the minimum either.
-        let circulant_gains =
-            self.domains > 2 && self.rail_room(Algorithm::Circulant).most_blocks() > 0;
-        if is_small || self.deterministic || !circulant_gains {
-            Algorithm::Doubling
-        } else {
-            Algorithm::Circulant
-        }
-    }
-
-    fn rail_room(&self, algorithm: Algorithm) -> RailRoom {
-        RailRoom {
-            capacity: self.layout.rail_buffers.stride / VECTOR_BYTES as u64,
-            parts: algorithm.parts(self.domains as u32).into(),
-            buffer_parts: algorithm.buffer_parts(self.domains as u32).into(),
-        }
+        let rail = room.rail.map(|rail| rail.plan(room.blocks, shard.into()));
+        Grid { rounds: rounds as u32, span, shard, scratch, rail, ..Grid::new(shape) }
     }
 }
 
@@ -205,26 +192,4 @@ pub(super) struct Room {
     pub threads: u64,
     pub longest_span: u64,
     rail: Option<RailRoom>,
-}
-
-/// The rail buffers, as one schedule uses them.
-#[derive(Clone, Copy)]
-struct RailRoom {
-    capacity: u64,
-    parts: u64,
-    buffer_parts: u64,
-}
-
-impl RailRoom {
-    fn taken_by(self, shard: u64) -> u64 {
-        self.buffer_parts * shard.div_ceil(self.parts)
-    }
-
-    fn most_blocks(self) -> u64 {
-        self.capacity / self.taken_by(LINE_VECTORS)
-    }
-
-    fn longest_shard(self, blocks: u64) -> u64 {
-        (self.capacity / blocks).min(MAX_SCRATCH_VECTORS) / self.buffer_parts * self.parts
-    }
 }

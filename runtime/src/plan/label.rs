@@ -1,6 +1,6 @@
 //! A call's description in the flight recorder.
 
-use super::{BatchPlan, Plan, rail::Algorithm};
+use super::{BatchPlan, Plan};
 use crate::types::{Dtype, Method, Operation, Pattern};
 
 /// What a kernel records of its call, in one word.
@@ -11,14 +11,13 @@ pub(crate) struct Label {
     pub method: Option<Method>,
     pub pattern: Pattern,
     pub dtype: Option<Dtype>,
-    pub rail: Option<Algorithm>,
     pub fp32_acc: bool,
     pub blocks: u32,
     pub hidden: u32,
 }
 
 /// The bits of each field. An entry has room for 56.
-const WIDTHS: [u32; 8] = [4, 5, 5, 4, 4, 1, 9, 17];
+const WIDTHS: [u32; 7] = [4, 5, 5, 4, 1, 9, 17];
 
 impl Label {
     pub fn of(plan: &Plan) -> Self {
@@ -27,7 +26,6 @@ impl Label {
             method: Some(plan.method()),
             pattern: plan.pattern(),
             dtype: Some(plan.kernel.dtype),
-            rail: plan.rail,
             fp32_acc: !plan.is_stepwise(),
             blocks: plan.shape().blocks,
             hidden: plan.fusion.map_or(0, |fusion| fusion.hidden as u32),
@@ -41,7 +39,6 @@ impl Label {
             method: None,
             pattern: Pattern::AllReduce,
             dtype,
-            rail: plan.rail,
             fp32_acc: true,
             blocks: plan.grid.shape.blocks,
             hidden: 0,
@@ -55,7 +52,6 @@ impl Label {
             self.method.map_or(0, |method| method as u32 + 1),
             self.pattern as u32,
             self.dtype.map_or(0, |dtype| dtype as u32 + 1),
-            self.rail.map_or(0, |rail| rail as u32 + 1),
             self.fp32_acc.into(),
             self.blocks,
             self.hidden,
@@ -64,18 +60,16 @@ impl Label {
     }
 
     pub fn decode(mut word: u64) -> Option<Self> {
-        let [operation, method, pattern, dtype, rail, fp32_acc, blocks, hidden] =
-            WIDTHS.map(|width| {
-                let field = word as u32 & ((1 << width) - 1);
-                word >>= width;
-                field
-            });
+        let [operation, method, pattern, dtype, fp32_acc, blocks, hidden] = WIDTHS.map(|width| {
+            let field = word as u32 & ((1 << width) - 1);
+            word >>= width;
+            field
+        });
         Some(Self {
             operation: Operation::ALL.into_iter().find(|&own| own as u32 + 1 == operation),
             method: Method::all().find(|&own| own as u32 + 1 == method),
             pattern: Pattern::all().nth(pattern as usize)?,
             dtype: Dtype::ALL.iter().copied().find(|&own| own as u32 + 1 == dtype),
-            rail: Algorithm::ALL.into_iter().find(|&own| own as u32 + 1 == rail),
             fp32_acc: fp32_acc == 1,
             blocks,
             hidden,

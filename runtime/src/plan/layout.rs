@@ -22,9 +22,10 @@ pub(crate) struct Layout {
     pub staging: Area,
     /// Messages that show their own arrival. Nothing else may use it: it must stay empty.
     pub inbox: Area,
-    /// These two are empty within one domain.
+    /// These three are empty within one domain. The last is the inbox for packets.
     pub rail_flags: Area,
     pub rail_buffers: Area,
+    pub rail_inbox: Area,
     /// What an epilogue's blocks tell each other about the rows that they share.
     pub statistics: Area,
     /// Sums on their way to an epilogue that is a second kernel. One copy.
@@ -46,15 +47,17 @@ impl Layout {
         let rail_flags =
             Area { offset: end(flags), stride: has_rails * flags_for(RAIL_FLAGS as usize) };
         let staging = Area { offset: end(rail_flags), stride: share };
-        let inbox = Area { offset: end(staging), stride: share };
-        let rail_buffers = Area { offset: end(inbox), stride: has_rails * share };
+        let for_packets = has_rails * share / 2 / ALIGNMENT * ALIGNMENT;
+        let inbox = Area { offset: end(staging), stride: share - for_packets };
+        let rail_inbox = Area { offset: end(inbox), stride: for_packets };
+        let rail_buffers = Area { offset: end(rail_inbox), stride: has_rails * share };
         let pieces = (share / 256).clamp(MAX_RUN_PIECES.into(), MOST_PIECES).next_multiple_of(8);
         let statistics =
             Area { offset: end(rail_buffers), stride: pieces * PIECE_STATISTICS_BYTES };
         let longest_row = (MAX_HIDDEN * size_of::<f32>()) as u64;
         let sums =
             Area { offset: end(statistics), stride: (share / 768 * ALIGNMENT).max(longest_row) };
-        Self { flags, staging, inbox, rail_flags, rail_buffers, statistics, sums }
+        Self { flags, staging, inbox, rail_flags, rail_buffers, rail_inbox, statistics, sums }
     }
 
     pub fn bytes(&self) -> usize {
@@ -62,13 +65,14 @@ impl Layout {
     }
 
     /// The byte ranges that must be filled before the first call, and with what.
-    pub fn initial_contents(&self) -> [(Range<usize>, u8); 4] {
+    pub fn initial_contents(&self) -> [(Range<usize>, u8); 5] {
         let both_copies = |area: Area| area.offset as usize..end(area) as usize;
         [
             (both_copies(self.flags), 0),
             (both_copies(self.rail_flags), 0),
             (both_copies(self.statistics), 0),
             (both_copies(self.inbox), EMPTY_INBOX_BYTE),
+            (both_copies(self.rail_inbox), EMPTY_INBOX_BYTE),
         ]
     }
 }

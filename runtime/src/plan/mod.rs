@@ -8,6 +8,7 @@ mod all_reduce;
 mod barrier;
 mod batch;
 mod choice;
+mod cost;
 pub(crate) mod defaults;
 pub(crate) mod domains;
 mod fingerprint;
@@ -27,6 +28,7 @@ mod tuning;
 pub(crate) use all_gather::Gather;
 pub(crate) use all_reduce::{Fusion, Request, Sharing};
 pub(crate) use batch::BatchPlan;
+pub use cost::{Prices, Work};
 pub(crate) use fingerprint::{Shared, fingerprint};
 pub(crate) use grid::Grid;
 pub(crate) use label::Label;
@@ -53,5 +55,7 @@ pub(crate) struct Planner {
     pub max_threads: u32,
     pub layout: Layout,
     pub rules: Rules,
+    pub prices: Prices,
+    pub rail_preference: rail::RailPreference,
     pub deterministic: bool,
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use symheap_kernels::{EpilogueForm, KernelSpec};
 
-use super::{Fusion, Grid, Shared, fingerprint, rail::Algorithm};
+use super::{Fusion, Grid, Shared, Work, fingerprint};
 use crate::types::{LaunchShape, Method, Pattern};
 
 /// How a call runs. It prints as one line.
@@ -13,12 +13,11 @@ pub struct Plan {
     pub(super) method: Method,
     pub(crate) kernel: KernelSpec,
     pub(crate) grid: Grid,
-    /// Across domains.
-    pub(crate) rail: Option<Algorithm>,
     pub(super) partial_roundings: u32,
     /// The input and output, where peers reach them directly.
     pub(crate) direct: [Option<Shared>; 2],
     pub(crate) fusion: Option<Fusion>,
+    pub(super) work: Work,
 }
 
 impl Plan {
@@ -60,12 +59,17 @@ impl Plan {
 
     /// Whether sums are in rank order: an ordered method, within one domain.
     pub fn is_ordered(&self) -> bool {
-        self.method.is_ordered() && self.rail.is_none()
+        self.method.is_ordered() && self.grid.rail.is_none()
     }
 
     /// Whether sums within a domain are rounded after every addition, rather than once.
     pub fn is_stepwise(&self) -> bool {
         self.kernel.stepwise
+    }
+
+    /// What the cost model counts for it. [`Prices::time`](crate::Prices::time) gives the expected time.
+    pub fn work(&self) -> &Work {
+        &self.work
     }
 
     /// For a call of `count` elements.
@@ -88,8 +92,11 @@ impl fmt::Display for Plan {
         let LaunchShape { blocks, threads, .. } = self.shape();
         let operands = if self.is_staged() { "staged" } else { "no copy" };
         write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
-        if let Some(algorithm) = self.rail {
-            write!(f, ", {} on the rails", algorithm.name())?;
+        if let Some(rail) = self.grid.rail {
+            write!(f, ", {}", rail.algorithm)?;
+            if rail.chunks > 1 {
+                write!(f, ", a pipeline of {}", rail.chunks)?;
+            }
         }
         if self.chunks() > 1 {
             write!(f, ", {} chunks", self.chunks())?;

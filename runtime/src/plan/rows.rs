@@ -8,7 +8,7 @@ use symheap_kernels::{
     },
 };
 
-use super::{Grid, Planner, Request, grid::Room, rail::Algorithm};
+use super::{Grid, Planner, Request, grid::Room, rail::RailRoom};
 use crate::types::method::Recipe;
 
 const PIECE: u64 = WARP_LANES as u64;
@@ -49,7 +49,7 @@ impl Planner {
     pub(super) fn row_grid(
         &self,
         kernel: &KernelSpec,
-        rail: Option<Algorithm>,
+        rail: Option<RailRoom>,
         (tokens, row_vectors): (u64, u64),
         blocks: Option<u32>,
     ) -> Option<Grid> {

@@ -1,14 +1,14 @@
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 
 use symheap_kernels::{
-    EpilogueForm, EpilogueSpec, Quantizer,
-    abi::{MAX_RUN_PIECES, PIECE_STATISTICS_BYTES},
+    Collective, EpilogueForm, EpilogueSpec, Quantizer,
+    abi::{FLAG_STEPS, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES},
 };
 
 use super::*;
 use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Pattern};
 
-fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
+pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, 1, scratch_bytes);
     Planner {
         ranks,
@@ -20,6 +20,8 @@ fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
         max_threads: 512,
         layout,
         rules: defaults::nvlink(ranks, 90, true),
+        prices: Prices::separate_gpus(90),
+        rail_preference: Default::default(),
         deterministic: false,
     }
 }
@@ -28,15 +30,28 @@ const fn at(offset: usize) -> Option<Shared> {
     Some(Shared { registration: None, offset })
 }
 
-const SYMMETRIC: Sharing = Sharing { input: at(0), output: at(4096), in_place: false };
+pub(super) const SYMMETRIC: Sharing = Sharing { input: at(0), output: at(4096), in_place: false };
 
-fn request(method: Method, count: usize, sharing: Sharing) -> Request {
+pub(super) fn request(method: Method, count: usize, sharing: Sharing) -> Request {
     Request::new(method, Dtype::Bf16, count, sharing)
 }
 
 /// Small values, and those around each power of two up to `2^bits`.
 fn edgy(bits: u32) -> impl Strategy<Value = usize> {
     (0..=bits, 0..33usize).prop_map(|(bit, near)| ((1usize << bit) + near).saturating_sub(16))
+}
+
+/// Each block brings up to `vectors` in a round, which its algorithm cuts into parts.
+fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout) {
+    assert_eq!(grid.rail.is_some(), layout.rail_buffers.stride > 0);
+    let Some(rail::RailPlan { profile, chunks, slots, share, stride, .. }) = grid.rail else {
+        return;
+    };
+    assert!(u64::from(chunks) * u64::from(profile.parts) * u64::from(share) >= vectors.into());
+    assert!(stride >= share && (slots == chunks || slots == 2 * profile.stages + 2));
+    let place = u64::from(slots) * u64::from(grid.shape.blocks) * u64::from(stride) * 16;
+    assert!(place * u64::from(profile.places) <= layout.rail_buffers.stride.min(1 << 30));
+    assert!(place * u64::from(profile.inbox_places) <= layout.rail_inbox.stride.min(1 << 30));
 }
 
 proptest! {
@@ -56,16 +71,33 @@ proptest! {
         let layout = Layout::new(ranks, domains, scratch.max(Layout::MIN_SCRATCH_BYTES));
         let planner = Planner { domains, layout, ..planner(ranks, max_blocks, 0) };
         let plan = planner.plan(&Request { blocks, ..request(method, count, sharing) }).unwrap();
-        let Grid { shape, rounds, span, scratch, rail_scratch, .. } = plan.grid;
+        let Grid { shape, rounds, span, scratch, .. } = plan.grid;
         let (blocks, span) = (u64::from(shape.blocks), u64::from(span) * 16);
         prop_assert!(rounds >= 1 && u64::from(rounds) * blocks * span >= 2 * count as u64);
         prop_assert!((1..=max_blocks).contains(&shape.blocks));
         prop_assert!(shape.threads.is_multiple_of(32) && (32..=plan.kernel.max_threads()).contains(&shape.threads));
         prop_assert!(span < 1 << 31 && shape.shared_bytes <= 48 << 10);
         let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
-        prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= planner.layout.staging.stride);
-        prop_assert!(blocks * u64::from(rail_scratch) * 16 <= layout.rail_buffers.stride);
+        let area = planner.area_bytes(plan.kernel.protocol.description().area);
+        prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= area);
+        assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
         prop_assert!(planner.kernels(method, Dtype::Bf16).unwrap().contains(&plan.kernel));
+    }
+
+    #[test]
+    fn every_batch_across_domains_covers_its_slices_and_fits_its_machine(
+        collective in select(vec![Collective::GatherByPull, Collective::ScatterByPush(Dtype::Bf16)]),
+        (ranks, domains, max_blocks) in (1..=8usize, 2..=16usize, 1..=256u32),
+        (bytes, scratch) in (edgy(32), edgy(34)),
+    ) {
+        let layout = Layout::new(ranks, domains, scratch.max(Layout::MIN_SCRATCH_BYTES));
+        let planner = Planner { domains, layout, ..planner(ranks, max_blocks, 0) };
+        let grid = planner.plan_batch(collective, [bytes].into_iter()).unwrap().grid;
+        let (rail, blocks) = (grid.rail.unwrap(), u64::from(grid.shape.blocks));
+        prop_assert!(u64::from(grid.rounds) * blocks * u64::from(grid.span) * 16 >= bytes as u64);
+        prop_assert!(blocks * u64::from(grid.scratch) * 16 <= layout.staging.stride);
+        prop_assert!(rail.chunks <= FLAG_STEPS && rail.share.is_multiple_of(8));
+        assert_rail_fits(&grid, if bytes > 0 { grid.span * domains as u32 } else { 0 }, &layout);
     }
 
     #[test]
@@ -85,7 +117,7 @@ proptest! {
         let plan = planner.plan(&Request { fusion, ..request(method, tokens * hidden, sharing) }).unwrap();
         prop_assert!(planner.rows_per_part(Dtype::Fp32, hidden) >= 1);
         if !plan.has_second_kernel() {
-            let Grid { shape, rounds, span, scratch, rail_scratch, batch_rows, block_pieces, step_rows, warp_pieces, .. } = plan.grid;
+            let Grid { shape, rounds, span, scratch, batch_rows, block_pieces, step_rows, warp_pieces, .. } = plan.grid;
             let (pieces, run) = (u64::from(batch_rows) * row_vectors.div_ceil(32), u64::from(block_pieces));
             let (batch_rows, blocks) = (batch_rows as usize, pieces.div_ceil(run));
             prop_assert_eq!(rounds as usize, tokens.div_ceil(batch_rows).max(1));
@@ -110,8 +142,8 @@ proptest! {
             prop_assert!(other.unwrap().grid == plan.grid && shape.shared_bytes <= 48 << 10);
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
-            prop_assert!(blocks * u64::from(scratch) * 16 <= layout.staging.stride);
-            prop_assert!(blocks * u64::from(rail_scratch) * 16 <= layout.rail_buffers.stride);
+            prop_assert!(blocks * u64::from(scratch) * 16 <= planner.area_bytes(plan.kernel.protocol.description().area));
+            assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
         }
     }
 }

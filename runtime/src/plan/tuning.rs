@@ -10,9 +10,11 @@ use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::MAX_BLOCKS;
 use toml::Spanned;
 
+use super::Prices;
 use crate::types::{Error, Method, Result};
 
-const FORMAT: u32 = 1;
+/// Format 2 adds prices. A file without any is written as format 1, which older releases read.
+const FORMATS: [u32; 2] = [1, 2];
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// What `auto` does for messages of up to some size.
@@ -65,9 +67,13 @@ pub struct Machine {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields, bound(deserialize = "R: Deserialize<'de>, M: Deserialize<'de>"))]
-struct Entry<M, R> {
+#[serde(
+    deny_unknown_fields,
+    bound(deserialize = "R: Deserialize<'de>, M: Deserialize<'de>, P: Deserialize<'de>")
+)]
+struct Entry<M, P, R> {
     machine: M,
+    prices: Option<P>,
     symmetric: Vec<R>,
     ordinary: Vec<R>,
 }
@@ -82,7 +88,7 @@ struct Document<E> {
 /// The contents of a tuning file.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tuning {
-    tables: Vec<(Machine, Rules)>,
+    tables: Vec<(Machine, Rules, Option<Prices>)>,
 }
 
 impl Tuning {
@@ -125,9 +131,9 @@ impl Tuning {
             format: Spanned<u32>,
         }
         let Head { format } = toml::from_str(text).map_err(located)?;
-        if *format.get_ref() != FORMAT {
+        if !FORMATS.contains(format.get_ref()) {
             let why = format!(
-                "format {} is unknown; this release reads format {FORMAT}",
+                "format {} is unknown; this release reads formats 1 and 2",
                 format.get_ref()
             );
             return Err(at(format.span().start, &why));
@@ -148,38 +154,55 @@ impl Tuning {
             }
             Ok(checked)
         };
-        let document: Document<Entry<Spanned<Machine>, Spanned<Rule>>> =
+        let document: Document<Entry<Spanned<Machine>, Spanned<Prices>, Spanned<Rule>>> =
             toml::from_str(text).map_err(located)?;
         let mut tuning = Self::default();
-        for Entry { machine, symmetric, ordinary } in document.table {
+        for Entry { machine, prices, symmetric, ordinary } in document.table {
             if tuning.rules(machine.get_ref()).is_some() {
                 return Err(at(machine.span().start, "this machine already has a table"));
             }
             let rules = Rules { symmetric: checked(symmetric)?, ordinary: checked(ordinary)? };
-            tuning.insert(machine.into_inner(), rules);
+            if let Some(prices) = &prices {
+                prices.get_ref().check().map_err(|why| at(prices.span().start, &why))?;
+            }
+            tuning.tables.push((machine.into_inner(), rules, prices.map(Spanned::into_inner)));
         }
         Ok(tuning)
     }
 
     /// The rules for `machine`.
     pub fn rules(&self, machine: &Machine) -> Option<&Rules> {
-        self.tables.iter().find(|(own, _)| own == machine).map(|(_, rules)| rules)
+        self.tables.iter().find(|(own, ..)| own == machine).map(|(_, rules, _)| rules)
     }
 
-    /// Sets the rules for `machine`, and keeps those for others.
+    /// The prices that were fitted to `machine`.
+    pub fn prices(&self, machine: &Machine) -> Option<&Prices> {
+        self.tables.iter().find(|(own, ..)| own == machine)?.2.as_ref()
+    }
+
+    /// Sets the rules for `machine`, and keeps its prices and the tables for others.
     pub fn insert(&mut self, machine: Machine, rules: Rules) {
-        self.tables.retain(|(own, _)| *own != machine);
-        self.tables.push((machine, rules));
+        let prices = self.prices(&machine).copied();
+        self.insert_priced(machine, rules, prices);
+    }
+
+    /// The same, and sets or removes its prices.
+    pub fn insert_priced(&mut self, machine: Machine, rules: Rules, prices: Option<Prices>) {
+        self.tables.retain(|(own, ..)| *own != machine);
+        self.tables.push((machine, rules, prices));
     }
 
     /// The text of the file.
     pub fn to_toml(&self) -> Result<String> {
-        let table = self
-            .tables
-            .iter()
-            .cloned()
-            .map(|(machine, Rules { symmetric, ordinary })| Entry { machine, symmetric, ordinary });
-        toml::to_string(&Document { format: FORMAT, table: table.collect() })
+        let entry = |(machine, Rules { symmetric, ordinary }, prices)| Entry {
+            machine,
+            prices,
+            symmetric,
+            ordinary,
+        };
+        let table: Vec<_> = self.tables.iter().cloned().map(entry).collect();
+        let format = FORMATS[usize::from(table.iter().any(|own| own.prices.is_some()))];
+        toml::to_string(&Document { format, table })
             .map_err(|cause| Error::invalid("tuning table", cause.to_string()))
     }
 }
@@ -214,9 +237,29 @@ mod tests {
     }
 
     #[test]
+    fn only_prices_make_a_file_format_2_and_they_read_back() {
+        let mut tuning = load(SAMPLE.as_bytes()).unwrap();
+        assert!(tuning.to_toml().unwrap().starts_with("format = 1\n"));
+        let ((machine, rules, _), prices) = (tuning.tables[0].clone(), Prices::shared_gpu(7));
+        tuning.insert_priced(machine.clone(), rules.clone(), Some(prices));
+        tuning.insert(machine.clone(), rules);
+        let text = tuning.to_toml().unwrap();
+        assert!(text.starts_with("format = 2\n"));
+        assert_eq!(load(text.as_bytes()).unwrap().prices(&machine), Some(&prices));
+
+        let typed = text.replace("step_us = 11.0", "step_us = 11");
+        assert_eq!(load(typed.as_bytes()).unwrap(), tuning);
+        for wrong in ["0", "-1.5", "nan", "inf"] {
+            let text = text.replace("step_us = 11.0", &format!("step_us = {wrong}"));
+            let message = load(text.as_bytes()).unwrap_err().to_string();
+            assert!(message.contains("line ") && message.contains("step_us must be"), "{message}");
+        }
+    }
+
+    #[test]
     fn a_mistake_is_named_with_its_line() {
         for (right, wrong, cause) in [
-            ("format = 1", "format = 2", "format 2 is unknown"),
+            ("format = 1", "format = 3", "format 3 is unknown"),
             ("ranks = 8", "ranks = eight", "quoted"),
             ("ranks = 8", "rank = 8", "unknown field `rank`"),
             ("\"one_shot_ll\"", "\"one_shot_l\"", "unknown method"),

@@ -1,6 +1,6 @@
 //! What a rank tells others about itself. Ranks are numbered in the whole job.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{cmp::Ordering, collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use symheap_kernels::abi::Phase;
@@ -115,14 +115,29 @@ pub struct Wait {
     pub expected: u64,
     /// The value that it last read.
     pub seen: u64,
-    /// On a rail: the flag that it waits for, and the (rank, flag) of each put that it has sent.
-    pub(crate) rail: Option<(u32, Vec<(usize, u32)>)>,
+    /// Of the rail's pipeline, modulo 256; 0 outside it.
+    pub(crate) tick: u8,
 }
 
 impl Wait {
     /// The protocol's phase.
     pub fn phase(&self) -> &'static str {
         Self::phase_name(self.phase, self.is_for_transport)
+    }
+
+    /// Which of two waits of one call comes first in the kernel.
+    pub(crate) fn order(&self, other: &Self) -> Ordering {
+        // Before the pipeline, in it, or after it.
+        let stretch = |wait: &Self| match wait.tick {
+            0 => wait.phase.cmp(&Phase::Network),
+            _ => Ordering::Equal,
+        };
+        // The ring keeps ranks within a few ticks of each other.
+        let ticks = (self.tick.wrapping_sub(other.tick) as i8).cmp(&0);
+        (self.round, stretch(self))
+            .cmp(&(other.round, stretch(other)))
+            .then(ticks)
+            .then(self.phase.cmp(&other.phase))
     }
 
     pub(crate) fn phase_name(phase: Phase, is_for_transport: bool) -> &'static str {

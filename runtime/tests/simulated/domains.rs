@@ -1,9 +1,11 @@
 use symheap::{
-    AllReduce, BarrierMode, Error, Method, Verdict, VerdictKind, bf16,
+    AllReduce, BarrierMode, CommunicatorBuilder, Error, Method, Verdict, VerdictKind, bf16,
     testing::{SimulatedDevice, Traffic},
 };
 
-use crate::harness::{Rank, SHORT_TIMEOUT, integers, job, on_threads, simulator};
+use crate::harness::{
+    Rank, SHORT_TIMEOUT, integers, job, job_with_options, on_threads, simulator, sum_of_integers,
+};
 
 #[test]
 fn every_method_sums_across_domains_of_any_size_and_number() {
@@ -56,9 +58,72 @@ fn large_messages_send_the_minimum_and_small_ones_take_few_steps() {
                 );
 
                 let small = traffic(rank, method, 4096);
-                let most = u64::from(domains.next_power_of_two().ilog2()) + 1;
-                assert!((1..=most).contains(&small.network.serial_steps), "{domains}: {small:?}");
+                assert_eq!(small.network.serial_steps, 1, "{domains}: {small:?}");
                 assert_eq!((small.domain.messages, small.domain.serial_steps), (2, 2));
+            }
+        });
+    }
+}
+
+#[test]
+fn every_schedule_sums_gathers_and_scatters() {
+    let forms =
+        ["exchange,radix=2", "circulant,chunks=12", "circulant,radix=2,chunks=1", "doubling"];
+    for (form, arrival) in forms.into_iter().flat_map(|own| [(own, "packets"), (own, "signals")]) {
+        let preference = format!("{form},{arrival}").parse().unwrap();
+        let options = |usual: CommunicatorBuilder| usual.rail_preference(preference);
+        job_with_options(6, simulator().domain_size(2), options, |rank| {
+            let Rank { communicator, stream, .. } = rank;
+            let (all, own) = (rank.runtime.alloc::<f32>(6 * 20_001), rank.runtime.alloc(20_001));
+            let (all, own) = (all.unwrap(), own.unwrap());
+            for count in [20_001, 0, 5] {
+                let [all, own] = [(&all, 6 * count), (&own, count)]
+                    .map(|(buffer, length)| buffer.as_slice().slice(..length).unwrap());
+                let (terms, sums) =
+                    (integers(1, rank.number, 6 * count), sum_of_integers(1, 6, 6 * count));
+                assert!(rank.sum(Method::TwoShot, &terms, all, all) == sums, "{form}, {arrival}");
+                stream.upload(all, &terms).unwrap();
+                communicator.reduce_scatter(all, own, stream).unwrap();
+                communicator.all_gather(own, all, stream).unwrap();
+                assert!(stream.download(all).unwrap() == sums, "{form}, {arrival}");
+            }
+        });
+    }
+}
+
+#[test]
+fn packets_carry_the_bits_that_an_empty_inbox_has() {
+    let options = |usual: CommunicatorBuilder| usual.rail_preference("packets".parse().unwrap());
+    job_with_options(3, simulator().domain_size(1), options, |rank| {
+        let (own, all) = (rank.runtime.alloc::<u32>(9).unwrap(), rank.runtime.alloc(27).unwrap());
+        rank.stream.upload(&own, &[u32::MAX; 9]).unwrap();
+        rank.communicator.all_gather(&own, &all, &rank.stream).unwrap();
+        assert_eq!(rank.stream.download(&all).unwrap(), [u32::MAX; 27]);
+
+        let floats = own.as_slice().cast::<f32>().unwrap();
+        let sums = rank.sum(Method::Auto, &[f32::from_bits(u32::MAX); 9], floats, floats);
+        assert!(sums.iter().all(|sum| sum.to_bits() == 0x7fff_ffff));
+    });
+}
+
+#[test]
+fn a_small_call_takes_one_step_up_to_eight_domains_and_two_beyond_and_sends_no_signal() {
+    for (domains, size, steps) in [(2, 4, 1), (4, 2, 1), (8, 1, 1), (9, 1, 2)] {
+        // The simulator's usual inbox is too small for seven such messages.
+        let options = |usual: CommunicatorBuilder| usual.scratch_bytes(1 << 20);
+        job_with_options(domains * size, simulator().domain_size(size), options, |rank| {
+            let Rank { communicator, stream, .. } = rank;
+            let (all, own) = (rank.runtime.alloc::<f32>(2304), rank.runtime.alloc::<f32>(256));
+            let (all, own) = (all.unwrap(), own.unwrap());
+            let all = all.as_slice().slice(..256 * domains * size).unwrap();
+            let count = |call: &dyn Fn() -> _| rank.runtime.count_traffic(call).unwrap().unwrap();
+            for Traffic { network, .. } in [
+                traffic(rank, Method::Auto, 8 << 10),
+                count(&|| communicator.all_gather(&own, all, stream)),
+                count(&|| communicator.reduce_scatter(all, &own, stream)),
+            ] {
+                assert!((1..=steps).contains(&network.serial_steps), "{domains}: {network:?}");
+                assert_eq!(network.signals, 0, "{domains}: {network:?}");
             }
         });
     }
@@ -117,7 +182,9 @@ fn a_transport_that_never_answers_gets_its_own_rank_blamed_and_ends_the_kernel()
                 simulator().domain_size(2).timeout(SHORT_TIMEOUT).simulated_device(device);
             let runtime = builder.init(bootstrap).unwrap();
             let (world, stream) = (runtime.world(), runtime.stream().unwrap());
-            let communicator = world.communicator().create().unwrap();
+            // A packet's receiver asks nothing of its transport.
+            let signals = "signals".parse().unwrap();
+            let communicator = world.communicator().rail_preference(signals).create().unwrap();
             let rank = Rank { number, runtime, world, communicator, stream };
             let buffer = rank.world.alloc::<f32>(64).unwrap();
             let sum = AllReduce::in_place(&buffer).method(Method::TwoShot);
@@ -139,5 +206,5 @@ fn a_flat_barriers_signals_inside_a_domain_are_no_network_traffic() {
         let Traffic { domain, network } = rank.runtime.count_traffic(barrier).unwrap().unwrap();
         [domain.messages, network.messages]
     });
-    assert_eq!(messages, [[0, 3], [1, 2]].repeat(4));
+    assert_eq!(messages, [[1, 6]; 8]);
 }

@@ -3,7 +3,7 @@ use symheap::{
     testing::SimulatedDevice,
 };
 
-use crate::harness::{Rank, integers, job, job_with_scratch, simulator};
+use crate::harness::{Rank, integers, job, job_with_options, simulator};
 
 fn values(seed: usize, rank: usize, count: usize) -> Vec<bf16> {
     integers(seed, rank, count).into_iter().map(|n| bf16::from_f32(n / 64.0)).collect()
@@ -60,18 +60,23 @@ fn a_rows_bits_depend_on_neither_its_batch_nor_the_method_nor_the_grid() {
 #[test]
 fn one_pass_gives_the_bits_of_two() {
     let device = SimulatedDevice { block_threads: 512, ..Default::default() };
-    job_with_scratch(2, simulator().simulated_device(device), 1 << 20, |rank| {
-        // Many rows a step; an odd number of pieces; a short last piece; a full block.
-        for (tokens, hidden) in [(70, 24), (22, 768), (10, 2880), (4, 8192)] {
-            let (by_two, two) = norm(rank, Method::TwoShotLl, tokens, hidden, 3);
-            assert!(two.to_string().ends_with("in two passes"), "{two}");
-            for method in [Method::OneShot, Method::TwoShot] {
-                let (by_one, one) = norm(rank, method, tokens, hidden, 2);
-                assert!(one.to_string().ends_with("in one pass"), "{one}");
-                assert!(by_one == by_two, "{method}, {tokens} x {hidden}");
+    job_with_options(
+        2,
+        simulator().simulated_device(device),
+        |usual| usual.scratch_bytes(1 << 20),
+        |rank| {
+            // Many rows a step; an odd number of pieces; a short last piece; a full block.
+            for (tokens, hidden) in [(70, 24), (22, 768), (10, 2880), (4, 8192)] {
+                let (by_two, two) = norm(rank, Method::TwoShotLl, tokens, hidden, 3);
+                assert!(two.to_string().ends_with("in two passes"), "{two}");
+                for method in [Method::OneShot, Method::TwoShot] {
+                    let (by_one, one) = norm(rank, method, tokens, hidden, 2);
+                    assert!(one.to_string().ends_with("in one pass"), "{one}");
+                    assert!(by_one == by_two, "{method}, {tokens} x {hidden}");
+                }
             }
-        }
-    });
+        },
+    );
 }
 
 #[test]

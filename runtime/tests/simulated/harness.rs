@@ -3,8 +3,8 @@ use std::{thread, time::Duration};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use symheap::{
-    AllReduce, Backend, Communicator, DeviceSlice, Element, Error, Group, Method, Runtime,
-    RuntimeBuilder, Stream, ThreadBootstrap, Verdict,
+    AllReduce, Backend, Communicator, CommunicatorBuilder, DeviceSlice, Element, Error, Group,
+    Method, Runtime, RuntimeBuilder, Stream, ThreadBootstrap, Verdict,
 };
 
 pub const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -40,19 +40,19 @@ pub fn job<T: Send>(
     builder: RuntimeBuilder,
     body: impl Fn(&Rank) -> T + Sync,
 ) -> Vec<T> {
-    job_with_scratch(ranks, builder, 512 << 10, body)
+    job_with_options(ranks, builder, |options| options, body)
 }
 
-pub fn job_with_scratch<T: Send>(
+pub fn job_with_options<T: Send>(
     ranks: usize,
     builder: RuntimeBuilder,
-    scratch_bytes: usize,
+    options: impl Fn(CommunicatorBuilder) -> CommunicatorBuilder + Sync,
     body: impl Fn(&Rank) -> T + Sync,
 ) -> Vec<T> {
     on_threads(ranks, |number, bootstrap| {
         let runtime = builder.clone().init(bootstrap).unwrap();
         let (world, stream) = (runtime.world(), runtime.stream().unwrap());
-        let communicator = world.communicator().scratch_bytes(scratch_bytes).create().unwrap();
+        let communicator = options(world.communicator()).create().unwrap();
         let rank = Rank { number, runtime, world, communicator, stream };
         let result = body(&rank);
         let has_verdict = matches!(rank.communicator.poll_error(), Some(Error::Verdict(_)));

@@ -52,14 +52,10 @@ fn a_sound_switch_passes_at_any_size() {
 #[test]
 fn a_network_that_loses_or_shortens_puts_gives_no_communicator() {
     for (from, to, deed) in [
+        ("if (!own.is_sent)", "if (own.pe == 1)", "never arrived"),
         (
-            "if (threadIdx.x == 0) sim::lane->host->put(",
-            "if (pe != 1 && threadIdx.x == 0) sim::lane->host->put(",
-            "never arrived",
-        ),
-        (
-            "{to, from, vectors * sizeof(Vec),",
-            "{to, from, (vectors - pe) * sizeof(Vec),",
+            "own.vectors * sizeof(Vec),",
+            "(own.vectors - own.pe) * sizeof(Vec),",
             "arrived with wrong data",
         ),
     ] {

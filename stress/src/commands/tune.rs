@@ -1,4 +1,5 @@
-//! `stress tune`: measures methods and grids here, and saves the winners for `auto`.
+//! `stress tune`: measures methods and grids here, saves the winners for `auto`, and fits the cost
+//! model to all the times.
 
 use std::{
     fs,
@@ -7,7 +8,7 @@ use std::{
 };
 
 use clap::{Args, value_parser};
-use symheap::{Backend, MAX_MESSAGE_BYTES, Method, Rule, Rules, Tuning};
+use symheap::{Backend, MAX_MESSAGE_BYTES, Method, Prices, Rule, Rules, Tuning, Work};
 
 use crate::{
     oracle::trial::Trial,
@@ -90,12 +91,13 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
     rank.communicator.prepare(&methods, &[dtype])?;
     let bench = Bench::new(&rank, Repeats { calls: args.iters, warmup_calls: 0, eager: false })?;
     let mut progress = context.console.progress(Some(2 * sizes.len() as u64), "sizes");
+    let mut samples = Vec::new();
     let mut rules_for = |kind: BufferKind| {
         kind.with_pool(&rank, pool_bytes, |pool| {
             let mut measured = Vec::new();
             for &size in &sizes {
                 let trials = Workload::plain(size, dtype).trials(pool, context.common.seed)?;
-                measured.push((size, contest(&bench, context, &trials, &methods)?));
+                measured.push((size, contest(&bench, context, &trials, &methods, &mut samples)?));
                 progress.advance(1);
             }
             Ok(rules_from(&measured))
@@ -116,11 +118,13 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
         });
     let header = ["buffers", "up to", "method", "blocks"].map(String::from).into();
     context.console.table(header, lines.into_iter().flatten().collect(), usize::MAX);
+    let prices = rank.communicator.prices().fitted_to(&samples);
+    show_fit(context, prices, &samples);
     if context.job.rank() == 0 {
         // It is read again, since another run may have saved its table meanwhile.
         locks::while_locked(&path, || {
             let mut tuning = load(&path)?;
-            tuning.insert(rank.communicator.machine().clone(), rules);
+            tuning.insert_priced(rank.communicator.machine().clone(), rules, Some(prices));
             files::write_atomically(&path, tuning.to_toml()?.as_bytes())
         })?;
     }
@@ -128,22 +132,38 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
     Ok(())
 }
 
+fn show_fit(context: &Context, prices: Prices, samples: &[(Work, Duration)]) {
+    let error =
+        |(work, time): &(Work, Duration)| (prices.time(work).div_duration_f64(*time) - 1.0).abs();
+    let mut errors = Vec::from_iter(samples.iter().map(error));
+    errors.sort_by(f64::total_cmp);
+    let [median, worst] = [errors.len() / 2, errors.len() - 1].map(|at| 100.0 * errors[at]);
+    let named = prices.named().into_iter().map(|(name, price)| format!("{name} {price:.3}"));
+    context.console.say(format_args!(
+        "Prices: {}.\nThe cost model is within {median:.0}% of half of the {} times, and {worst:.0}% of all.",
+        Vec::from_iter(named).join(", "),
+        errors.len()
+    ));
+}
+
 fn load(path: &Path) -> Outcome<Tuning> {
     Ok(if path.exists() { Tuning::load(path)? } else { Tuning::default() })
 }
 
-/// Times every method, then other grids for those near the best. Collective.
+/// Times every method, then other grids for those near the best. The usual grids' times go into
+/// `samples`, since the cost model knows nothing of blocks. Collective.
 fn contest(
     bench: &Bench,
     context: &mut Context,
     trials: &[Trial],
     methods: &[Method],
+    samples: &mut Vec<(Work, Duration)>,
 ) -> Outcome<Vec<(Candidate, Duration)>> {
     let mut time = |(method, blocks): Candidate| -> Outcome<_> {
-        Ok((
-            (method, blocks),
-            bench.measure(context, trials, Variant { blocks, ..Variant::of(method) })?.1.median,
-        ))
+        let (plan, timing) =
+            bench.measure(context, trials, Variant { blocks, ..Variant::of(method) })?;
+        samples.extend(blocks.is_none().then_some((*plan.work(), timing.median)));
+        Ok(((method, blocks), timing.median))
     };
     let mut times =
         methods.iter().map(|&method| time((method, None))).collect::<Outcome<Vec<_>>>()?;

@@ -173,6 +173,7 @@ impl<'a> Context<'a> {
     pub fn communicator(&self, group: &Group, start_epoch: u64) -> Outcome<Communicator> {
         let mut options = (group.communicator().start_epoch(start_epoch))
             .deterministic(self.common.deterministic)
+            .rail_preference(self.common.rail.unwrap_or_default())
             .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
         if let Some(path) = &self.tuning {
             options = options.tuning_file(path);

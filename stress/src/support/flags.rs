@@ -61,6 +61,9 @@ pub struct Common {
     /// Leave out the recorder, the mismatch check and the deadlines, to measure what they cost
     #[arg(long, hide = true)]
     pub unwatched: bool,
+    /// Override the cost model's choice of how data crosses the network
+    #[arg(long, hide = true, value_name = "WORDS")]
+    pub rail: Option<symheap::testing::RailPreference>,
     /// Give the simulator a switch that rounds in this way, to test the checks themselves
     #[arg(long, hide = true)]
     pub simulated_switch: Option<SimulatedSwitch>,

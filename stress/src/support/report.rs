@@ -113,6 +113,8 @@ pub struct Row {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hidden: Option<usize>,
     pub time_us: f64,
+    /// The cost model's, for our own all-reduce.
+    pub expected_us: Option<f64>,
     /// The slowest replay less the fastest.
     pub spread_us: f64,
     /// Each rank's own median.

@@ -74,6 +74,7 @@ pub struct Row {
     pub buffers: Option<String>,
     pub bytes: usize,
     pub time_us: f64,
+    pub expected_us: Option<f64>,
     pub spread_us: Option<f64>,
     pub algbw: Option<f64>,
     pub busbw: Option<f64>,

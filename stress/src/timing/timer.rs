@@ -48,6 +48,7 @@ impl Timing {
             bytes,
             hidden: None,
             time_us: micros(self.median),
+            expected_us: None,
             spread_us: micros(self.spread),
             rank_times_us: self.by_rank.into_iter().map(micros).collect(),
             algbw,

@@ -51,7 +51,7 @@ fn bench_reports_each_ranks_traffic() {
     for rank in traffic {
         assert_eq!(
             rank["network"],
-            serde_json::json!({ "bytes": 4096, "messages": 1, "serial_steps": 1 })
+            serde_json::json!({ "bytes": 4096 + 16, "messages": 1, "signals": 0, "serial_steps": 1 })
         );
         assert_eq!(rank["domain"]["bytes"], 8192);
     }

@@ -44,6 +44,12 @@ fn only_runs_on_like_nodes_are_plotted_against_their_number() {
         run["ranks"] =
             (0..ranks).map(|rank| json!({"host": format!("n{}", rank % hosts)})).collect();
         save(&folder, name, &run);
+        run["results"]
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+            .for_each(|row| row["expected_us"] = json!(8.25));
+        save(&folder, &name.to_uppercase(), &run);
     }
     let scaling = |reports: &str| {
         assert_eq!(report(&folder, &format!("{reports} --html page.html")).code, 0);
@@ -60,6 +66,14 @@ fn only_runs_on_like_nodes_are_plotted_against_their_number() {
     }
     // Four sizes, on three numbers of nodes.
     assert_eq!((section.matches("<circle").count(), section.contains("99.00")), (12, false));
+    assert!(!section.contains("expected"));
+
+    let modelled = scaling("A B C").unwrap();
+    assert_eq!(modelled.matches("<circle").count(), 2 * 12);
+    assert!(
+        modelled.contains(", expected</li>") && modelled.contains("expected 8.25"),
+        "{modelled}"
+    );
 }
 
 #[test]

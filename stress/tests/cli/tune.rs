@@ -29,6 +29,24 @@ fn auto_follows_a_tuned_table_and_other_hardware_ignores_it() {
 }
 
 #[test]
+fn tuning_fits_the_prices_behind_the_expected_times() {
+    let folder = Folder::new();
+    let flags = "--domain-size 1 --method two_shot --iters 2";
+    let tuned = folder.stress(2, &format!("tune {flags} --max-nbytes 8K --output t.toml"));
+    tuned.ends(0, "pass");
+    assert!(tuned.stdout.contains("The cost model is within"), "{}", tuned.stdout);
+    let expected = |more: &str| {
+        let run = folder.stress(2, &format!("bench {flags} --sizes 8K --compare copy {more}"));
+        let rows = run.ends(0, "pass")["results"].as_array().unwrap().clone();
+        assert_eq!(rows[1].get("expected_us"), Some(&serde_json::Value::Null));
+        rows[0]["expected_us"].as_f64().unwrap()
+    };
+    // The simulator is far slower than the GPU that the built-in prices describe.
+    let (built_in, fitted) = (expected(""), expected("--tuning t.toml"));
+    assert!((10.0..25.0).contains(&built_in) && fitted > 2.0 * built_in, "{built_in}, {fitted}");
+}
+
+#[test]
 fn a_damaged_table_is_refused_and_left_untouched() {
     let folder = Folder::new();
     fs::write(folder.path("t.toml"), "format = 1\ntabel = []\n").unwrap();

@@ -14,7 +14,7 @@ macro_rules! kernel_enums {
     )*};
 }
 kernel_enums! {
-    Access { Load, Store, Poll, Post, Signal, Probe }
+    Access { Load, Store, Poll, Post, Signal, Probe, Count }
     Order { Relaxed, Acquire, Release }
     Reach { System, Gpu }
     Proxy { Generic, Multicast, Bulk }
@@ -52,7 +52,7 @@ pub(super) struct Operation {
     pub bytes: usize,
 }
 
-/// A put with a signal. All addresses are the sender's own, as in NVSHMEM.
+/// A put. Without a signal its `flag` is 0. All addresses are the sender's own, as in NVSHMEM.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(super) struct Put {

@@ -1,12 +1,12 @@
 //! One block of a simulated grid. Each CUDA thread is a fiber.
 
-use std::ptr;
+use std::{cell::Cell, ptr, rc::Rc};
 
 use corosensei::{Coroutine, CoroutineResult, stack::DefaultStack};
 use symheap_kernels::abi::WARP_LANES;
 
 use super::{
-    lane::{ActorHandle, Entry, HOST, Lane, Suspend},
+    lane::{ActorHandle, Entry, HOST, History, Lane, Suspend},
     machine::Machine,
     model::POISON,
 };
@@ -46,6 +46,7 @@ struct SharedLine(#[allow(dead_code, reason = "kernels read it")] [u8; 256]);
 pub(super) struct Block {
     pub fibers: Vec<Fiber>,
     _shared_memory: Vec<SharedLine>,
+    _network_steps: Rc<Cell<u64>>,
 }
 
 impl Block {
@@ -66,6 +67,8 @@ impl Block {
         let mut lines = vec![SharedLine([POISON; 256]); (shared_bytes as usize).div_ceil(256)];
         let (shared_memory, is_counted) =
             (lines.as_mut_ptr().cast(), machine.traffic.lock().is_some());
+        let network_steps = Rc::default();
+        let steps = Rc::as_ptr(&network_steps);
         let new_stack = || {
             DefaultStack::new(STACK_BYTES)
                 .map_err(Error::system("allocate a stack for each simulated thread"))
@@ -87,7 +90,7 @@ impl Block {
                         is_transport_busy: false,
                         yielder,
                         machine,
-                        history: Default::default(),
+                        history: History::new(steps),
                         actor,
                     };
                     // SAFETY: the caller's promise.
@@ -95,7 +98,7 @@ impl Block {
                 });
                 Fiber { coroutine, state: State::Ready(0) }
             });
-        Ok(Self { fibers: fibers.collect(), _shared_memory: lines })
+        Ok(Self { fibers: fibers.collect(), _shared_memory: lines, _network_steps: network_steps })
     }
 
     /// Ends it, wherever its threads are.

@@ -78,11 +78,23 @@ pub(super) struct ActorHandle {
 }
 
 /// What a thread has done so far, for counting serial steps.
-#[derive(Default)]
 pub(super) struct History {
-    network_steps: Cell<u64>,
+    /// Its block's, since one thread puts what another has awaited.
+    network_steps: *const Cell<u64>,
     domain_steps: Cell<u64>,
     has_just_sent: Cell<bool>,
+}
+
+impl History {
+    /// `network_steps` must outlive it.
+    pub fn new(network_steps: *const Cell<u64>) -> Self {
+        Self { network_steps, domain_steps: Cell::new(0), has_just_sent: Cell::new(false) }
+    }
+
+    fn network_steps(&self) -> &Cell<u64> {
+        // SAFETY: a block outlives its threads, which take turns on one thread of the host.
+        unsafe { &*self.network_steps }
+    }
 }
 
 #[repr(C)]
@@ -190,7 +202,7 @@ extern "C" fn put(lane: &Lane, put: &Put, line: &Line) {
     if let Some((model, actor)) = lane.model() {
         return model.put(actor, put, *line);
     }
-    let steps = lane.history.network_steps.get() + 1;
+    let steps = lane.history.network_steps().get() + 1;
     lane.machine().with_network(|network| network.put(*put, steps));
     lane.machine().count(|traffic| {
         let is_near =
@@ -198,6 +210,7 @@ extern "C" fn put(lane: &Lane, put: &Put, line: &Line) {
         let link = if is_near { &mut traffic.domain } else { &mut traffic.network };
         link.bytes += put.bytes;
         link.messages += 1;
+        link.signals += u64::from(put.flag != 0);
     });
 }
 
@@ -211,7 +224,7 @@ extern "C" fn test_signal(lane: &Lane, flag: u64, value: u64, sender: u32) -> bo
     else {
         return false;
     };
-    lane.history.network_steps.update(|own| own.max(steps));
+    lane.history.network_steps().update(|own| own.max(steps));
     machine.count(|traffic| traffic.network.serial_steps = traffic.network.serial_steps.max(steps));
     true
 }

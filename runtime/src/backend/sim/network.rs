@@ -4,7 +4,7 @@
 //! leave in a seeded random order, travel as bootstrap messages, and land when someone polls for them.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     hash::{DefaultHasher, Hash, Hasher},
     ops::Range,
     ptr,
@@ -28,6 +28,7 @@ const CHANNEL: u16 = 32_766;
 
 /// Offset of the data, offset of the flag, its value, and the serial steps behind the put.
 type Header = [u64; 4];
+const NO_FLAG: u64 = u64::MAX;
 
 struct Pending {
     put: Put,
@@ -43,8 +44,8 @@ pub(super) struct Network {
     random: ChaCha8Rng,
     pending: Vec<Pending>,
     is_flushed: bool,
-    /// The serial steps behind each flag's latest signal.
-    steps_behind: HashMap<u64, u64>,
+    /// The serial steps behind the latest signals and packets, by their first address.
+    steps_behind: BTreeMap<u64, u64>,
 }
 
 impl Network {
@@ -67,7 +68,7 @@ impl Network {
             random,
             pending: Vec::new(),
             is_flushed: true,
-            steps_behind: HashMap::new(),
+            steps_behind: BTreeMap::new(),
         }
     }
 
@@ -77,7 +78,10 @@ impl Network {
 
     /// `steps` counts the puts that had to land one after another for this one to start, and itself.
     pub fn put(&mut self, put: Put, steps: u64) -> Result<()> {
-        self.offset("target", put.to, put.bytes).and(self.offset("signal", put.flag, 8))?;
+        self.offset("target", put.to, put.bytes)?;
+        if put.flag != 0 {
+            self.offset("signal", put.flag, 8)?;
+        }
         if put.pe as usize >= self.ranks.len() {
             return Err(Error::System(format!("a kernel sent a put to PE {}", put.pe)));
         }
@@ -97,8 +101,8 @@ impl Network {
                     "a kernel changed the source of a put that was in flight".into(),
                 ));
             }
-            let header: Header =
-                [put.to - self.heap.start, put.flag - self.heap.start, put.value, steps];
+            let flag = put.flag.checked_sub(self.heap.start).unwrap_or(NO_FLAG);
+            let header: Header = [put.to - self.heap.start, flag, put.value, steps];
             let message = [bytemuck::bytes_of(&header), source].concat();
             self.bootstrap.send(self.ranks[put.pe as usize], CHANNEL, &message)?;
             self.is_flushed = false;
@@ -107,7 +111,8 @@ impl Network {
         Ok(!self.is_flushed || !self.pending.is_empty())
     }
 
-    /// Lands what PE `sender` has sent. If `flag` then holds `value`, gives the serial steps behind it.
+    /// Lands what PE `sender` has sent. If `flag`, a signal or a word of a packet, then holds `value`,
+    /// gives the serial steps behind it.
     pub fn test(&mut self, flag: u64, value: u64, sender: usize) -> Result<Option<u64>> {
         while let Some(message) = self.bootstrap.try_receive(self.ranks[sender], CHANNEL)? {
             let (header, data) = message.split_at(size_of::<Header>());
@@ -119,11 +124,17 @@ impl Network {
                 ptr::with_exposed_provenance_mut::<u8>(to as usize)
                     .copy_from(data.as_ptr(), data.len())
             };
-            self.flag(self.heap.start + signal)?.store(value, Ordering::Release);
-            self.steps_behind.insert(self.heap.start + signal, steps);
+            let mut shown = to..to + data.len() as u64;
+            if signal != NO_FLAG {
+                shown = self.heap.start + signal..self.heap.start + signal + 8;
+                self.flag(shown.start)?.store(value, Ordering::Release);
+            }
+            self.steps_behind.retain(|start, _| !shown.contains(start));
+            self.steps_behind.insert(shown.start, steps);
         }
         let arrived = self.flag(flag)?.load(Ordering::Acquire) == value;
-        Ok(arrived.then(|| self.steps_behind.get(&flag).copied().unwrap_or(0)))
+        let steps = self.steps_behind.range(..=flag).next_back().map_or(0, |(_, &steps)| steps);
+        Ok(arrived.then_some(steps))
     }
 
     fn offset(&self, what: &str, address: u64, bytes: u64) -> Result<u64> {

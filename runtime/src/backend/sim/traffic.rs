@@ -9,6 +9,9 @@ pub struct Link {
     pub bytes: u64,
     /// Puts on the network; flags set on peers inside a domain.
     pub messages: u64,
+    /// The puts that had a signal.
+    #[serde(default)]
+    pub signals: u64,
     /// On the network, the longest chain of puts that each waited for the one before. Inside a
     /// domain, the most times that a thread went from sending to waiting.
     pub serial_steps: u64,

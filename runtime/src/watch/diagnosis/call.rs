@@ -9,6 +9,8 @@ use std::{
     time::Duration,
 };
 
+use symheap_kernels::abi::Phase;
+
 use super::{Job, Stall};
 use crate::{
     types::{Cause, Evidence, Verdict, VerdictKind},
@@ -131,17 +133,17 @@ impl<'a> CallStall<'a> {
 
     /// The waits whose sender is past the point at which it sends what they are for.
     fn lost_signals(&self) -> impl Iterator<Item = (usize, &'a Wait)> {
-        self.waits().filter(|&(waiter, wait)| {
+        self.waits().filter(|(_, wait)| {
             let Some(sender) = self.states.get(&wait.peer) else { return false };
             let has_left = sender.started > self.call + 1
                 || (sender.waits.is_empty() && sender.finished > Some(self.call));
-            let is_further = |own: &Wait| match (&wait.rail, &own.rail) {
-                (Some((flag, _)), Some((_, sent))) if own.round == wait.round => {
-                    sent.contains(&(waiter, *flag))
+            let mut own = sender.waits.iter();
+            has_left
+                || match wait.phase {
+                    // A put leaves in the tick before it is awaited, once all blocks have got there.
+                    Phase::Network => own.len() > 0 && own.all(|own| own.order(wait).is_ge()),
+                    _ => own.any(|own| own.block == wait.block && own.order(wait).is_gt()),
                 }
-                _ => (own.round, own.phase) > (wait.round, wait.phase),
-            };
-            has_left || sender.waits.iter().any(|own| own.block == wait.block && is_further(own))
         })
     }
 

@@ -38,7 +38,7 @@ fn waiting(phase: Phase, peer: usize) -> CommunicatorState {
         peer,
         expected: 0xab,
         seen: 0xaa,
-        rail: None,
+        tick: 0,
     };
     CommunicatorState { waits: vec![wait], stalled_for: TIMEOUT, ..running() }
 }
@@ -156,16 +156,44 @@ fn blame_follows_a_rank_into_the_communicator_that_it_is_stuck_on() {
 }
 
 #[test]
+fn a_wait_that_was_excused_blames_nobody_while_it_ends() {
+    let long = CommunicatorState { stalled_for: 11 * TIMEOUT, ..waiting(Phase::Entry, 1) };
+    let finished = CommunicatorState { finished: Some(8), ..running() };
+    let just_moved = |state: &CommunicatorState, longest_timeout| {
+        let communicators = vec![state.clone()];
+        Answer::Snapshot(Snapshot { communicators, longest_timeout, ..Default::default() })
+    };
+    // Rank 2's answer is a little older than the others.
+    for (state, kind) in [(&finished, "signal_lost"), (&idle(), "not_issued")] {
+        let with_guard = |timeout| {
+            let waiter = rank(std::slice::from_ref(&long));
+            judge(&[just_moved(&finished, timeout), just_moved(state, None), waiter])
+        };
+        assert_eq!(with_guard(Some(100 * TIMEOUT)), None);
+        assert_eq!(with_guard(None), Some((kind, vec![1])));
+    }
+}
+
+#[test]
 fn on_a_rail_a_put_is_lost_only_if_it_was_sent() {
-    let on_rail = |peer, flag, sent: &[(usize, u32)]| {
-        let mut state = waiting(Phase::Network, peer);
-        state.waits[0].rail = Some((flag, sent.into()));
+    let at = |phase, tick, peer| {
+        let mut state = waiting(phase, peer);
+        state.waits[0].tick = tick;
         state
     };
-    assert_eq!(
-        judge_states(&[on_rail(1, 2, &[(1, 1)]), on_rail(0, 1, &[])]),
-        Some(("signal_lost", vec![0]))
-    );
+    let on_rail = |tick, peer| at(Phase::Network, tick, peer);
+    for [earlier, later] in [[1, 2], [255, 0], [0, 3]] {
+        let states = [on_rail(later, 1), on_rail(earlier, 0)];
+        assert_eq!(judge_states(&states), Some(("signal_lost", vec![0])));
+    }
+
+    // Rank 1's put has not left, since one of its blocks still waits for its domain.
+    let mut held_up = on_rail(3, 0);
+    held_up.waits.push(Wait { block: 1, ..at(Phase::Entry, 1, 2).waits[0] });
+    let mut neighbour = at(Phase::Exit, 0, 1);
+    neighbour.waits[0].block = 1;
+    let states = [on_rail(2, 1), held_up, neighbour];
+    assert_eq!(judge_states(&states), Some(("signal_lost", vec![2])));
 }
 
 #[test]

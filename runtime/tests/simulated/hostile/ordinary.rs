@@ -32,6 +32,10 @@ tests! {
     pipelines_of_several_chunks_pass: pipelines,
     every_method_passes_across_domains: across_domains,
     several_blocks_pass_across_domains: blocks_across_domains,
+    every_schedule_passes_with_packets: packet_schedules,
+    every_schedule_passes_with_signals: signalled_schedules,
+    pipelines_that_lap_their_ring_pass: rail_pipelines,
+    gathers_and_scatters_pass_in_every_form: batches_across_domains,
     epilogues_pass: epilogues,
     the_other_collectives_pass: other_collectives,
     kernels_that_are_not_collectives_pass: other_kernels,
@@ -114,6 +118,74 @@ fn blocks_across_domains() -> Vec<Scenario> {
         .into()
 }
 
+fn lone_sum(domains: usize) -> Scenario {
+    Scenario::of(Kind::Sum(Method::TwoShot), false).across(domains, 1)
+}
+
+/// Odd numbers of domains, so that runs are uneven. Nine are more than a sum loads at once.
+fn schedules([exchange, in_pairs, doubling, direct, halving]: [&'static str; 5]) -> Vec<Scenario> {
+    let on_two_blocks = |domains, rail| Scenario { blocks: Some(2), ..lone_sum(domains).by(rail) };
+    vec![
+        Scenario { has_empty_call: true, ..on_two_blocks(3, exchange) },
+        lone_sum(3).by(in_pairs),
+        lone_sum(3).by(doubling),
+        on_two_blocks(3, direct),
+        lone_sum(9).by(direct),
+        lone_sum(5).by(halving),
+    ]
+}
+
+fn packet_schedules() -> Vec<Scenario> {
+    schedules([
+        "packets,exchange,radix=8",
+        "packets,exchange,radix=2",
+        "packets,doubling",
+        "packets,circulant,radix=64",
+        "packets,circulant,radix=2",
+    ])
+}
+
+fn signalled_schedules() -> Vec<Scenario> {
+    let mut all = schedules([
+        "signals,exchange,radix=8",
+        "signals,exchange,radix=2",
+        "signals,doubling",
+        "signals,circulant,radix=64",
+        "signals,circulant,radix=2",
+    ]);
+    all.push(Scenario { kind: Kind::Sum(Method::DoubleTree), ..lone_sum(4) });
+    all
+}
+
+pub fn rail_pipelines() -> Vec<Scenario> {
+    let of =
+        |kind, symmetric| Scenario { blocks: Some(2), scale: 3, ..Scenario::of(kind, symmetric) };
+    let [sum, fused] = [Kind::Sum, Kind::Fused].map(|kind| kind(Method::TwoShot));
+    vec![
+        of(sum, true).across(2, 2).by("packets,exchange,chunks=10"),
+        of(sum, true).across(2, 1).by("signals,exchange,chunks=10"),
+        Scenario { scale: 4, ..of(sum, false).across(3, 1).by("packets,circulant,chunks=9") },
+        Scenario { scale: 4, ..of(sum, true).across(3, 1).by("signals,circulant,chunks=9") },
+        of(Kind::Sum(Method::TwoShotMultimemSt), false).across(2, 2).by("chunks=3"),
+        of(fused, false).across(2, 1).by("chunks=3"),
+        of(fused, false).across(2, 2).by("chunks=3"),
+        // Several rounds.
+        Scenario { scale: 40, ..of(sum, false).across(2, 1).by("packets,chunks=1") },
+    ]
+}
+
+fn batches_across_domains() -> Vec<Scenario> {
+    let forms = |kind| {
+        let of = |domains, size, rail| Scenario::of(kind, false).across(domains, size).by(rail);
+        [
+            of(2, 2, "packets,chunks=6"),
+            Scenario { scale: 2, ..of(2, 2, "signals,chunks=6") },
+            Scenario { has_empty_call: true, ..of(5, 1, "packets,radix=2") },
+        ]
+    };
+    [Kind::Gather, Kind::Scatter].into_iter().flat_map(forms).collect()
+}
+
 fn epilogues() -> Vec<Scenario> {
     let methods = [
         Method::OneShot,
@@ -155,13 +227,16 @@ fn assert_caught(scenario: Scenario, edit: [&'static str; 3]) {
 fn a_wait_that_takes_an_earlier_chunk_for_its_own_is_caught() {
     assert_caught(
         pipelines()[0],
-        ["all_reduce/double_tree.cuh", "phase, sender, step)", "phase, sender, 0)"],
+        ["all_reduce/double_tree.cuh", "phase, sender, {step})", "phase, sender)"],
     );
 }
 
 #[test]
-fn a_wait_that_takes_another_blocks_put_for_its_own_is_caught() {
-    assert_caught(blocks_across_domains()[0], ["prims/rail.cuh", "blockIdx.x * kRailFlags + ", ""]);
+fn a_wait_that_takes_another_chunks_put_for_its_own_is_caught() {
+    for (part, instead) in [(" + chunk.slot)", ")"), ("chunk.number / round_.args.flow.slots", "0")]
+    {
+        assert_caught(rail_pipelines()[1], ["prims/rail.cuh", part, instead]);
+    }
 }
 
 #[test]

@@ -2,7 +2,10 @@
 
 use symheap::{BarrierMode, Method};
 
-use super::scenario::{Kind, Scenario};
+use super::{
+    ordinary::rail_pipelines,
+    scenario::{Kind, Scenario},
+};
 
 const SCHEDULES: u64 = 40;
 
@@ -38,7 +41,7 @@ fn bugs_in_flags_and_fences_are_caught() {
     let switch = Scenario { switch: true, ..staged(Method::TwoShotMultimem) };
     all_are_caught(&[
         ("a weakened release", direct(Method::TwoShot),
-            [BARRIER, "signal<Fabric, kOrder>(round, phase);", "signal<Fabric, Order::kRelaxed>(round, phase);"], "at prims/multicast.cuh:"),
+            [BARRIER, "signal<Fabric, kOrder>(round, phase,", "signal<Fabric, Order::kRelaxed>(round, phase,"], "at prims/multicast.cuh:"),
         ("a dropped acquire", staged(Method::OneShot),
             [BARRIER, "load_flag<kOrder>(flag)", "load_flag<Order::kRelaxed>(flag)"], "after the write at prims/transform.cuh:"),
         ("a release before the block has met", staged(Method::OneShot),
@@ -86,7 +89,7 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
         ("the wrong slot is emptied", staged(Method::OneShotLl),
             [INBOX, "store_vec(slot(n).address,", "store_vec(slot(n).address + 1,"], "race"),
         ("only a vector's first word is awaited", staged(Method::OneShotLl),
-            [INBOX, "const u32 word : messages[n].word", "const u32 word = messages[n].word[0]; word > highest;"], "wrong result"),
+            ["prims/sentinel.cuh", "const u32 word : messages[n].word", "const u32 word = messages[n].word[0]; word > highest;"], "wrong result"),
         ("no barrier between an inbox's rounds", Scenario { scale: 40, ..staged(Method::OneShotLl) },
             [INBOX, "return is_last ||", "return true ||"], "race"),
         ("own sums are read before the block has met", Scenario { block_threads: 64, ..staged(Method::TwoShotLl) },
@@ -103,23 +106,43 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
 #[test]
 #[rustfmt::skip]
 fn bugs_on_the_network_and_in_epilogues_are_caught() {
-    let (rails, barrier) = (direct(Method::TwoShot).across(2, 2), Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true).across(2, 2));
+    let (rails, barrier) = (direct(Method::TwoShot).across(2, 2).by("signals"), Scenario::of(Kind::Barrier(BarrierMode::Hybrid), true).across(2, 2));
     all_are_caught(&[
         ("a put before the block has met", rails,
-            ["prims/scope.cuh", "!__syncthreads_and(produce(rail))", "!produce(rail)"], "race"),
+            ["prims/rail.cuh", "!__syncthreads_and(stage == 0 ?", "!(stage == 0 ?"], "race"),
         ("a rail's acquire is dropped", rails,
             ["prims/rail.cuh", "load_flag<Order::kAcquire>", "load_flag<Order::kRelaxed>"], "race"),
         ("a put's source is reused early", rails,
-            ["prims/rail.cuh", "write_to(to)", "write_to(from)"], "still in flight"),
+            ["prims/rail_sum.cuh", "chunk_.own(sum_.to)", "chunk_.own(sum_.own)"], "still in flight"),
         ("a dropped quiet", barrier,
             ["barrier/barrier.cuh", "threadIdx.x != 0 ||", "true ||"], "still in flight"),
-        ("peers read what a NIC wrote", Scenario::of(Kind::Gather, true).across(2, 2),
-            ["all_gather/pull.cuh", "return load_vec(parts.on(member % kRanks,",
-                "return load_vec(round.current(round.args.rail.buffers).skip(blockIdx.x * round.args.rail.scratch).on(member % kRanks,"],
+        ("peers read what a NIC wrote", Scenario::of(Kind::Gather, true).across(2, 2).by("signals"),
+            ["all_gather/pull.cuh", "pull_parts(slices, parts);\n    }", "pull_parts(slices, round.current(round.args.rail.buffers));}"],
             "what a NIC wrote to another GPU"),
         ("a barrier that skips its domain", barrier,
             ["barrier/barrier.cuh", "if constexpr (kFlat)", "if constexpr (true)"], "race"),
         ("a row's statistic is never posted", Scenario { scale: 5, ..Scenario::of(Kind::Fused(Method::TwoShot), true) },
             ["epilogue/row_totals.cuh", "if (!run_.owns(", "if (piece % 2 == 0 && !run_.owns("], "deadlock"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
+fn bugs_in_packets_and_pipelines_are_caught() {
+    const SUM: &str = "prims/rail_sum.cuh";
+    let (packets, signals) = (rail_pipelines()[0], rail_pipelines()[1]);
+    all_are_caught(&[
+        ("the stamp is taken for the whole packet", packets,
+            [SUM, "if (!are_whole(terms, kDepth * kTerms)) return false;", ""], "still in flight|wrong result"),
+        ("a packet is read with plain loads", packets,
+            [SUM, "load_vec_relaxed(at)", "load_vec(at)"], "still in flight"),
+        ("a packet is not emptied", packets,
+            [SUM, "if (term != sum_.own_turn &&", "if (false &&"], "race|wrong result"),
+        ("a packet has no stamp", packets,
+            ["prims/rail.cuh", "if (stage == 0) chunk.add_stamps();", ""], "deadlock"),
+        ("the first block sends for all", packets,
+            ["prims/rail.cuh", "is_last_block_at(counter)", "blockIdx.x == 0"], "race"),
+        ("the ring is one slot short", signals,
+            ["prims/rail_chunk.cuh", "number % round.args.flow.slots", "number % least(3u, round.args.flow.slots)"], "race|deadlock"),
     ]);
 }

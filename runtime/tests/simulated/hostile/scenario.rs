@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use symheap::{
-    AllReduce, BarrierMode, DeviceSlice, Epilogue, Format, KernelArgs, LaunchShape, Method, Result,
-    SessionBuffer,
+    AllReduce, BarrierMode, CommunicatorBuilder, DeviceSlice, Epilogue, Format, KernelArgs,
+    LaunchShape, Method, Result, SessionBuffer,
     testing::{Adversary, SimulatedDevice},
 };
 
-use crate::harness::{Rank, integers, job_with_scratch, simulator, sum_of_integers};
+use crate::harness::{Rank, integers, job_with_options, simulator, sum_of_integers};
 
 /// Elements in each call: small ones between large, so that grids and buffer copies change.
 const COUNTS: [usize; 4] = [420, 12, 420, 132];
@@ -52,6 +52,8 @@ pub struct Scenario {
     /// The grid that an all-reduce asks for.
     pub blocks: Option<u32>,
     pub chunk_vectors: Option<u32>,
+    /// How data should cross the network, if not as the cost model says.
+    pub rail: Option<&'static str>,
     pub resident_blocks: usize,
     /// With 64, a block can hold a row in its registers.
     pub block_threads: u32,
@@ -106,6 +108,7 @@ impl Scenario {
             has_empty_call: false,
             blocks: None,
             chunk_vectors: None,
+            rail: None,
             resident_blocks: 3,
             block_threads: 32,
             edit: None,
@@ -114,6 +117,10 @@ impl Scenario {
 
     pub fn across(self, domains: usize, domain_size: usize) -> Self {
         Self { ranks: domains * domain_size, domain_size, ..self }
+    }
+
+    pub fn by(self, rail: &'static str) -> Self {
+        Self { rail: Some(rail), ..self }
     }
 
     /// The first race, deadlock or wrong result under any of `seeds`.
@@ -134,7 +141,10 @@ impl Scenario {
         };
         let builder = simulator().domain_size(self.domain_size).simulated_device(device);
         let adversary = Adversary::new(self.ranks, self.resident_blocks).without(mutant.removed);
-        let by_rank = job_with_scratch(self.ranks, builder, 256 << 10, |rank| {
+        let preference = self.rail.map(|text| text.parse().unwrap()).unwrap_or_default();
+        let options =
+            |usual: CommunicatorBuilder| usual.scratch_bytes(256 << 10).rail_preference(preference);
+        let by_rank = job_with_options(self.ranks, builder, options, |rank| {
             self.run(rank, &adversary, seeds.clone()).unwrap()
         });
         let failure = by_rank.into_iter().next().flatten();
@@ -226,11 +236,10 @@ impl Scenario {
             Kind::Gather | Kind::Session { .. } => {
                 (0..self.ranks).flat_map(|own| integers(key, own, taken)).collect()
             }
-            Kind::Scatter => sum_of_integers(key, self.ranks, taken)
-                .chunks(taken / self.ranks)
-                .nth(rank)
-                .unwrap()
-                .into(),
+            Kind::Scatter => {
+                let slice = taken / self.ranks;
+                sum_of_integers(key, self.ranks, taken)[rank * slice..][..slice].into()
+            }
             Kind::Barrier(_) | Kind::SelfTest => {
                 integers(key, (rank + self.ranks - self.stride()) % self.ranks, taken)
             }

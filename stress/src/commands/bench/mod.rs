@@ -184,7 +184,10 @@ fn measure_line(
         }
         let (plan, timing) = bench.measure(context, trials, variant)?;
         let name = if variant.is_unfused { UNFUSED } else { plan.method().name() };
+        let expected = bench.oracle.rank.communicator.prices().time(plan.work());
         line.push(Some(Row {
+            // That pair is two calls.
+            expected_us: (!variant.is_unfused).then(|| micros(expected)),
             auto: variant.method == Method::Auto && !variant.is_unfused,
             traffic: bench.traffic(&trials[0], variant)?,
             ..row(name, timing)

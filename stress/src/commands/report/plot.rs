@@ -51,6 +51,12 @@ impl Pen {
         Self { rgb: PALETTE[number % PALETTE.len()], dashed }
     }
 
+    /// For what was expected of this pen's line.
+    pub fn faint(self) -> Self {
+        let halfway_to_white = self.rgb.to_be_bytes().map(|channel| channel.midpoint(0xff));
+        Self { rgb: u32::from_be_bytes(halfway_to_white) & 0xff_ffff, dashed: true }
+    }
+
     /// A piece of the line, for a legend.
     pub fn swatch(self) -> Markup {
         html! { span.swatch.dashed[self.dashed] style=(format!("color: #{:06x}", self.rgb)) {} }

@@ -17,6 +17,13 @@ struct Series<'a> {
     rows: BTreeMap<usize, &'a Row>,
 }
 
+impl Series<'_> {
+    /// Plots against size have too many lines already.
+    fn shows_expected(&self, axis: Axis) -> bool {
+        matches!(axis, Axis::Nodes) && self.rows.values().any(|row| row.expected_us.is_some())
+    }
+}
+
 pub fn render(rows: &[Row]) -> Markup {
     let names = series_names(rows);
     html! {
@@ -44,10 +51,15 @@ pub fn comparison(points: &[(usize, &Row)], names: &[&str], axis: Axis) -> Marku
     let series = Vec::from_iter(series.filter(|series| !series.rows.is_empty()));
     html! {
         div.columns {
-            (figure("Latency, µs", &series, axis, |row| Some(row.time_us)))
+            (figure("Latency, µs", &series, axis, |_, time| Some(time)))
             (bandwidth(&series, axis))
         }
-        ul.legend { @for one in &series { li { (one.pen.swatch()) (one.name) } } }
+        ul.legend {
+            @for one in &series {
+                li { (one.pen.swatch()) (one.name) }
+                @if one.shows_expected(axis) { li { (one.pen.faint().swatch()) (one.name) ", expected" } }
+            }
+        }
         (table(&series, axis))
     }
 }
@@ -55,25 +67,29 @@ pub fn comparison(points: &[(usize, &Row)], names: &[&str], axis: Axis) -> Marku
 /// A single rank's bus bandwidth is zero by definition.
 fn bandwidth(series: &[Series], axis: Axis) -> Markup {
     let mut rows = series.iter().flat_map(|series| series.rows.values());
-    match rows.any(|row| row.busbw > Some(0.0)) {
-        true => figure("Bus bandwidth, GB/s", series, axis, |row| row.busbw),
-        false => figure("Algorithm bandwidth, GB/s", series, axis, |row| row.algbw),
-    }
+    let (title, of): (_, fn(&Row) -> _) = match rows.any(|row| row.busbw > Some(0.0)) {
+        true => ("Bus bandwidth, GB/s", |row| row.busbw),
+        false => ("Algorithm bandwidth, GB/s", |row| row.algbw),
+    };
+    figure(title, series, axis, |row, time| Some(of(row)? * row.time_us / time))
 }
 
+/// `value` gives what a row would show if it had taken so many microseconds.
 fn figure(
     title: &str,
     series: &[Series],
     axis: Axis,
-    value: impl Fn(&Row) -> Option<f64>,
+    value: impl Fn(&Row, f64) -> Option<f64>,
 ) -> Markup {
-    let line = |series: &Series| {
+    let line = |series: &Series, pen, time: fn(&Row) -> Option<f64>| {
         let rows = series.rows.iter().filter(|(_, row)| row.is_valid());
-        let points = rows.filter_map(|(&place, row)| Some((place as f64, value(row)?)));
-        Line::new(series.pen, points)
+        Line::new(pen, rows.filter_map(|(&at, row)| Some((at as f64, value(row, time(row)?)?))))
     };
+    let expected = series.iter().filter(|one| one.shows_expected(axis));
+    let expected = expected.map(|one| line(one, one.pen.faint(), |row| row.expected_us));
+    let measured = series.iter().map(|one| line(one, one.pen, |row| Some(row.time_us)));
     html! {
-        @if let Some(svg) = plot::draw(&Vec::from_iter(series.iter().map(line)), axis) {
+        @if let Some(svg) = plot::draw(&Vec::from_iter(expected.chain(measured)), axis) {
             figure { figcaption { (title) } (svg) }
         }
     }
@@ -103,6 +119,7 @@ fn cell(row: &Row) -> Markup {
     html! {
         (format!("{:.2}", row.time_us))
         @if let Some(spread) = row.spread_us { small.muted { (format!(" ({spread:.2})")) } }
+        @if let Some(time) = row.expected_us { br; small.muted { (format!("expected {time:.2}")) } }
         @if row.auto { br; small.muted { (row.method) } }
         @if row.wrong > 0 { br; small.bad { (row.wrong) " wrong" } }
     }

@@ -11,6 +11,9 @@ use std::{
 
 use super::{clocks::VectorClock, races::VECTOR_BYTES};
 
+/// A NIC writes this much at once, and promises no order beyond it.
+pub(super) const PUT_WORD_BYTES: usize = 8;
+
 /// What an acquire of an atomic store learns: on the storing rank, and on others.
 #[derive(Clone)]
 pub(super) struct Message {
@@ -27,11 +30,12 @@ struct BufferedStore {
     message: Option<Message>,
 }
 
+/// A put, or a piece of one that has no signal.
 pub(super) struct PendingPut {
     pub from: Range<u64>,
     pub to: Range<u64>,
-    pub flag: u64,
-    pub value: u64,
+    /// The flag's address and value.
+    pub signal: Option<(u64, u64)>,
     pub message: Message,
 }
 
@@ -96,11 +100,22 @@ impl WeakMemory {
                 self.flush(key)
             };
         };
-        let PendingPut { from, to, flag, value, message } = self.puts.swap_remove(nth);
+        let PendingPut { from, to, signal, message } = self.puts.swap_remove(nth);
         let bytes = (from.end - from.start) as usize;
         // SAFETY: the world has found both ranges among the ranks' mappings.
-        unsafe { bytes_at(to.start, bytes).copy_from_slice(bytes_at(from.start, bytes)) };
-        self.write(flag, &value.to_ne_bytes(), Some(message));
+        let [source, target] = [from, to.clone()].map(|own| unsafe { bytes_at(own.start, bytes) });
+        if let Some((flag, value)) = signal {
+            target.copy_from_slice(source);
+            return self.write(flag, &value.to_ne_bytes(), Some(message));
+        }
+        for (word, address) in source.chunks(PUT_WORD_BYTES).zip(to.step_by(PUT_WORD_BYTES)) {
+            self.write(address, word, Some(message.clone()));
+        }
+    }
+
+    /// An atomic store that every block sees at once, as that of a read-modify-write is.
+    pub fn store_now(&mut self, address: u64, new: &[u8], message: Message) {
+        self.write(address, new, Some(message));
     }
 
     pub fn complete_puts_of(&mut self, rank: usize) {

@@ -48,6 +48,8 @@ pub(super) struct PutWrite {
     /// The sender's NIC, and the put's number there. Only its signal or a quiet tells of these.
     pub nic: Actor,
     pub number: u32,
+    /// Whether it has no signal, so that its receiver polls the data itself.
+    pub is_packet: bool,
 }
 
 impl fmt::Display for Event {
@@ -88,6 +90,10 @@ impl Checker {
                 return Err(format!(
                     "race: {event} is of what a NIC wrote to another GPU, by {past}"
                 ));
+            }
+            let is_polled = if event.is_write { has_seen_it } else { event.reach.is_some() };
+            if is_polled && past.put.is_some_and(|put| put.is_packet) {
+                continue;
             }
             if past.put.is_some_and(|put| !known.covers(Proxy::Generic, put.nic, put.number)) {
                 return Err(format!("race: {event} may find {past} still in flight"));

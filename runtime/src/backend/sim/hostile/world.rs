@@ -18,7 +18,7 @@ use super::{
         memory::Mapping,
     },
     clocks::{Actor, VectorClock},
-    memory::{Message, PendingPut, WeakMemory, bytes_at},
+    memory::{Message, PUT_WORD_BYTES, PendingPut, WeakMemory, bytes_at},
     races::{Checker, Event, Identity, PutWrite, VECTOR_BYTES},
     stages::Stages,
 };
@@ -230,12 +230,12 @@ impl World {
             return Err(format!("race: {event} comes before the wait for the previous kernel"));
         }
         let overlaps = |other: &Range<u64>| other.start.max(range.start) < other.end.min(range.end);
-        if self
-            .memory
-            .puts
-            .iter()
-            .any(|put| overlaps(&put.to) || (event.is_write && overlaps(&put.from)))
-        {
+        let is_poll = !event.is_write && event.reach.is_some();
+        let meets = |put: &PendingPut| {
+            (overlaps(&put.to) && !(is_poll && put.signal.is_none()))
+                || (event.is_write && overlaps(&put.from))
+        };
+        if self.memory.puts.iter().any(meets) {
             return Err(format!("race: {event} meets a put that is still in flight"));
         }
         let mut start = range.start;
@@ -261,9 +261,9 @@ impl World {
     ) -> Result<(), String> {
         let Operation { line, access, order, reach, proxy, address, bytes, .. } = *operation;
         let ActorState { identity: by, block, time, .. } = self.actors[actor];
-        let is_write = matches!(access, Access::Store | Access::Post | Access::Signal);
+        let is_write = !matches!(access, Access::Load | Access::Poll | Access::Probe);
         let atomic =
-            matches!(access, Access::Poll | Access::Post | Access::Signal).then_some(reach);
+            (!matches!(access, Access::Load | Access::Store | Access::Probe)).then_some(reach);
         let event = Event { by, time, line: Some(line), is_write, reach: atomic, proxy, put: None };
         let address = self.check(address..address + bytes as u64, event)?.start;
         match access {
@@ -271,6 +271,7 @@ impl World {
             Access::Load => self.memory.load(block, address, data),
             Access::Store => self.memory.store(block, address, data, None),
             Access::Poll => self.poll(actor, address, data, operation),
+            Access::Count => self.count(actor, address, data),
             Access::Post | Access::Signal => {
                 let message = self.message(actor, order, reach);
                 let unit = if access == Access::Post { size_of::<u32>() } else { bytes };
@@ -280,6 +281,21 @@ impl World {
             }
         }
         Ok(())
+    }
+
+    /// An increment that acquires and releases within the GPU. `data` brings the count after which it
+    /// wraps, and takes the count before.
+    fn count(&mut self, actor: Actor, address: u64, data: &mut [u8]) {
+        let (block, last) = (self.actors[actor].block, bytemuck::pod_read_unaligned::<u32>(data));
+        self.memory.flush_block(block);
+        self.memory.load(block, address, data);
+        if let Some(earlier) = self.memory.message_at(address) {
+            self.actors[actor].known.join(&earlier.near);
+        }
+        let before = bytemuck::pod_read_unaligned::<u32>(data);
+        let after = if before < last { before + 1 } else { 0 };
+        let message = self.message(actor, Order::Release, Reach::Gpu);
+        self.memory.store_now(address, &after.to_ne_bytes(), message);
     }
 
     fn message(&mut self, actor: Actor, order: Order, reach: Reach) -> Message {
@@ -322,22 +338,38 @@ impl World {
 
     fn put(&mut self, actor: Actor, put: &Put, line: Line) -> Result<(), String> {
         let rank = self.actors[actor].identity.rank;
-        let own_heap = self.heaps[rank];
-        let [to, flag] =
-            [put.to, put.flag].map(|address| address - own_heap + self.heaps[put.pe as usize]);
+        let [own_heap, its_heap] = [rank, put.pe as usize].map(|rank| self.heaps[rank]);
+        let signal = (put.flag != 0).then(|| (put.flag - own_heap + its_heap, put.value));
         let from = self.touch(actor, put.from..put.from + put.bytes, false, Some(line))?;
         self.puts_issued[rank] += 1;
-        let (nic, number) = (self.nic_of(rank), self.puts_issued[rank]);
+        let (nic, number, is_packet) =
+            (self.nic_of(rank), self.puts_issued[rank], signal.is_none());
         let write = Event {
-            put: Some(PutWrite { receiver: put.pe as usize, nic, number }),
+            put: Some(PutWrite { receiver: put.pe as usize, nic, number, is_packet }),
+            reach: is_packet.then_some(Reach::System),
             ..self.plain_event(actor, true, Some(line))
         };
+        let to = put.to - own_heap + its_heap;
         let to = self.check(to..to + put.bytes, write)?;
         let mut known = self.release(actor);
-        known.learn(nic, number);
         self.memory.flush_block(self.actors[actor].block);
-        let message = Message { rank, near: known.clone(), far: known, by_nic: true };
-        self.memory.puts.push(PendingPut { from, to, flag, value: put.value, message });
+        // A word of a packet tells of what came before the put, but not of the other words.
+        let mut cuts = vec![0, put.bytes];
+        if is_packet {
+            let words = put.bytes / PUT_WORD_BYTES as u64;
+            cuts.extend(
+                [0; 3].map(|_| self.random.random_range(0..=words) * PUT_WORD_BYTES as u64),
+            );
+            cuts.sort_unstable();
+            cuts.dedup();
+        } else {
+            known.learn(nic, number);
+        }
+        let message = Message { rank, near: known.clone(), far: known, by_nic: !is_packet };
+        self.memory.puts.extend(cuts.windows(2).map(|cut| {
+            let [from, to] = [&from, &to].map(|all| all.start + cut[0]..all.start + cut[1]);
+            PendingPut { from, to, signal, message: message.clone() }
+        }));
         Ok(())
     }
 

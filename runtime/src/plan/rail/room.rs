@@ -1,0 +1,131 @@
+//! Fits a rail's data into the workspace. kernels/cuda/prims/rail_chunk.cuh has the layout.
+
+use symheap_kernels::abi::{Area, VECTOR_BYTES};
+
+use super::{Algorithm, Arrival, Cargo, Profile};
+use crate::plan::{
+    Layout,
+    grid::{LINE_VECTORS, MAX_SCRATCH_VECTORS},
+};
+
+/// A block's share of a part is rounded up, and ends in a stamp. From here on both add little.
+const LEAST_SHARE_VECTORS: u64 = 64;
+/// From here on, whole lines add little too.
+const LINED_SHARE_VECTORS: u64 = 512;
+
+/// How one call uses its rail. Lengths are in vectors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RailPlan {
+    pub algorithm: Algorithm,
+    pub profile: Profile,
+    /// Of each round.
+    pub chunks: u32,
+    pub slots: u32,
+    /// A block's share of a part: its data, and what that takes up.
+    pub share: u32,
+    pub stride: u32,
+}
+
+/// The workspace, as one algorithm uses it.
+#[derive(Clone, Copy)]
+pub(crate) struct RailRoom {
+    algorithm: Algorithm,
+    profile: Profile,
+    cargo: Cargo,
+    /// The fewest and the most chunks of a round.
+    chunks: [u64; 2],
+    /// What all blocks together have for one part.
+    capacity: u64,
+}
+
+impl RailRoom {
+    /// None if not even one block fits.
+    pub fn new(
+        algorithm: Algorithm,
+        cargo: Cargo,
+        chunks: [u64; 2],
+        layout: &Layout,
+    ) -> Option<Self> {
+        let mut room = Self { algorithm, profile: algorithm.profile(), cargo, chunks, capacity: 0 };
+        let slots = room.slots_for(chunks[1]);
+        let for_each = |area: Area, places: u32| {
+            let vectors = (area.stride / VECTOR_BYTES as u64).min(MAX_SCRATCH_VECTORS);
+            vectors.checked_div(slots * u64::from(places)).unwrap_or(u64::MAX)
+        };
+        room.capacity = for_each(layout.rail_buffers, room.profile.places)
+            .min(for_each(layout.rail_inbox, room.profile.inbox_places));
+        (room.most_blocks() > 0).then_some(room)
+    }
+
+    pub fn most_blocks(&self) -> u64 {
+        let least_share = match self.cargo {
+            Cargo::Nothing => 0,
+            Cargo::Sums if self.chunks[1] == 1 => LINE_VECTORS.div_ceil(self.parts_of_range()),
+            _ => LINE_VECTORS,
+        };
+        self.capacity.checked_div(self.stride(least_share)).unwrap_or(u64::MAX)
+    }
+
+    /// The most blocks among which `vectors` can be divided without sending much more than that.
+    pub fn useful_blocks(&self, vectors: u64) -> u64 {
+        vectors / self.parts_of_range() / LEAST_SHARE_VECTORS
+    }
+
+    /// What each of `blocks` can bring in one round.
+    pub fn longest_range(&self, blocks: u64) -> u64 {
+        (self.longest_share(blocks) * self.parts_of_range()).saturating_mul(self.chunks[1])
+    }
+
+    /// For `blocks` that each bring up to `vectors` in a round.
+    pub fn plan(&self, blocks: u64, vectors: u64) -> RailPlan {
+        let shares = vectors.div_ceil(self.parts_of_range());
+        let longest = self.longest_share(blocks).max(1);
+        let share = shares.div_ceil(shares.div_ceil(longest).max(self.chunks[0]));
+        // Chunks begin on lines of the caller's memory.
+        let unit = match self.chunks[1] {
+            _ if share >= LINED_SHARE_VECTORS || self.cargo != Cargo::Sums => LINE_VECTORS,
+            1 => 1,
+            _ => (LINE_VECTORS >> self.profile.parts.trailing_zeros()).max(1),
+        };
+        let share = share.next_multiple_of(unit);
+        let chunks = shares.div_ceil(share.max(1)).max(1);
+        RailPlan {
+            algorithm: self.algorithm,
+            profile: self.profile,
+            chunks: chunks as u32,
+            slots: self.slots_for(chunks) as u32,
+            share: share as u32,
+            stride: self.stride(share) as u32,
+        }
+    }
+
+    /// prims/rail.cuh says why the ring is this long.
+    fn slots_for(&self, chunks: u64) -> u64 {
+        chunks.min(2 * u64::from(self.profile.stages) + 2)
+    }
+
+    /// Slices are the parts already.
+    fn parts_of_range(&self) -> u64 {
+        if self.cargo == Cargo::Sums { self.profile.parts.into() } else { 1 }
+    }
+
+    /// What packets multiply a share by, and add to it.
+    fn overhead(&self) -> (u64, u64) {
+        match (self.algorithm.arrival, self.cargo) {
+            (Arrival::Signals, _) => (1, 0),
+            (Arrival::Packets, Cargo::SlicesOfBytes) => (2, 1),
+            (Arrival::Packets, _) => (1, 1),
+        }
+    }
+
+    fn stride(&self, share: u64) -> u64 {
+        let (width, stamp) = self.overhead();
+        width * share + stamp
+    }
+
+    fn longest_share(&self, blocks: u64) -> u64 {
+        let (width, stamp) = self.overhead();
+        let share = (self.capacity / blocks).saturating_sub(stamp) / width;
+        if share >= LINE_VECTORS { share / LINE_VECTORS * LINE_VECTORS } else { share }
+    }
+}
