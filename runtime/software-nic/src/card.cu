@@ -5,7 +5,7 @@
 using namespace symheap;
 
 struct Work {
-  enum Kind : u64 { kCopy, kStore, kAdd } kind;
+  enum Kind : u64 { kCopy, kStore, kAdd, kSend, kSendFromHost } kind;
   u64 to, from_or_value, bytes;
 };
 
@@ -93,12 +93,15 @@ SYMHEAP_KERNEL(serve, Args, THREADS) {
     for (u32 n = 0; n < taken; ++n) {
       const Work work = batch[n];
       char* const to = args.heaps + work.to;
-      if (work.kind == Work::kCopy) copy(to, args.heaps + work.from_or_value, work.bytes);
+      const bool is_send = work.kind >= Work::kSend;
+      const char* const base = work.kind == Work::kSendFromHost ? args.rings : args.heaps;
+      if (work.kind == Work::kCopy || is_send) copy(to, base + work.from_or_value, work.bytes);
       if (work.kind == Work::kStore && threadIdx.x == 0) store(to, work.from_or_value, work.bytes);
       if (work.kind == Work::kAdd && threadIdx.x == 0) add(to, work.from_or_value, work.bytes);
       // All ranks are on this GPU, so its scope is enough.
       __threadfence();
       __syncthreads();
+      if (is_send && threadIdx.x == 0) store_flag<Order::kRelaxed>(&ring.done, done + n + 1);
     }
     done += taken;
     if (threadIdx.x == 0) store_flag<Order::kRelaxed>(&ring.done, done);

@@ -8,9 +8,11 @@
 //!
 //! This library is the transport plug-in, and the program beside it is the card. The plug-in decides
 //! when and in which order data moves. The card only copies, since a CUDA call on the proxy thread
-//! could wait for the very kernel that is waiting for the put.
+//! could wait for the very kernel that is waiting for the put. It is also a plug-in for NCCL.
 
+mod export;
 mod meeting;
+mod nccl;
 mod options;
 mod plugin;
 mod ring;

@@ -81,9 +81,26 @@ impl MeetingPlace {
 
     /// Maps the rings, which also hold the counts.
     pub fn rings(&self, options: &Options) -> Result<Rings> {
-        let mut shared = File::options();
-        let file = shared.read(true).write(true).create(true).open(self.0.join("rings"))?;
-        Ok(Rings::map(&file, options.ranks)?)
+        Ok(Rings::map(&self.shared_file("rings")?, options.ranks)?)
+    }
+
+    /// The launcher's number for this rank.
+    pub(crate) fn own_rank() -> Result<u64> {
+        Ok(env::var("OMPI_COMM_WORLD_RANK").context("ranks must be Open MPI's")?.parse()?)
+    }
+
+    /// What the two ends of one of NCCL's links share.
+    pub(crate) fn link_file(&self, [pe, number]: [u64; 2]) -> Result<File> {
+        self.shared_file(&format!("link-{pe}-{number}"))
+    }
+
+    fn shared_file(&self, name: &str) -> Result<File> {
+        Ok(File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.0.join(name))?)
     }
 
     fn options_file(&self) -> PathBuf {

@@ -2,9 +2,12 @@
 //!
 //!     scripts/software-nic -np 4 --hostile checks ordering
 //!     scripts/software-nic -np 8 --hosts 4 checks traffic
+//!     scripts/software-nic -np 8 checks bare-put
 //!     scripts/software-nic -np 4 --personality ibrc --stall-proxy rank=1,put=1,ms=9000 checks stalled-sum
+//!     scripts/software-nic -np 4 --stall-proxy rank=1,put=1,ms=9000 checks stalled-packet
 //!     scripts/software-nic -np 4 --stall-proxy rank=1,put=1,ms=9000 checks stalled-barrier
 
+mod bare_put;
 mod ordering;
 mod stall;
 mod traffic;
@@ -18,14 +21,18 @@ use symheap::{
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Check {
-    /// The kernels pass, and fail without their fence or their quiet
+    /// The kernels pass, and fail without their fence, their quiet or their look at every word
     Ordering,
     /// The simulator counts the same puts and bytes as the NIC
     Traffic,
     /// A sum gives up on a proxy thread that does not answer
     StalledSum,
-    /// So does a barrier
+    /// So do the peers that await its packet
+    StalledPacket,
+    /// And a barrier
     StalledBarrier,
+    /// Times puts alone
+    BarePut,
 }
 
 #[derive(Parser)]
@@ -42,7 +49,13 @@ struct Rank {
 }
 
 impl Rank {
-    fn start(mpi: &MpiBootstrap, builder: RuntimeBuilder, scratch_bytes: usize) -> Result<Self> {
+    /// `rail` is a preference, as `stress --rail` takes it.
+    fn start(
+        mpi: &MpiBootstrap,
+        builder: RuntimeBuilder,
+        scratch_bytes: usize,
+        rail: Option<&str>,
+    ) -> Result<Self> {
         let runtime = builder.init(mpi.clone())?;
         let is_on_rig = *runtime.topology().network() == Network::SoftwareNic;
         ensure!(
@@ -50,7 +63,9 @@ impl Rank {
             "run this under scripts/software-nic"
         );
         let (world, stream) = (runtime.world(), runtime.stream()?);
-        let communicator = world.communicator().scratch_bytes(scratch_bytes).create()?;
+        let rail = rail.map(str::parse).transpose().map_err(anyhow::Error::msg)?;
+        let options = world.communicator().rail_preference(rail.unwrap_or_default());
+        let communicator = options.scratch_bytes(scratch_bytes).create()?;
         Ok(Self { runtime, world, communicator, stream })
     }
 
@@ -99,9 +114,9 @@ fn main() -> Result<()> {
     let (Cli { check }, mpi) = (Cli::parse(), MpiBootstrap::new()?);
     let outcome = match check {
         Check::Ordering => ordering::run(&mpi),
+        Check::BarePut => bare_put::run(&mpi),
         Check::Traffic => traffic::run(&mpi),
-        Check::StalledSum => stall::run(&mpi, false),
-        Check::StalledBarrier => stall::run(&mpi, true),
+        Check::StalledSum | Check::StalledPacket | Check::StalledBarrier => stall::run(&mpi, check),
     };
     if let Err(error) = outcome {
         eprintln!("FAIL on rank {}: {error:#}", mpi.rank());

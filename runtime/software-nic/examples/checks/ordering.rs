@@ -1,4 +1,5 @@
-//! Takes the fence and the quiet out of the kernels in turn. A hostile NIC must show each loss.
+//! Takes the fence, the quiet and the wait for a whole packet out of the kernels in turn.
+//! A hostile NIC must show each loss.
 
 use anyhow::{Context, Result, ensure};
 use symheap::{
@@ -10,49 +11,63 @@ use crate::{ForeignPut, Rank};
 const ROUNDS: u32 = 100;
 const SCRATCH_BYTES: usize = 4 << 20;
 const FENCED_PUT: &str =
-    "nvshmemx_putmem_signal_nbi_block(to, from, bytes, signal, value, NVSHMEM_SIGNAL_SET, pe);";
+    "nvshmem_putmem_signal_nbi(to, from, bytes, signal, value, NVSHMEM_SIGNAL_SET, pe);";
 
-/// What is taken out, the edit that does it, and how the loss must show.
-const REMOVALS: [(&str, [&str; 3], &str); 3] = [
+/// What is taken out, how puts arrive, the edit that does it, and how the loss must show.
+const REMOVALS: [(&str, &str, [&str; 3], &str); 4] = [
     (
         "the fence",
+        "signals",
         [
             "arch/nvshmem.cu",
             FENCED_PUT,
-            "nvshmemx_putmem_nbi_block(to, from, bytes, pe);
-             if (threadIdx.x == 0) nvshmemx_signal_op(signal, value, NVSHMEM_SIGNAL_SET, pe);",
+            "nvshmem_putmem_nbi(to, from, bytes, pe);
+             nvshmemx_signal_op(signal, value, NVSHMEM_SIGNAL_SET, pe);",
         ],
         "failed its self-test",
     ),
     (
         "the fence, except in the self-test",
+        "signals",
         [
             "arch/nvshmem.cu",
             FENCED_PUT,
-            "nvshmemx_putmem_nbi_block(to, from, bytes, pe);
-             if (threadIdx.x == 0 && bytes == 1024) nvshmem_fence();
-             if (threadIdx.x == 0) nvshmemx_signal_op(signal, value, NVSHMEM_SIGNAL_SET, pe);",
+            "nvshmem_putmem_nbi(to, from, bytes, pe);
+             if (bytes == 1024) nvshmem_fence();
+             nvshmemx_signal_op(signal, value, NVSHMEM_SIGNAL_SET, pe);",
         ],
         "a wrong sum",
     ),
-    ("the quiet", ["barrier/barrier.cuh", "threadIdx.x != 0 ||", "true ||"], "a put landed after"),
+    (
+        "the quiet",
+        "signals",
+        ["barrier/barrier.cuh", "threadIdx.x != 0 ||", "true ||"],
+        "a put landed after",
+    ),
+    (
+        "the wait for a whole packet",
+        "packets",
+        ["prims/rail_sum.cuh", "if (!are_whole(terms, kDepth * kTerms)) return false;", ""],
+        "a wrong sum",
+    ),
 ];
 
 pub fn run(mpi: &MpiBootstrap) -> Result<()> {
     // It keeps NVSHMEM running, so that the others only join it.
-    let sound = Rank::start(mpi, Runtime::builder(), SCRATCH_BYTES)?;
+    let sound = Rank::start(mpi, Runtime::builder(), SCRATCH_BYTES, Some("signals"))?;
     let finding = first_fault(&sound)?;
     ensure!(finding.is_none(), "with nothing taken out: {finding:?}");
-    for (name, edit, symptom) in REMOVALS {
+    for (name, rail, edit, symptom) in REMOVALS {
         let device = SimulatedDevice { edit: Some(edit), ..Default::default() };
         let builder = Runtime::builder().heap_bytes(32 << 20).simulated_device(device);
-        let finding =
-            match Rank::start(mpi, builder, SCRATCH_BYTES).map_err(anyhow::Error::downcast) {
-                Ok(rank) => first_fault(&rank)
-                    .and_then(|finding| Ok(rank.runtime.destroy().map(|()| finding)?))?,
-                Err(Ok(Error::Unsupported(why))) => Some(why),
-                Err(other) => return Err(other.map_or_else(|error| error, anyhow::Error::new)),
-            };
+        let finding = match Rank::start(mpi, builder, SCRATCH_BYTES, Some(rail))
+            .map_err(anyhow::Error::downcast)
+        {
+            Ok(rank) => first_fault(&rank)
+                .and_then(|finding| Ok(rank.runtime.destroy().map(|()| finding)?))?,
+            Err(Ok(Error::Unsupported(why))) => Some(why),
+            Err(other) => return Err(other.map_or_else(|error| error, anyhow::Error::new)),
+        };
         sound
             .say(format_args!("Without {name}: {}", finding.as_deref().unwrap_or("nothing shows")));
         ensure!(finding.is_some_and(|own| own.contains(symptom)), "the loss of {name} was missed");

@@ -59,11 +59,11 @@ impl Call {
     }
 }
 
-/// The bytes and the signals that this rank sends in each call, as `count` gives them for one.
+/// The bytes, the puts and the signals that this rank sends in each call, as `count` gives them for one.
 fn traffic(
     rank: &Rank,
-    count: impl Fn(&dyn Fn() -> symheap::Result<()>) -> Result<[u64; 2]>,
-) -> Result<Vec<[u64; 2]>> {
+    count: impl Fn(&dyn Fn() -> symheap::Result<()>) -> Result<[u64; 3]>,
+) -> Result<Vec<[u64; 3]>> {
     let memory = rank.world.alloc::<f32>(2 * COUNTS[3] * rank.world.size().div_ceil(8))?;
     rank.communicator.prepare(&Vec::from_iter(Method::all()), &[Dtype::Fp32])?;
     rank.communicator.prepare_collectives(&[Dtype::Fp32])?;
@@ -71,15 +71,15 @@ fn traffic(
 }
 
 pub fn run(mpi: &MpiBootstrap) -> Result<()> {
-    let gpu = Rank::start(mpi, Runtime::builder(), SCRATCH_BYTES)?;
+    let gpu = Rank::start(mpi, Runtime::builder(), SCRATCH_BYTES, None)?;
     let place = MeetingPlace::find()?;
     let rings = place.rings(&place.options()?)?;
     let counts = &rings[gpu.world.pe_of(gpu.world.rank())].counts;
-    let so_far = || [counts.bytes.load(Relaxed), counts.signals.load(Relaxed)];
+    let so_far = || [&counts.bytes, &counts.puts, &counts.signals].map(|count| count.load(Relaxed));
     let on_rig = traffic(&gpu, |call| {
         let before = so_far();
         call()?;
-        Ok([0, 1].map(|at| so_far()[at] - before[at]))
+        Ok([0, 1, 2].map(|at| so_far()[at] - before[at]))
     })?;
     // The same grid gives the same plan.
     let device =
@@ -87,10 +87,12 @@ pub fn run(mpi: &MpiBootstrap) -> Result<()> {
     gpu.runtime.destroy()?;
 
     let builder = Runtime::builder().backend(Backend::Sim).simulated_device(device);
-    let sim = Rank::start(mpi, builder, SCRATCH_BYTES)?;
+    let sim = Rank::start(mpi, builder, SCRATCH_BYTES, None)?;
     let simulated = traffic(&sim, |call| {
         let network = sim.runtime.count_traffic(call)?.unwrap_or_default().network;
-        Ok([network.bytes, network.messages])
+        // A signal that follows no data is no put to NVSHMEM.
+        let puts = if network.bytes > 0 { network.messages } else { 0 };
+        Ok([network.bytes, puts, network.signals])
     })?;
     for ((call, on_rig), simulated) in Call::all().iter().zip(&on_rig).zip(&simulated) {
         ensure!(
@@ -98,11 +100,11 @@ pub fn run(mpi: &MpiBootstrap) -> Result<()> {
             "{call:?}: the NIC saw {on_rig:?}, the simulator {simulated:?}"
         );
     }
-    let [bytes, signals] = [0, 1].map(|at| on_rig.iter().map(|own| own[at]).sum::<u64>());
+    let [bytes, puts, signals] = [0, 1, 2].map(|at| on_rig.iter().map(|own| own[at]).sum::<u64>());
     ensure!(bytes > 0, "nothing was sent");
     sim.world.host_all_gather(())?;
     sim.say(format_args!(
-        "The counts agree on every rank in {} calls; rank 0 sent {bytes} bytes and {signals} signals",
+        "The counts agree on every rank in {} calls; rank 0 sent {bytes} bytes, {puts} puts and {signals} signals",
         on_rig.len()
     ));
     Ok(sim.runtime.destroy()?)

@@ -4,10 +4,9 @@ mod abi;
 mod port;
 
 use std::{
-    env,
     ffi::{c_int, c_void},
-    os::fd::{FromRawFd, OwnedFd},
-    ptr,
+    thread,
+    time::Duration,
 };
 
 use abi::{
@@ -15,11 +14,16 @@ use abi::{
     TransferVerb, Transport, atomic, transfer,
 };
 use anyhow::{Context, Result, bail, ensure};
-use cudarc::driver::sys;
 use parking_lot::Mutex;
 use port::Port;
 
-use crate::{Chunk, HEAP_SPAN, MeetingPlace, options::Personality, ring::Work};
+use crate::{
+    Chunk, HEAP_SPAN, MeetingPlace,
+    export::Allocation,
+    nccl,
+    options::Personality,
+    ring::{MOST_HEAP_BYTES, Work},
+};
 
 /// symheap looks for this symbol, so that it never takes the rig for a real transport.
 #[unsafe(no_mangle)]
@@ -82,7 +86,7 @@ unsafe extern "C" fn connect(transport: *mut Transport, _: *const c_int, _: c_in
         let place = MeetingPlace::find()?;
         let options = place.options()?;
         ensure!(transport.pes as u32 == options.ranks, "the job must use all the ranks");
-        let rank = env::var("OMPI_COMM_WORLD_RANK").context("ranks must be Open MPI's")?.parse()?;
+        let rank = MeetingPlace::own_rank()?;
         let rings = place.rings(&options)?;
         let port = Port::new(options, rings, transport.pe as usize, rank);
         transport.state = Box::into_raw(Box::new(Mutex::new(port))).cast();
@@ -121,26 +125,15 @@ unsafe extern "C" fn register(
     };
     status(|| {
         ensure!(!is_private, "it carries only the symmetric heap");
-        let (base, bytes, memory) = export(start).context("cannot export the heap")?;
-        ensure!(base - heap_base + bytes <= HEAP_SPAN, "the heap is above {HEAP_SPAN} bytes");
+        let Allocation { start: base, bytes, memory } =
+            Allocation::export(start).context("cannot export the heap")?;
+        ensure!(
+            base - heap_base + bytes <= MOST_HEAP_BYTES,
+            "the heap is above {MOST_HEAP_BYTES} bytes"
+        );
         let address = *pe as u64 * HEAP_SPAN + (base - heap_base);
         MeetingPlace::find()?.offer(Chunk { address, bytes }, &memory)
     })
-}
-
-/// The start, size and descriptor of the allocation that holds `address`.
-fn export(address: u64) -> Result<(u64, u64, OwnedFd)> {
-    let (mut base, mut bytes, mut allocation, mut descriptor) = (0, 0, 0, -1);
-    let kind = sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    // SAFETY: the pointers are to live locals, the driver checks the address, and the descriptor is new.
-    unsafe {
-        sys::cuMemGetAddressRange_v2(&mut base, &mut bytes, address).result()?;
-        sys::cuMemRetainAllocationHandle(&mut allocation, address as _).result()?;
-        let to = ptr::from_mut(&mut descriptor).cast();
-        let exported = sys::cuMemExportToShareableHandle(to, allocation, kind, 0).result();
-        sys::cuMemRelease(allocation).result().and(exported)?;
-        Ok((base, bytes as u64, OwnedFd::from_raw_fd(descriptor)))
-    }
 }
 
 /// The card keeps its mappings, since a peer's last signal may still be on its way to them.
@@ -240,6 +233,10 @@ unsafe extern "C" fn quiet(transport: *mut Transport, pe: c_int, _is_proxy: c_in
 }
 
 unsafe extern "C" fn progress(transport: *mut Transport) -> c_int {
+    // While NCCL is timed, its own proxy thread needs this one's core.
+    if nccl::has_worked() {
+        thread::sleep(Duration::from_millis(1));
+    }
     // SAFETY: NVSHMEM passes our transport.
     unsafe { with_port(transport, Port::progress) }
 }

@@ -98,7 +98,10 @@ impl Port {
     /// Hands the card what is due.
     pub fn progress(&mut self) -> Result<()> {
         let ring = &self.rings[self.pe];
-        self.wire.take_due(Instant::now()).into_iter().try_for_each(|work| ring.post(work))
+        self.wire
+            .take_due(Instant::now())
+            .into_iter()
+            .try_for_each(|work| ring.post(work).map(drop))
     }
 
     fn send(&mut self, peer: usize, work: Work) -> Result<()> {
