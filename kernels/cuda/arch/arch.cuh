@@ -59,4 +59,11 @@ SYMHEAP_DEVICE void put_signal(Vec* to, const Vec* from, u32 vectors, u64* flag,
   put_each(1, [=](u32) { return Put{true, to, from, vectors, flag, value, pe}; });
 }
 
+// Whether `pe` has set `flag` to `value`. An acquire of a put's signal, and then
+// `Errand::kShowArrivals`, must come before its data is read.
+SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 pe) {
+  let_land(flag, value, pe);
+  return load_flag<Order::kRelaxed>(flag) == value;
+}
+
 }  // namespace symheap

@@ -287,11 +287,8 @@ SYMHEAP_DEVICE bool is_last_block_at(u32* counter) {
   return before == gridDim.x - 1;
 }
 
-// Whether `pe` has set `flag` to `value`. An acquire of a put's signal, and then
-// `Errand::kShowArrivals`, must come before its data is read.
-SYMHEAP_DEVICE bool test_signal(u64* flag, u64 value, u32 /*pe*/) {
-  return load_flag<Order::kRelaxed>(flag) == value;
-}
+// It goes before each poll for `value` at `word`, which `pe` puts. Only the simulator needs it.
+SYMHEAP_DEVICE void let_land(u64* /*word*/, u64 /*value*/, u32 /*pe*/) {}
 
 // Gives a ticket to poll `is_done` with. It is 0 if the errand is over already.
 SYMHEAP_DEVICE u64 start_errand(Errand errand) { return symheap_start_errand(errand); }

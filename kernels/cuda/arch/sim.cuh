@@ -270,8 +270,8 @@ inline bool is_last_block_at(u32* counter, SYMHEAP_CALLER) {
   return count == last;
 }
 
-inline bool test_signal(u64* flag, u64 value, u32 pe) {
-  return sim::lane->host->test_signal(sim::lane, checked<u64>(flag), value, pe);
+inline void let_land(u64* word, u64 value, u32 pe) {
+  sim::lane->host->let_land(sim::lane, checked<u64>(word), value, pe);
 }
 
 inline u64 start_errand(Errand) {

@@ -49,7 +49,7 @@ struct Host {
   // The ordinary address behind a multicast one on its `member`th rank; null past the last.
   char* (*multicast_member)(Lane*, const void* address, u32 member);
   void (*put)(Lane*, const Put*, const Line*);
-  bool (*test_signal)(Lane*, const u64* flag, u64 value, u32 pe);
+  void (*let_land)(Lane*, const u64* word, u64 value, u32 pe);
   // Hears of every access while `Lane::observed` is set. If hostile, it makes the access too.
   void (*observe)(Lane*, const Operation*);
   // These four matter only in a hostile run. There, `fail` does not return.

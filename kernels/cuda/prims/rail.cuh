@@ -112,8 +112,9 @@ class Rail {
         chunk.is_packets() ? reinterpret_cast<u64*>(stamp) : flag(chunk, kRailCounters, step.flag);
     const u64 expected = chunk.is_packets() ? chunk.stamp() : signal_value(chunk);
     return wait_until(round_.args.watch, site, [&] {
-      const bool arrived = test_signal(word, expected, step.pe);
-      return Poll{arrived, kRanks + step.domain, expected, load_flag<Order::kAcquire>(word)};
+      let_land(word, expected, step.pe);
+      const u64 seen = load_flag<Order::kAcquire>(word);
+      return Poll{seen == expected, kRanks + step.domain, expected, seen};
     });
   }
 

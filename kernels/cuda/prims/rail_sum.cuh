@@ -49,9 +49,7 @@ class StageSum {
   SYMHEAP_DEVICE bool add(Vec (&sums)[kDepth], const u32 (&offsets)[kDepth], Await await) const {
     Vec terms[kDepth * kTerms];
     if constexpr (kTerms == 2) {
-      while (!take(terms, 0, offsets)) {
-        if (!await(0)) return false;
-      }
+      if (!take(terms, 0, offsets, await)) return false;
 #pragma unroll
       for (u32 k = 0; k < kDepth; ++k) {
         sums[k] = terms[2 * k];
@@ -64,9 +62,7 @@ class StageSum {
       Total total = Total::negative_zero();
 #pragma unroll 1
       for (u32 first = 0; has(first, offsets[0]); first += kTerms) {
-        while (!take(terms, first, offsets)) {
-          if (!await(first)) return false;
-        }
+        if (!take(terms, first, offsets, await)) return false;
 #pragma unroll
         for (u32 k = 0; k < kTerms; ++k) {
           if (has(first + k, offsets[0])) total.add(terms[k]);
@@ -77,9 +73,20 @@ class StageSum {
     return true;
   }
 
-  // Loads the terms from `first` on, at each of `offsets`. False if some have not arrived.
-  SYMHEAP_DEVICE bool take(Vec (&terms)[kDepth * kTerms], u32 first,
-                           const u32 (&offsets)[kDepth]) const {
+  // Loads the terms from `first` on, at each of `offsets`. The loop keeps that code to one copy.
+  template <class Await>
+  SYMHEAP_DEVICE bool take(Vec (&terms)[kDepth * kTerms], u32 first, const u32 (&offsets)[kDepth],
+                           Await await) const {
+#pragma unroll 1
+    for (u32 tries = 1; !try_take(terms, first, offsets) && tries < 2; ++tries) {
+      if (!await(first)) return false;
+    }
+    return true;
+  }
+
+  // False if some have not arrived.
+  SYMHEAP_DEVICE bool try_take(Vec (&terms)[kDepth * kTerms], u32 first,
+                               const u32 (&offsets)[kDepth]) const {
 #pragma unroll
     for (u32 n = 0; n < kDepth * kTerms; ++n) {
       const u32 term = first + n % kTerms, offset = offsets[n / kTerms];
@@ -99,7 +106,7 @@ class StageSum {
     return true;
   }
 
-  // For what `take` found missing. It is rare, since a packet's stamp has come already, so it
+  // For what `try_take` found missing. It is rare, since a packet's stamp has come already, so it
   // spares registers and waits for one vector at a time.
   template <class SenderOf>
   SYMHEAP_DEVICE bool await_terms(u32 first_vector, u32 first_term, Site site,

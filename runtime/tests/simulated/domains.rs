@@ -1,6 +1,8 @@
+use std::thread;
+
 use symheap::{
     AllReduce, BarrierMode, CommunicatorBuilder, Error, Method, Verdict, VerdictKind, bf16,
-    testing::{SimulatedDevice, Traffic},
+    testing::{SimulatedDevice, Tamper, Traffic},
 };
 
 use crate::harness::{
@@ -169,6 +171,44 @@ fn a_group_with_uneven_domains_gets_no_communicator() {
         let refused = matches!(group.communicator().create(), Err(Error::InvalidArgument { .. }));
         assert_eq!(refused, rank.number != 3);
     });
+}
+
+#[test]
+fn a_lost_signal_or_packet_gets_its_sender_blamed_in_every_schedule() {
+    let forms = ["packets,exchange", "signals,radix=2", "packets,chunks=9", "signals,chunks=9"];
+    let lose = |form: &str, (ranks, size), collective: usize| {
+        let (preference, culprit) = (form.parse().unwrap(), collective % ranks);
+        let options = |usual: CommunicatorBuilder| usual.rail_preference(preference);
+        let builder = simulator().domain_size(size).timeout(2 * SHORT_TIMEOUT);
+        job_with_options(ranks, builder, options, |rank| {
+            let Rank { communicator, stream, .. } = rank;
+            let (all, own) = (rank.runtime.alloc::<f32>(4096 * ranks), rank.runtime.alloc(4096));
+            let (all, own) = (all.unwrap(), own.unwrap());
+            let call = || match collective {
+                0 => communicator.all_gather(&own, &all, stream),
+                1 => communicator.reduce_scatter(&all, &own, stream),
+                _ => {
+                    let sum = AllReduce::in_place(&all).method(Method::TwoShot);
+                    communicator.all_reduce(&sum, stream).map(drop)
+                }
+            };
+            call().and_then(|()| communicator.synchronize(stream)).unwrap();
+            if rank.number == culprit {
+                communicator.tamper_with_next_call(Tamper::DropSignal);
+            }
+            call().unwrap();
+            let verdict = rank.verdict();
+            let found = (verdict.kind, &verdict.culprits[..]);
+            assert_eq!(found, (VerdictKind::SignalLost, &[culprit][..]), "{form}: {verdict}");
+        });
+    };
+    for (collective, shape) in (0..3).flat_map(|own| [(own, (3, 1)), (own, (4, 2))]) {
+        thread::scope(|scope| {
+            for form in forms {
+                scope.spawn(move || lose(form, shape, collective));
+            }
+        });
+    }
 }
 
 #[test]

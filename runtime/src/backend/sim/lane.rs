@@ -105,7 +105,7 @@ pub(super) struct Host {
     now_ns: extern "C" fn() -> u64,
     multicast_member: extern "C" fn(&Lane, u64, u32) -> *mut u8,
     put: extern "C" fn(&Lane, &Put, &Line),
-    test_signal: extern "C" fn(&Lane, u64, u64, u32) -> bool,
+    let_land: extern "C" fn(&Lane, u64, u64, u32),
     observe: unsafe extern "C" fn(&Lane, &Operation),
     fence: extern "C" fn(&Lane, Fence),
     use_stage: extern "C" fn(&Lane, u64, StageUse, &Line),
@@ -120,7 +120,7 @@ pub(super) static HOST: Host = Host {
     now_ns,
     multicast_member,
     put,
-    test_signal,
+    let_land,
     observe,
     fence,
     use_stage,
@@ -214,19 +214,18 @@ extern "C" fn put(lane: &Lane, put: &Put, line: &Line) {
     });
 }
 
-extern "C" fn test_signal(lane: &Lane, flag: u64, value: u64, sender: u32) -> bool {
+/// A hostile run lands puts by its own schedule.
+extern "C" fn let_land(lane: &Lane, word: u64, value: u64, sender: u32) {
     if lane.hostile {
-        // SAFETY: kernels pass a flag in their heap, and a hostile run has one thread.
-        return unsafe { *ptr::with_exposed_provenance::<u64>(flag as usize) } == value;
+        return;
     }
     let machine = lane.machine();
-    let Some(steps) = machine.with_network(|network| network.test(flag, value, sender as usize))
+    let Some(steps) = machine.with_network(|network| network.test(word, value, sender as usize))
     else {
-        return false;
+        return;
     };
     lane.history.network_steps().update(|own| own.max(steps));
     machine.count(|traffic| traffic.network.serial_steps = traffic.network.serial_steps.max(steps));
-    true
 }
 
 unsafe extern "C" fn observe(lane: &Lane, operation: &Operation) {
