@@ -17,7 +17,9 @@ def test_sums_are_exact_on_both_kinds_of_memory(domain_size):
             assert_array_equal([data, output], [total(range(2), (7, 40))] * 2)
         assert communicator.all_reduce(np.empty((0, 3), np.float32)).size == 0
         assert "no copy" in communicator.supports(*symmetric, method="two_shot").detail
-        assert "staged" in communicator.supports(data, method="two_shot").detail
+        # A rank that is alone in its domain has no peer to stage for.
+        ordinary = "staged" if domain_size > 1 else "no copy"
+        assert ordinary in communicator.supports(data, method="two_shot").detail
 
     job(2, body, domain_size=domain_size)
 

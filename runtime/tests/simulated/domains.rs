@@ -145,6 +145,14 @@ fn deterministic_sums_do_not_depend_on_the_size_of_the_message() {
             rank.stream.download(part).unwrap()
         });
         assert!(sums[0].starts_with(&sums[1]) && sums[0].starts_with(&sums[2]));
+
+        // The order is the first release's: the third domain joins the first, and then the second.
+        let terms = Vec::from_iter((0..6).map(|rank| integers(1, rank, 100)));
+        let of_domain = |domain: usize, at: usize| {
+            bf16::from_f32(terms[2 * domain][at]) + bf16::from_f32(terms[2 * domain + 1][at])
+        };
+        let expected = (0..100).map(|at| of_domain(0, at) + of_domain(2, at) + of_domain(1, at));
+        assert_eq!(sums[2], Vec::from_iter(expected));
     });
 }
 
