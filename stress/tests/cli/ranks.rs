@@ -33,6 +33,11 @@ impl Folder {
             let read = |name| fs::read_to_string(entry.path().join(name)).ok();
             fs::read_link(entry.path().join("cwd")).ok().filter(|cwd| *cwd == self.path(""))?;
             let stat = read("stat").filter(|stat| stat.contains("(stress)"))?;
+            // A rank's child looks like it until it has become the compiler.
+            let parent = stat.rsplit_once(") ")?.1.split(' ').nth(1)?;
+            fs::read_to_string(format!("/proc/{parent}/comm"))
+                .ok()
+                .filter(|name| name != "stress\n")?;
             let environment = fs::read(entry.path().join("environ")).ok()?;
             let environment = String::from_utf8_lossy(&environment);
             let mut pairs = environment.split('\0');
