@@ -4,7 +4,7 @@
 namespace symheap {
 
 enum class Errand {
-  kShowArrivals,  // make the data of the signals that this thread has seen visible on this GPU
+  kShowArrivals,  // make the data of the signals that this block has seen visible on this GPU
   kCompletePuts,  // see that the puts of this rank's earlier kernels have landed
 };
 

@@ -94,6 +94,9 @@ extern "C" __device__ unsigned long long symheap_start_errand(Errand errand) {
       const auto& state = nvshmemi_device_state_d;
       // The request must not overtake the load that saw a signal.
       __threadfence();
+      // The proxy flushes only if its queue has grown since the last time, and a pipeline's last
+      // signals come with no put between them. A fence is the cheapest request that lengthens it.
+      if (errand == Errand::kShowArrivals) nvshmem_fence();
       const unsigned long long queued =
           *static_cast<volatile uint64_t*>(state.proxy_channels_issue);
       uint64_t* const request = errand == Errand::kShowArrivals ? state.proxy_channels_cst_issue

@@ -82,14 +82,16 @@ class Rail {
   SYMHEAP_DEVICE bool take(const Chunk& chunk, u32 stage, u32 tick) const {
     const Site site = round_.site(kNetwork, tick);
     const RailSum sum = round_.args.flow.sums[stage];
-    bool arrived = true, has_waited = false;
+    bool arrived = true;
 #pragma unroll 1
     for (u32 n = threadIdx.x; n < round_.args.rail.step_count && arrived; n += blockDim.x) {
       const RailStep step = step_of(stage, n);
-      if (step.action == RailStep::kWait) has_waited = true, arrived = wait(chunk, step, site);
+      if (step.action == RailStep::kWait) arrived = wait(chunk, step, site);
     }
-    if (has_waited && arrived && !chunk.is_packets())
-      arrived = wait_for_transport(round_, Errand::kShowArrivals);
+    if (!chunk.is_packets()) {
+      if (!__syncthreads_and(arrived)) return false;
+      arrived = threadIdx.x != 0 || wait_for_transport(round_, Errand::kShowArrivals);
+    }
     if constexpr (kHasData<T>) {
       if (sum.parts > 0) return __syncthreads_and(arrived) && add(chunk, stage, sum, site);
     }

@@ -167,7 +167,7 @@ fn check(algorithm: Algorithm) {
     let log = domains.next_power_of_two().ilog2();
     assert!(profile.sums <= log && profile.stages <= 2 * log);
     let slots = 2 * profile.stages + 2;
-    assert!(slots * profile.stages <= RAIL_COUNTERS);
+    assert!(slots * profile.stages <= RAIL_COUNTERS - 2, "prims/rail_batch.cuh has the last two");
     assert!(RAIL_COUNTERS + slots * profile.stages * profile.fan_in <= MAX_BLOCKS * RAIL_FLAGS);
 }
 

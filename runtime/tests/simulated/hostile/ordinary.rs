@@ -181,6 +181,8 @@ fn batches_across_domains() -> Vec<Scenario> {
             of(2, 2, "packets,chunks=6"),
             Scenario { scale: 2, ..of(2, 2, "signals,chunks=6") },
             Scenario { has_empty_call: true, ..of(5, 1, "packets,radix=2") },
+            // Three rounds, of which the last is shorter, so that its blocks' shares lie elsewhere.
+            Scenario { scale: 29, ..of(2, 1, "chunks=1") },
         ]
     };
     [Kind::Gather, Kind::Scatter].into_iter().flat_map(forms).collect()

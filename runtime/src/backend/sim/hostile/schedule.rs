@@ -241,6 +241,11 @@ impl<'a> Schedule<'a> {
             world.actors[actor].time += 1;
         }
         actors.clone().for_each(|actor| world.actors[actor].known = all.clone());
+        // The first thread's request to the transport now comes after the signals that all have seen.
+        for actor in actors.clone().skip(1) {
+            let seen = std::mem::take(&mut world.actors[actor].unflushed);
+            world.actors[actors.start].unflushed.extend(seen);
+        }
         if resident.block.fibers.iter().all(|fiber| fiber.state == State::Finished) {
             self.ranks[rank].end_block(at, all, world).retire(self.stacks);
         }
