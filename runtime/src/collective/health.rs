@@ -80,6 +80,6 @@ impl Communicator {
         };
         let (waited, calls) = (all.iter().map(row).collect(), all[0].1);
         let slots_ns = all.into_iter().map(|(.., slots)| slots).collect();
-        Ok(WaitMatrix { waited, calls, slots_ns })
+        Ok(WaitMatrix { waited, calls, slots_ns, backend: self.group.context().backend })
     }
 }

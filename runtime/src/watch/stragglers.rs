@@ -8,10 +8,14 @@
 
 use std::{cmp::Reverse, time::Duration};
 
+use crate::types::Backend;
+
 /// A rank must account for this part of the others' waiting.
 const LEAST_SHARE: f64 = 0.3;
 /// Shorter waits are not timed, so less than this a call is noise.
 const LEAST_LATENESS: Duration = Duration::from_micros(100);
+/// Simulated ranks share the host's cores, and the one beside a busy process is late in every call.
+const LEAST_SIMULATED_LATENESS: Duration = Duration::from_millis(1);
 /// Lateness must be spread like equal delays in more slots than this. Delays that strike all ranks
 /// alike come to about one slot, and to this many at three standard deviations.
 const MOST_SLOTS_BY_CHANCE: f64 = 9.0;
@@ -31,6 +35,7 @@ pub struct WaitMatrix {
     pub calls: u64,
     /// Each rank's waiting again, with the calls dealt out to a fixed number of slots.
     pub(crate) slots_ns: Vec<Vec<u64>>,
+    pub(crate) backend: Backend,
 }
 
 /// A rank that is persistently late.
@@ -52,10 +57,14 @@ impl WaitMatrix {
         by_total.sort_by(|a, b| total(a).total_cmp(&total(b)));
         let Some(&usual) = by_total.get(by_total.len() / 2) else { return Vec::new() };
 
+        let least = match self.backend {
+            Backend::Cuda => LEAST_LATENESS,
+            Backend::Sim => LEAST_SIMULATED_LATENESS,
+        };
         let late = slots.iter().enumerate().filter_map(|(rank, own)| {
             let lags: Vec<f64> = usual.iter().zip(own).map(|(usual, own)| usual - own).collect();
             let lateness = Duration::try_from_secs_f64(total(&lags) / self.calls as f64).ok()?;
-            let matters = lateness >= LEAST_LATENESS && total(&lags) >= LEAST_SHARE * total(usual);
+            let matters = lateness >= least && total(&lags) >= LEAST_SHARE * total(usual);
             (matters && is_persistent(&lags)).then_some(Straggler { rank, lateness })
         });
         let mut late: Vec<Straggler> = late.collect();
@@ -106,9 +115,24 @@ mod tests {
                 slots[call % RECORDED_CALLS] += last - own;
             }
         }
-        let waits = WaitMatrix { waited: Vec::new(), calls: calls as u64, slots_ns };
+        let waits = WaitMatrix {
+            waited: Vec::new(),
+            calls: calls as u64,
+            slots_ns,
+            backend: Backend::Cuda,
+        };
         let micros = |time: Duration| (time.as_secs_f64() * 1e6).round() as u64;
         waits.stragglers().iter().map(|late| (late.rank, micros(late.lateness))).collect()
+    }
+
+    #[test]
+    fn a_simulated_rank_must_be_later_than_a_real_one() {
+        let count = |backend, late_ns| {
+            let slots_ns = [0, late_ns, late_ns].map(|ns| vec![ns; RECORDED_CALLS]).into();
+            WaitMatrix { waited: Vec::new(), calls: 64, slots_ns, backend }.stragglers().len()
+        };
+        assert_eq!([300_000, 1_500_000].map(|ns| count(Backend::Cuda, ns)), [1, 1]);
+        assert_eq!([300_000, 1_500_000].map(|ns| count(Backend::Sim, ns)), [0, 1]);
     }
 
     #[test]
@@ -122,7 +146,12 @@ mod tests {
     #[test]
     fn a_slow_link_noise_or_a_short_run_makes_no_straggler() {
         let slots_ns = [90_000_000, 80_000_000, 95_000_000].map(|ns| vec![ns; RECORDED_CALLS]);
-        let slow_link = WaitMatrix { waited: Vec::new(), calls: 64, slots_ns: slots_ns.into() };
+        let slow_link = WaitMatrix {
+            waited: Vec::new(),
+            calls: 64,
+            slots_ns: slots_ns.into(),
+            backend: Backend::Cuda,
+        };
         assert_eq!(slow_link.stragglers(), []);
         assert_eq!(stragglers((3, 100), |_, rank| [0, 50, 0][rank]), []);
         assert_eq!(stragglers((2, 8), |_, rank| [2000, 0][rank]), []);
