@@ -1,13 +1,13 @@
 //! Bootstrap over MPI.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use mpi::{
     Threading,
     environment::Universe,
     request::{Request, StaticScope},
     topology::SimpleCommunicator,
-    traits::{Communicator, Destination, Source},
+    traits::{Communicator, Destination, Equivalence, Source},
 };
 use parking_lot::Mutex;
 
@@ -35,12 +35,25 @@ struct Session {
     universe: Option<Universe>,
     /// A private copy, so that our tags never meet the application's.
     world: SimpleCommunicator,
-    sends: Vec<PendingSend>,
+    sends: Vec<Transfer>,
+    /// By sender and channel. A long message arrives only while its sender runs.
+    receives: HashMap<(usize, u16), Transfer>,
 }
 
-struct PendingSend {
+/// A send or receive that has begun.
+struct Transfer {
     request: Request<'static, [u8]>,
-    _message: Box<[u8]>,
+    message: Vec<u8>,
+}
+
+impl Transfer {
+    /// The message, once MPI is done with it.
+    fn test(self) -> Result<Vec<u8>, Self> {
+        match self.request.test() {
+            Ok(_) => Ok(self.message),
+            Err(request) => Err(Self { request, ..self }),
+        }
+    }
 }
 
 // SAFETY: MPI runs at MPI_THREAD_SERIALIZED or above, and the mutex serialises our calls.
@@ -64,15 +77,15 @@ impl MpiBootstrap {
         }
         let world = SimpleCommunicator::world().duplicate();
         let (rank, world_size) = (world.rank() as usize, world.size() as usize);
-        let session = Session { universe, world, sends: Vec::new() };
+        let session = Session { universe, world, sends: Vec::new(), receives: HashMap::new() };
         Ok(Self { rank, world_size, session: Arc::new(Mutex::new(Slot(Some(session)))) })
     }
 
     /// Leaves MPI, finalising it if [`new`](Self::new) initialised it. Waits for all ranks.
     pub fn finalize(self) {
-        if let Some(Session { universe, world, sends }) = self.session.lock().0.take() {
-            // Whatever is still unsent has no receiver.
-            mem::forget(sends);
+        if let Some(Session { universe, world, sends, receives }) = self.session.lock().0.take() {
+            // Whatever is still unsent has no receiver, and what is half received is not wanted.
+            mem::forget((sends, receives));
             drop(world);
             drop(universe);
         }
@@ -138,29 +151,34 @@ impl Bootstrap for MpiBootstrap {
 
     fn send(&self, to: usize, channel: u16, message: &[u8]) -> Result<()> {
         self.with(|session| {
-            let message: Box<[u8]> = message.into();
-            // SAFETY: the box is kept beside the request, and freed only after that has completed.
+            let message = message.to_vec();
+            // SAFETY: the vector is kept beside the request, and freed only after that has completed.
             let bytes = unsafe { &*std::ptr::from_ref::<[u8]>(&message) };
             let receiver = session.world.process_at_rank(to as i32);
             let request = receiver.immediate_send_with_tag(StaticScope, bytes, channel.into());
-            session.sends.push(PendingSend { request, _message: message });
+            session.sends.push(Transfer { request, message });
         })
     }
 
     fn try_receive(&self, from: usize, channel: u16) -> Result<Option<Vec<u8>>> {
         self.with(|session| {
-            let sender = session.world.process_at_rank(from as i32);
-            let probed = sender.immediate_matched_probe_with_tag(channel.into())?;
-            Some(mpi::point_to_point::MatchedReceiveVec::matched_receive_vec(probed).0)
+            let begin = || {
+                let sender = session.world.process_at_rank(from as i32);
+                let (matched, status) = sender.immediate_matched_probe_with_tag(channel.into())?;
+                let mut message = vec![0; status.count(u8::equivalent_datatype()) as usize];
+                // SAFETY: the vector is kept beside the request, and used only after that has completed.
+                let bytes = unsafe { &mut *std::ptr::from_mut::<[u8]>(&mut message) };
+                let request = matched.immediate_matched_receive_into(StaticScope, bytes);
+                Some(Transfer { request, message })
+            };
+            let receive = session.receives.remove(&(from, channel)).or_else(begin)?;
+            receive.test().map_err(|open| session.receives.insert((from, channel), open)).ok()
         })
     }
 
     fn try_flush(&self) -> Result<bool> {
         self.with(|session| {
-            let still_pending = |PendingSend { request, _message }| {
-                request.test().err().map(|request| PendingSend { request, _message })
-            };
-            session.sends = session.sends.drain(..).filter_map(still_pending).collect();
+            session.sends = session.sends.drain(..).filter_map(|send| send.test().err()).collect();
             session.sends.is_empty()
         })
     }

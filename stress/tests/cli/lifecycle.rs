@@ -93,3 +93,12 @@ fn a_hang_in_teardown_does_not_hide_the_failure_before_it() {
         Folder::new().stress_under(2, &trap, &format!("{QUICK} --inject corrupt:rank=0,call=0"));
     run.blames("wrong_output", &[0]);
 }
+
+#[test]
+fn a_rank_that_stops_within_a_long_message_does_not_hold_up_its_receivers_mpi() {
+    let mut trap = trap("a long send", Some(1), SIGSTOP);
+    // Otherwise the receiver might read the sender's memory by itself.
+    trap.push("OMPI_MCA_btl_vader_single_copy_mechanism=none".into());
+    let flags = "bench --domain-size 1 --method two_shot --sizes 16K --iters 2 --timeout 2";
+    Folder::new().stress_under(2, &trap, flags).blames("unresponsive", &[1]);
+}

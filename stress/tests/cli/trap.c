@@ -38,11 +38,17 @@ int MPI_Finalize(void) {
 int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm world,
               MPI_Request* request) {
   strike_if_named(data, count);
-  return PMPI_Isend(data, count, type, to, tag, world, request);
+  const int code = PMPI_Isend(data, count, type, to, tag, world, request);
+  // Its receiver then has its start, and can get the rest only from this rank.
+  static const char long_send[] = "a long send";
+  if (count > 8192) strike_if_named(long_send, sizeof long_send);
+  return code;
 }
 
-int MPI_Mrecv(void* data, int count, MPI_Datatype type, MPI_Message* message, MPI_Status* status) {
-  const int code = PMPI_Mrecv(data, count, type, message, status);
+// A message as short as a ballot has arrived when this returns.
+int MPI_Imrecv(void* data, int count, MPI_Datatype type, MPI_Message* message,
+               MPI_Request* request) {
+  const int code = PMPI_Imrecv(data, count, type, message, request);
   strike_if_named(data, count);
   return code;
 }
