@@ -2,10 +2,8 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Family {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
     /// Every domain of a run sends all its data to the others, and runs grow: the fewest stages.
     Exchange,
     /// The same in pairs, in an order of summation that never changes.
@@ -24,8 +22,8 @@ pub enum Family {
 }
 
 /// How a receiver learns that a put has landed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Arrival {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arrival {
     /// The data shows it.
     Packets,
     /// A flag follows the data.

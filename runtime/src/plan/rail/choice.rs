@@ -2,8 +2,6 @@
 
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Algorithm, Arrival, Family, RailRoom};
 use crate::plan::{Grid, Planner, Work};
 
@@ -38,7 +36,7 @@ pub(crate) struct RailNeeds {
 /// Overrides the cost model, as far as a call and the workspace allow.
 ///
 /// It is written as a list like `circulant,signals,radix=2,chunks=4`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RailPreference {
     family: Option<Family>,
     arrival: Option<Arrival>,

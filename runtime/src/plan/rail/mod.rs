@@ -7,8 +7,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use algorithm::{Algorithm, Profile};
-pub use algorithm::{Arrival, Family};
+pub(crate) use algorithm::{Algorithm, Arrival, Family, Profile};
 pub use choice::RailPreference;
 pub(super) use choice::{Cargo, RailNeeds};
 pub(crate) use room::RailPlan;
