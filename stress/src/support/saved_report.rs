@@ -213,3 +213,19 @@ impl SavedReport {
         self.backend.as_deref() == Some("sim")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng};
+
+    /// Otherwise a time just below a tie prints with another last digit than it did in its run.
+    #[test]
+    fn a_time_is_read_back_with_every_bit() {
+        let mut random = rand_chacha::ChaCha8Rng::seed_from_u64(1);
+        for _ in 0..1000 {
+            let time_us: f64 = random.random_range(1.0..1e4);
+            let text = serde_json::to_string(&time_us).unwrap();
+            assert_eq!(serde_json::from_str::<f64>(&text).unwrap(), time_us);
+        }
+    }
+}
