@@ -16,3 +16,4 @@ mod self_test;
 mod sessions;
 mod setup;
 mod streams;
+mod subgroups;

@@ -1,0 +1,1 @@
+//! Groups that only their members form.
