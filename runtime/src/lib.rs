@@ -59,7 +59,10 @@ pub use types::{
     MAX_HEAP_BYTES, MAX_HIDDEN, MAX_MESSAGE_BYTES, MAX_TIMEOUT, Method, Multicast, MulticastMode,
     Network, Operation, Pattern, RankInfo, Result, ScaleLayout, Topology, Verdict, VerdictKind,
 };
-pub use watch::{CallRecord, CommunicatorState, Straggler, VerdictHandler, Wait, WaitMatrix};
+pub use watch::{
+    CallRecord, CommunicatorState, JobStatus, LocalJob, RankState, RankStatus, Straggler,
+    VerdictHandler, Wait, WaitMatrix,
+};
 
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -11,7 +11,7 @@ use crate::{
         Bootstrap, Exchange,
         hosts::{self, Host},
     },
-    context::{Arena, Context, Lifetimes},
+    context::{Arena, Context, Lifetimes, Planter, Proneness},
     group::Group,
     memory::DeviceBuffer,
     plan::domains,
@@ -42,6 +42,7 @@ pub struct RuntimeBuilder {
     outer_rank: Option<usize>,
     interrupt: Interrupt,
     simulated_device: sim::SimulatedDevice,
+    proneness: Option<Proneness>,
 }
 
 impl RuntimeBuilder {
@@ -125,6 +126,12 @@ impl RuntimeBuilder {
         Self { simulated_device, ..self }
     }
 
+    /// Lets [`Communicator::plant`](crate::Communicator::plant) give this rank such defects.
+    #[cfg(feature = "testing")]
+    pub fn prone_to(self, proneness: Proneness) -> Self {
+        Self { proneness: Some(proneness), ..self }
+    }
+
     /// Starts this rank. Collective over the job: if one rank fails, all get its error.
     ///
     /// On a GPU it may set the `NVSHMEM_*` variables that docs/library.md lists. Unless you have set
@@ -161,7 +168,7 @@ impl RuntimeBuilder {
             timeout: self.timeout,
             setup_timeout: self.setup_timeout,
             handler: self.handler.clone(),
-            spans_hosts: hosts.iter().any(|host| *host != hosts[0]),
+            hosts: hosts.clone(),
             places: hosts.iter().zip(&devices).map(place).collect(),
             outer_ranks,
         };
@@ -200,6 +207,7 @@ impl RuntimeBuilder {
             service,
             hold_kernel,
             planted_edit: self.simulated_device.edit,
+            planter: self.proneness.map(Planter::new),
             functions: Default::default(),
             next_channel: 1.into(),
             watchdog,
@@ -297,6 +305,7 @@ impl Runtime {
             outer_rank: None,
             interrupt: Interrupt::default(),
             simulated_device: sim::SimulatedDevice::default(),
+            proneness: None,
         }
     }
 
@@ -339,7 +348,7 @@ impl Runtime {
 
     /// A new stream.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(&self.context, self.context.device.queue()?, false)
+        Stream::new(&self.context, self.context.queue()?, false)
     }
 
     /// Wraps the caller's own `CUstream`.

@@ -7,6 +7,7 @@ pub use symheap_kernels::locate;
 pub use crate::{
     backend::sim::{Link, SimulatedDevice, Traffic},
     collective::Tamper,
+    context::{Defects, Proneness},
     plan::rail::RailPreference,
     process::Moment,
 };

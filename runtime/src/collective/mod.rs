@@ -12,6 +12,8 @@ mod device_state;
 mod health;
 mod options;
 mod pair;
+#[cfg(feature = "testing")]
+mod planted;
 mod prepare;
 mod rails;
 mod recorder;

@@ -1,6 +1,7 @@
 //! One rank's state, shared by every handle that the runtime gives out. Nothing is process-global.
 
 mod arena;
+mod defects;
 mod lifetime;
 
 use std::{
@@ -10,6 +11,12 @@ use std::{
 };
 
 pub(crate) use arena::Arena;
+#[cfg(feature = "testing")]
+pub use defects::Defects;
+#[cfg(feature = "testing")]
+pub(crate) use defects::Delay;
+pub(crate) use defects::Planter;
+pub use defects::Proneness;
 pub(crate) use lifetime::{Lifetimes, Open, Token};
 use parking_lot::Mutex;
 use symheap_kernels::{Cache, Program};
@@ -17,7 +24,7 @@ use symheap_kernels::{Cache, Program};
 use crate::{
     backend::{Device, Function, Heap, Queue},
     process::Interrupt,
-    types::{Backend, Error, MulticastMode, Result, Topology},
+    types::{Backend, MulticastMode, Result, Topology},
     watch::Watchdog,
 };
 
@@ -36,6 +43,7 @@ pub(crate) struct Context {
     pub hold_kernel: Function,
     /// A planted bug: in this header of the kernels, the first text is replaced by the second.
     pub planted_edit: Option<[&'static str; 3]>,
+    pub planter: Option<Arc<Planter>>,
     /// By source and name. Kernels stay loaded until teardown, so each is loaded once.
     pub functions: Mutex<HashMap<(String, String), Function>>,
     /// The lowest bootstrap channel that none of this rank's groups uses.
@@ -56,28 +64,37 @@ impl Context {
         if let Some(&function) = self.functions.lock().get(&key) {
             return Ok(function);
         }
-        let edited = self.planted_edit.map(|edit| with_edit(program, edit)).transpose()?;
+        let edit = |edit| defects::with_edit(program.clone(), edit);
+        let edited = self.planted_edit.map(edit).transpose()?;
         let program = edited.as_ref().unwrap_or(program);
+        let load = |program: &Program| self.compile_and_load(program, name);
+        let function = match &self.planter {
+            Some(planter) => planter.load(program, load),
+            None => load(program),
+        }?;
+        self.functions.lock().insert(key, function);
+        Ok(function)
+    }
+
+    /// For one of the program's streams.
+    pub fn queue(&self) -> Result<Box<dyn Queue>> {
+        let queue = self.device.queue()?;
+        Ok(match &self.planter {
+            Some(planter) => planter.afflict(queue, self.hold_kernel),
+            None => queue,
+        })
+    }
+
+    fn compile_and_load(&self, program: &Program, name: &str) -> Result<Function> {
         // Loading is no progress: it may be waiting for a kernel that hangs.
         let compile = || self.device.compile(&self.cache, program);
         let compiled = self.watchdog.shared.while_compiling(compile)?;
         let load = || self.device.load(&compiled, program, name);
         // Registering a module with NVSHMEM waits for the whole device.
-        let function = if program.uses_network && self.backend == Backend::Cuda {
+        if program.uses_network && self.backend == Backend::Cuda {
             self.lifetimes.outside_capture("load an unprepared kernel that crosses domains", load)
         } else {
             load()
-        }?;
-        self.functions.lock().insert(key, function);
-        Ok(function)
+        }
     }
-}
-
-fn with_edit(program: &Program, [path, from, to]: [&str; 3]) -> Result<Program> {
-    let mut program = program.clone();
-    let header = program.headers.iter_mut().find(|(own, text)| own == path && text.contains(from));
-    let (_, text) =
-        header.ok_or_else(|| Error::invalid("edit", format!("{path} lacks `{from}`")))?;
-    *text = text.replacen(from, to, 1);
-    Ok(program)
 }

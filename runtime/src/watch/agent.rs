@@ -18,6 +18,7 @@ use super::{
     Shared, Stage,
     diagnosis::{self, diagnose},
     records::{Answer, Snapshot},
+    status::Inquiries,
 };
 use crate::{
     bootstrap::tcp::{Channel, Event, Refusal, Unreachable},
@@ -59,6 +60,9 @@ enum Message {
     Verdict(Box<Verdict>),
     Drained,
     Settled,
+    /// For the inquiry with this number. These two have no part in a diagnosis.
+    StatusQuestion(u64),
+    StatusAnswer(u64, Snapshot),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +100,7 @@ impl Presence {
 pub(super) struct Agent {
     shared: Arc<Shared>,
     channel: Channel,
+    inquiries: Inquiries,
     presence: Vec<Presence>,
     /// Ranks that could not be reached, and that nobody is known to have seen end.
     unreached: HashMap<usize, Unreachable>,
@@ -122,7 +127,7 @@ fn ring_neighbours(rank: usize, ranks: usize) -> [usize; 2] {
 
 impl Agent {
     /// `channel` has closed its ring.
-    pub fn new(shared: Arc<Shared>, channel: Channel, ranks: usize) -> Self {
+    pub fn new(shared: Arc<Shared>, channel: Channel, inquiries: Inquiries, ranks: usize) -> Self {
         let mut presence = vec![Presence::Assumed; ranks];
         for neighbour in ring_neighbours(shared.rank, ranks) {
             presence[neighbour] = Presence::Connected;
@@ -130,6 +135,7 @@ impl Agent {
         Self {
             shared,
             channel,
+            inquiries,
             presence,
             unreached: HashMap::new(),
             exits: HashMap::new(),
@@ -166,6 +172,10 @@ impl Agent {
             } else {
                 self.raise_alarm();
                 self.lead();
+            }
+            self.inquiries.conclude();
+            if let Some(inquiry) = self.inquiries.begin() {
+                self.tell_all(&Message::StatusQuestion(inquiry));
             }
         }
         self.shared.renew_deadlines(true);
@@ -231,6 +241,12 @@ impl Agent {
                 self.witnesses.get_mut(from).into_iter().for_each(|w| w.is_drained = true)
             }
             Message::Settled => self.shared.reach(Stage::Settled),
+            Message::StatusQuestion(inquiry) => {
+                self.send(from, &Message::StatusAnswer(inquiry, self.shared.present_snapshot()))
+            }
+            Message::StatusAnswer(inquiry, snapshot) => {
+                self.inquiries.hear(inquiry, from, snapshot)
+            }
         }
     }
 

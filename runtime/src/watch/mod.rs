@@ -3,6 +3,7 @@
 mod agent;
 mod diagnosis;
 mod records;
+mod status;
 mod steps;
 mod stragglers;
 
@@ -19,6 +20,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 pub(crate) use records::CommunicatorId;
 use records::Snapshot;
 pub use records::{CallRecord, CommunicatorState, Wait};
+use status::Inquiries;
+pub use status::{JobStatus, LocalJob, RankState, RankStatus};
 use steps::Steps;
 pub use stragglers::{Straggler, WaitMatrix};
 
@@ -276,6 +279,12 @@ impl Shared {
         probe
     }
 
+    /// For [`JobStatus`], which tells what is so now, and excuses nothing.
+    fn present_snapshot(&self) -> Snapshot {
+        let snapshot = self.snapshot();
+        Snapshot { is_compiling: self.compiling.lock().0 > 0, ..snapshot }
+    }
+
     fn current_call(&self) -> Option<u64> {
         self.current_states().iter().find_map(|state| state.started.checked_sub(1))
     }
@@ -338,7 +347,8 @@ pub(crate) struct Settings {
     /// How long a vote waits for a rank that is compiling.
     pub setup_timeout: Duration,
     pub handler: Option<Arc<dyn VerdictHandler>>,
-    pub spans_hosts: bool,
+    /// Each rank's host.
+    pub hosts: Vec<String>,
     /// Each rank's host and GPU, in words.
     pub places: Vec<String>,
     pub outer_ranks: Vec<usize>,
@@ -348,9 +358,9 @@ impl Watchdog {
     /// Collective over the job. It has sockets of its own, since through MPI sends to a stopped rank
     /// end up blocking sends to healthy ones.
     pub fn start(world: &Exchange, device: Arc<dyn Device>, settings: Settings) -> Result<Self> {
-        let Settings { timeout, setup_timeout, handler, spans_hosts, places, outer_ranks } =
-            settings;
+        let Settings { timeout, setup_timeout, handler, hosts, places, outer_ranks } = settings;
         let (rank, process) = (world.index(), Process::here());
+        let spans_hosts = hosts.iter().any(|host| *host != hosts[0]);
         let bind = || {
             let (channel, contact, waker) = Channel::bind(rank, spans_hosts)?;
             Ok((contact, random_token()?, channel, waker))
@@ -387,7 +397,8 @@ impl Watchdog {
             is_leaving: false.into(),
             is_stopping: false.into(),
         });
-        let agent = agent::Agent::new(Arc::clone(&shared), channel, tokens.len());
+        let inquiries = Inquiries::new(tokens[0], rank, hosts);
+        let agent = agent::Agent::new(Arc::clone(&shared), channel, inquiries, tokens.len());
         let thread = thread::Builder::new().name("symheap-watch".into()).spawn(|| agent.run());
         let started =
             thread.map(|thread| Self { shared, process, waker, thread: Some(thread).into() });

@@ -106,6 +106,8 @@ pub struct HostCost {
 #[derive(Clone, Debug, Serialize)]
 pub struct Row {
     pub op: &'static str,
+    /// How the ranks' elements are combined; none if they are only moved.
+    pub reduction: Option<&'static str>,
     pub method: String,
     pub dtype: Dtype,
     pub bytes: usize,

@@ -66,6 +66,7 @@ pub struct Straggler {
 #[derive(Debug, Deserialize)]
 pub struct Row {
     pub op: String,
+    pub reduction: Option<String>,
     pub hidden: Option<usize>,
     pub method: String,
     #[serde(default)]
@@ -98,6 +99,8 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload<'a> {
     op: &'a str,
+    /// None for a sum too, which is all that reports without the key could time.
+    reduction: Option<&'a str>,
     hidden: Option<usize>,
     dtype: &'a str,
     buffers: Option<&'a str>,
@@ -106,6 +109,7 @@ pub struct Workload<'a> {
 impl std::fmt::Display for Workload<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.op)?;
+        self.reduction.map_or(Ok(()), |reduction| write!(f, ", {reduction}"))?;
         self.hidden.map_or(Ok(()), |hidden| write!(f, ", rows of {hidden}"))?;
         write!(f, ", {}", self.dtype)?;
         self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))
@@ -115,7 +119,8 @@ impl std::fmt::Display for Workload<'_> {
 impl Row {
     pub fn workload(&self) -> Workload<'_> {
         let (hidden, buffers) = (self.hidden, self.buffers.as_deref());
-        Workload { op: &self.op, hidden, dtype: &self.dtype, buffers }
+        let reduction = self.reduction.as_deref().filter(|&name| name != "sum");
+        Workload { op: &self.op, reduction, hidden, dtype: &self.dtype, buffers }
     }
 
     /// The method that was asked for: `auto`, whatever it then chose.

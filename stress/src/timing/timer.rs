@@ -43,6 +43,7 @@ impl Timing {
         let algbw = gigabytes_a_second(bytes, micros(self.median));
         Row {
             op: "all_reduce",
+            reduction: Some("sum"),
             method: method.into(),
             dtype,
             bytes,

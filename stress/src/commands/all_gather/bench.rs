@@ -106,7 +106,8 @@ pub fn run(
                 oracle.judge(context, &format!("{op}, {column}, {size} bytes"), 0)?;
                 let bus_share = (ranks - 1) as f64 / ranks as f64;
                 let row = timing.map(|timing| timing.row(column, dtype, bytes * ranks, bus_share));
-                let row = row.map(|row| Row { op, buffers: "session", ..row });
+                let reduction = (op == "reduce_scatter").then_some("sum");
+                let row = row.map(|row| Row { op, reduction, buffers: "session", ..row });
                 context.report.results.extend(row.clone());
                 rows.push(row);
             }

@@ -103,7 +103,7 @@ fn time(
     let (timer, repeats) = (Timer::new(rank)?, Repeats { calls, warmup_calls: 5, eager: false });
     let measure = |name: &str, issue: &dyn Fn() -> Result<()>| -> Outcome<Row> {
         let timing = timer.time_calls((name, 0), repeats, || Ok(()), |_| issue())?;
-        Ok(Row { op: "barrier", ..timing.row(name, Dtype::Bf16, 0, 0.0) })
+        Ok(Row { op: "barrier", reduction: None, ..timing.row(name, Dtype::Bf16, 0, 0.0) })
     };
     let mut rows = vec![measure(name, &|| communicator.barrier(mode, stream))?];
     match runtime.why_no_nvshmem_collectives() {

@@ -200,12 +200,14 @@ mod tests {
     #[test]
     fn rows_match_only_on_their_whole_key() {
         let baseline = report(json!({}), json!({}));
-        let changes = json!({"op": "barrier", "hidden": 4096, "method": "nccl",
+        let changes = json!({"op": "barrier", "reduction": "max", "hidden": 4096, "method": "nccl",
             "auto": true, "dtype": "fp16", "bytes": 16, "buffers": "ordinary"});
         for (key, value) in changes.as_object().unwrap() {
             let new = report(json!({}), json!({key: value}));
             assert!(matches!(Comparison::new(&new, &baseline), Comparison::NoCommonRows), "{key}");
         }
+        let sum = report(json!({}), json!({"reduction": "sum"}));
+        assert!(Comparison::new(&sum, &baseline).took_place());
         let wrong = report(json!({}), json!({"wrong": 1}));
         assert!(matches!(Comparison::new(&wrong, &baseline), Comparison::Untimed));
     }

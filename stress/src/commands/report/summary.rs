@@ -32,7 +32,8 @@ pub fn write(
     let regressions = regressions.iter().map(|(report, pair)| {
         let row = pair.new;
         json!({
-            "file": report.name, "op": row.op, "hidden": row.hidden, "method": row.series(),
+            "file": report.name, "op": row.op, "reduction": row.reduction,
+            "hidden": row.hidden, "method": row.series(),
             "dtype": row.dtype, "bytes": row.bytes, "buffers": row.buffers,
             "time_us": row.time_us, "baseline_us": pair.old.time_us, "limit_us": pair.limit_us(),
         })
