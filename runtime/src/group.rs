@@ -1,10 +1,14 @@
 //! Groups of ranks: who the members are, how they reach each other, and how they vote.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering},
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
+use parking_lot::Mutex;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -36,8 +40,12 @@ pub struct Group(Arc<State>);
 struct State {
     context: Arc<Context>,
     exchange: Exchange,
+    /// Each member's.
+    domains: Vec<usize>,
     reach: Reach,
     multicast: Multicast,
+    /// Where the members of each subgroup have met, so that a meeting that failed stays failed.
+    meetings: Mutex<HashMap<Vec<usize>, Arc<Exchange>>>,
     registrations: AtomicU32,
     communicators: AtomicU32,
 }
@@ -45,29 +53,36 @@ struct State {
 enum Reach {
     /// Where this rank maps each member's heap, and all of them at once.
     OneDomain { bases: Vec<u64>, multicast_base: Option<u64> },
-    /// The members in this rank's domain, and its rail unless the domains differ in size.
-    Several { domain: Group, rail: Result<Vec<usize>> },
+    /// The members in this rank's domain.
+    Several { domain: Group },
 }
 
 impl Group {
     pub(crate) fn new(context: Arc<Context>, exchange: Exchange) -> Result<Self> {
-        let members = exchange.members();
-        let domains: Vec<usize> =
-            members.iter().map(|&rank| context.topology.ranks()[rank].domain).collect();
+        let domains = domains_of(&context, exchange.members());
+        Self::with_domains(context, exchange, domains)
+    }
+
+    fn with_domains(
+        context: Arc<Context>,
+        exchange: Exchange,
+        domains: Vec<usize>,
+    ) -> Result<Self> {
         let (reach, multicast) = if domains.iter().all(|&domain| domain == domains[0]) {
             Self::map_domain(&context, &exchange)?
         } else {
             let domain = Self::split_of(&context, &exchange, domains[exchange.index()] as u64)?;
             let kinds = exchange.vote("compare multicast", Ok(domain.multicast()))?;
             let alike = kinds.iter().all(|&kind| kind == kinds[0]);
-            let rail = domains::rail(&domains, exchange.index());
-            (Reach::Several { domain, rail }, if alike { kinds[0] } else { Multicast::Unavailable })
+            (Reach::Several { domain }, if alike { kinds[0] } else { Multicast::Unavailable })
         };
         Ok(Self(Arc::new(State {
             context,
             exchange,
+            domains,
             reach,
             multicast,
+            meetings: Mutex::default(),
             registrations: 0.into(),
             communicators: 0.into(),
         })))
@@ -123,13 +138,7 @@ impl Group {
     fn split_of(context: &Arc<Context>, parent: &Exchange, color: u64) -> Result<Self> {
         let own = (color, context.next_channel.load(Ordering::Relaxed));
         let votes = parent.vote("split a group", Ok(own))?;
-        let channel = votes.iter().map(|&(_, channel)| channel).max().unwrap_or(own.1);
-        if channel >= LAST_CHANNEL {
-            return Err(Error::Unsupported(format!(
-                "a job can split {LAST_CHANNEL} times at most"
-            )));
-        }
-        context.next_channel.fetch_max(channel + 1, Ordering::Relaxed);
+        let channel = take_channel(context, votes.iter().map(|&(_, channel)| channel))?;
         let members = parent.members().iter().zip(&votes).filter(|(_, vote)| vote.0 == color);
         Self::new(
             Arc::clone(context),
@@ -137,11 +146,51 @@ impl Group {
         )
     }
 
+    /// The group of these `members`, which are numbered in this group, ascend, and include this
+    /// rank. Collective over them alone: the other ranks may be doing anything.
+    ///
+    /// Ranks that share several subgroups must form them in the same order.
+    ///
+    /// ```
+    /// # use symheap::*;
+    /// # let runtime = Runtime::builder().backend(Backend::Sim).init(ThreadBootstrap::alone())?;
+    /// let world = runtime.world();
+    /// let even: Vec<usize> = (0..world.size()).step_by(2).collect();
+    /// if even.contains(&world.rank()) {
+    ///     assert_eq!(world.subgroup(&even)?.members(), even);
+    /// }
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn subgroup(&self, members: &[usize]) -> Result<Self> {
+        let (context, members) = (self.context(), self.ranks_in_job(members)?);
+        let meet = || Arc::new(self.exchange().meeting(members.clone()));
+        let meeting =
+            Arc::clone(self.0.meetings.lock().entry(members.clone()).or_insert_with(meet));
+        let lowest = context.next_channel.load(Ordering::Relaxed);
+        let channel = take_channel(context, meeting.vote("form a subgroup", Ok(lowest))?)?;
+        let domains = domains_of(context, &members);
+        Self::with_domains(Arc::clone(context), self.exchange().subset(members, channel), domains)
+    }
+
+    fn ranks_in_job(&self, members: &[usize]) -> Result<Vec<usize>> {
+        let (own, size) = (self.rank(), self.size());
+        let reason = if let Some(rank) = members.iter().find(|&&rank| rank >= size) {
+            format!("{rank} is not below the group's size, {size}")
+        } else if let Some(pair) = members.windows(2).find(|pair| pair[0] >= pair[1]) {
+            format!("they must ascend, but {} follows {}", pair[1], pair[0])
+        } else if !members.contains(&own) {
+            format!("this rank, {own}, is not among them")
+        } else {
+            return Ok(members.iter().map(|&rank| self.members()[rank]).collect());
+        };
+        Err(Error::invalid("members", reason))
+    }
+
     /// The members that are in this rank's domain: the group itself, unless it spans several.
     pub fn domain(&self) -> &Self {
         match &self.0.reach {
             Reach::OneDomain { .. } => self,
-            Reach::Several { domain, .. } => domain,
+            Reach::Several { domain } => domain,
         }
     }
 
@@ -200,10 +249,13 @@ impl Group {
 
     /// The members with this rank's place in their domains, one for each, numbered in the group.
     pub(crate) fn rail(&self) -> Result<Vec<usize>> {
-        match &self.0.reach {
-            Reach::OneDomain { .. } => Ok(vec![self.rank()]),
-            Reach::Several { rail, .. } => rail.clone(),
-        }
+        let domains: Vec<usize> = (0..self.size()).map(|member| self.domain_of(member)).collect();
+        domains::rail(&domains, self.rank())
+    }
+
+    /// A number that `member` shares with the others of its domain. Rails go in its order.
+    pub(crate) fn domain_of(&self, member: usize) -> usize {
+        self.0.domains[member]
     }
 
     /// A rank of this rank's domain, numbered in the group instead.
@@ -225,7 +277,21 @@ impl Group {
     fn bases(&self) -> (&[u64], Option<u64>) {
         match &self.0.reach {
             Reach::OneDomain { bases, multicast_base } => (bases, *multicast_base),
-            Reach::Several { domain, .. } => domain.bases(),
+            Reach::Several { domain } => domain.bases(),
         }
     }
+}
+
+fn domains_of(context: &Context, members: &[usize]) -> Vec<usize> {
+    members.iter().map(|&rank| context.topology.ranks()[rank].domain).collect()
+}
+
+/// Takes a channel for a new group, given the `lowest` that each of some ranks has free.
+fn take_channel(context: &Context, lowest: impl IntoIterator<Item = u16>) -> Result<u16> {
+    let channel = lowest.into_iter().fold(0, u16::max);
+    if channel >= LAST_CHANNEL {
+        return Err(Error::Unsupported(format!("a job can split {LAST_CHANNEL} times at most")));
+    }
+    context.next_channel.fetch_max(channel + 1, Ordering::Relaxed);
+    Ok(channel)
 }

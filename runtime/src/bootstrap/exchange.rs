@@ -5,6 +5,7 @@
 
 use std::{
     fmt::Debug,
+    hash::BuildHasher,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -13,9 +14,13 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustc_hash::FxBuildHasher;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::Bootstrap;
+use super::{
+    Bootstrap,
+    lobby::{Lobby, Topic},
+};
 use crate::{
     process::{Backoff, Interrupt, Moment, Process},
     types::{Error, Result, VERDICT_TIME},
@@ -65,6 +70,7 @@ type Tally = Result<Vec<Vec<u8>>>;
 
 pub(crate) struct Exchange {
     bootstrap: Arc<dyn Bootstrap>,
+    lobby: Lobby,
     group: Arc<Membership>,
     index: usize,
     pub vote_timeout: Duration,
@@ -83,6 +89,7 @@ impl Exchange {
         let (members, index) = ((0..bootstrap.world_size()).collect(), bootstrap.rank());
         Self {
             bootstrap,
+            lobby: Lobby::default(),
             group: Arc::new(Membership { members, channel: 0, parent: None }),
             index,
             vote_timeout: timeout,
@@ -101,6 +108,7 @@ impl Exchange {
         let bootstrap = Arc::clone(&self.bootstrap);
         Self {
             bootstrap,
+            lobby: self.lobby.clone(),
             group: Arc::new(Membership { members, channel, parent: Some(Arc::clone(&self.group)) }),
             index,
             vote_timeout: self.vote_timeout,
@@ -111,6 +119,14 @@ impl Exchange {
             broken: Mutex::default(),
             steps_to_failure: Arc::clone(&self.steps_to_failure),
         }
+    }
+
+    /// The same among `members` that have yet to agree on a channel. Keep it for their next meeting.
+    pub fn meeting(&self, members: Vec<usize>) -> Self {
+        let topic = Topic { parent: self.channel(), members: members.clone() };
+        // The watchdog tells steps apart by their channel, so it gets one that no group can have.
+        let name = FxBuildHasher.hash_one(&topic) as u16 | 1 << 15;
+        Self { bootstrap: self.lobby.table(self.bootstrap(), topic), ..self.subset(members, name) }
     }
 
     /// From now on a verdict ends any wait, and a wait that lasts raises the alarm.

@@ -2,6 +2,7 @@
 
 mod exchange;
 pub(crate) mod hosts;
+mod lobby;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod sockets;
