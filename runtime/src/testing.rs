@@ -97,6 +97,12 @@ impl Runtime {
         outcome.map(|()| traffic)
     }
 
+    /// Stops the simulator's network from holding puts back, as it does on purpose. A GPU's never does.
+    pub fn send_puts_at_once(&self) {
+        let simulator = (&*self.context.device as &dyn Any).downcast_ref::<Simulator>();
+        simulator.into_iter().for_each(Simulator::send_puts_at_once);
+    }
+
     /// Why NVSHMEM's own collectives cannot run here; nothing if they can.
     pub fn why_no_nvshmem_collectives(&self) -> Option<String> {
         self.nvshmem().err().map(|why| why.to_string())

@@ -9,8 +9,8 @@ use clap::{
 use crate::{
     commands::{
         all_gather::AllGatherArgs, apply::ApplyArgs, barrier::BarrierArgs, bench::BenchArgs,
-        check::CheckArgs, info::InfoArgs, report::ReportArgs, suite::Suite, sweep::SweepArgs,
-        tune::TuneArgs,
+        check::CheckArgs, diagnose::DiagnoseArgs, info::InfoArgs, report::ReportArgs, suite::Suite,
+        sweep::SweepArgs, tune::TuneArgs,
     },
     support::{
         flags::{Common, Flags},
@@ -21,7 +21,7 @@ use crate::{
 const EXIT_CODES: &str = "Without a command, `check` runs. Flags also take underscores.
 
 Exit codes: 0 pass, 1 wrong result, 2 bad usage, 3 hang, 4 call mismatch, 5 unsupported,
-6 set-up failed, 7 regression, 8 interrupted.";
+6 set-up failed, 7 regression, 8 interrupted, 9 degraded.";
 
 /// Checks and times GPU collectives. Run it under mpirun or srun, or alone as one rank.
 #[derive(Debug, Parser)]
@@ -42,6 +42,8 @@ pub enum Command {
     Apply(Flags<ApplyArgs>),
     /// Measure this machine's crossovers and save them for `auto`
     Tune(Flags<TuneArgs>),
+    /// Find the bad GPU, link, NIC or host
+    Diagnose(Flags<DiagnoseArgs>),
     /// Turn JSON reports into one HTML page; compare them with a baseline
     Report(Flags<ReportArgs>),
     /// Run many jobs unattended, and judge each by its report
@@ -100,6 +102,7 @@ impl Command {
             | Self::Barrier(Flags { common, .. })
             | Self::Apply(Flags { common, .. })
             | Self::Tune(Flags { common, .. })
+            | Self::Diagnose(Flags { common, .. })
             | Self::Report(Flags { common, .. })
             | Self::Info(Flags { common, .. })
             | Self::Completions(Flags { common, .. }) => Some(common),
@@ -114,6 +117,7 @@ impl Command {
             Self::Check(Flags { common, .. })
             | Self::AllGather(Flags { common, .. })
             | Self::Barrier(Flags { common, .. })
+            | Self::Diagnose(Flags { common, .. })
             | Self::Info(Flags { common, .. }) => (none, common),
             Self::Bench(Flags { own, common }) => (own.files(), common),
             Self::Sweep(Flags { own, common }) => (own.files(), common),
@@ -126,6 +130,8 @@ impl Command {
         own.reads(TABLE, [common.tuning_path()])
             .writes("--json", &common.json)
             .writes("--junit", &common.junit)
+            .writes("--prometheus", &common.prometheus)
+            .writes("--drain-list", &common.drain_list)
     }
 }
 

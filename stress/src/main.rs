@@ -16,11 +16,15 @@ use std::{
     process::ExitCode,
 };
 
+use clap::Args;
 use cli::{Command, CompletionsArgs};
-use commands::{all_gather, apply, barrier, bench, check, info, report, suite, sweep, tune};
+use commands::{
+    all_gather, apply, barrier, bench, check, diagnose, info, report, suite, sweep, tune,
+};
 use support::{
     console::Console,
-    failure::{Status, USAGE_EXIT_CODE},
+    context::Context,
+    failure::{Outcome, Status, USAGE_EXIT_CODE},
     flags::Flags,
     lifecycle::{on_every_rank, on_first_rank},
     signals,
@@ -37,19 +41,32 @@ fn main() -> ExitCode {
 /// Returns the exit code.
 fn dispatch(command: &Command) -> u8 {
     match command {
-        Command::Check(flags) => on_every_rank("check", flags, check::run),
-        Command::Bench(flags) => on_every_rank("bench", flags, bench::run),
-        Command::Sweep(flags) => on_every_rank("sweep", flags, sweep::run),
-        Command::AllGather(flags) => on_every_rank("all-gather", flags, all_gather::run),
-        Command::Barrier(flags) => on_every_rank("barrier", flags, barrier::run),
-        Command::Apply(flags) => on_every_rank("apply", flags, apply::run),
-        Command::Tune(flags) => on_every_rank("tune", flags, tune::run),
-        Command::Info(flags) => on_every_rank("info", flags, info::run),
+        Command::Check(flags) => run_job("check", flags, check::run),
+        Command::Bench(flags) => run_job("bench", flags, bench::run),
+        Command::Sweep(flags) => run_job("sweep", flags, sweep::run),
+        Command::AllGather(flags) => run_job("all-gather", flags, all_gather::run),
+        Command::Barrier(flags) => run_job("barrier", flags, barrier::run),
+        Command::Apply(flags) => run_job("apply", flags, apply::run),
+        Command::Tune(flags) => run_job("tune", flags, tune::run),
+        Command::Info(flags) => run_job("info", flags, info::run),
+        Command::Diagnose(flags) => on_every_rank("diagnose", flags, diagnose::run),
         Command::Report(flags) => on_first_rank(0, || report::run(&flags.own, &flags.common)),
         Command::Suite(which) => suite::run(which),
         // Shells run this as they start, so it must not wait for MPI.
         Command::Completions(flags) => print_completions(flags),
     }
+}
+
+/// Runs `command`, and then the diagnosis if `--fail-on-degraded` asks for it. Returns the exit code.
+fn run_job<A: Args>(
+    name: &'static str,
+    flags: &Flags<A>,
+    command: fn(&A, &mut Context) -> Outcome,
+) -> u8 {
+    on_every_rank(name, flags, |own, context| {
+        command(own, context)?;
+        if flags.common.fail_on_degraded { diagnose::follow(context) } else { Ok(()) }
+    })
 }
 
 /// Returns the exit code.

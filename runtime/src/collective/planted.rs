@@ -1,4 +1,4 @@
-//! Planting defects of the hardware. context/defects has the mechanism.
+//! Planting defects of the hardware, and probing for them. context/defects has the mechanism.
 
 use std::{
     mem::offset_of,
@@ -46,5 +46,11 @@ impl Communicator {
         let spare = unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(spare)) };
         spare.store(table.address(), Ordering::Release);
         Ok(())
+    }
+
+    /// The `Poll::peer` by which a kernel that it watches names member `rank`.
+    pub fn peer_number(&self, rank: usize) -> Result<usize> {
+        let number = Peers::of(&self.group)?.ranks.iter().position(|&peer| peer == rank);
+        number.ok_or_else(|| Error::invalid("rank", "it is no member"))
     }
 }

@@ -69,7 +69,16 @@ impl WaitMatrix {
         });
         let mut late: Vec<Straggler> = late.collect();
         late.sort_by_key(|straggler| Reverse(straggler.lateness));
-        late
+        if self.are_waited_for(&late) { late } else { Vec::new() }
+    }
+
+    /// The two ends of a slow link wait for each other. The rest then wait less, but are not late.
+    fn are_waited_for(&self, late: &[Straggler]) -> bool {
+        let for_late = |row: &Vec<Duration>| late.iter().map(|own| row[own.rank]).sum::<Duration>();
+        let longest = self.waited.iter().map(for_late).max().unwrap_or_default();
+        late.last().is_some_and(|least_late| {
+            longest >= least_late.lateness.mul_f64(LEAST_SHARE * self.calls as f64)
+        })
     }
 
     /// In seconds. All ranks get the same limit, or the one that waited least would lose the most.
@@ -108,31 +117,37 @@ mod tests {
         mut delay_us: impl FnMut(usize, usize) -> u64,
     ) -> Vec<(usize, u64)> {
         let mut slots_ns = vec![vec![0; RECORDED_CALLS]; ranks];
+        let mut waited = vec![vec![Duration::ZERO; ranks]; ranks];
         for call in 0..calls {
             let arrivals: Vec<u64> = (0..ranks).map(|rank| 1000 * delay_us(call, rank)).collect();
-            let last = arrivals.iter().max().unwrap();
-            for (slots, own) in slots_ns.iter_mut().zip(&arrivals) {
-                slots[call % RECORDED_CALLS] += last - own;
+            let last = (0..ranks).max_by_key(|&rank| arrivals[rank]).unwrap();
+            for (rank, own) in arrivals.iter().enumerate() {
+                slots_ns[rank][call % RECORDED_CALLS] += arrivals[last] - own;
+                waited[rank][last] += Duration::from_nanos(arrivals[last] - own);
             }
         }
-        let waits = WaitMatrix {
-            waited: Vec::new(),
-            calls: calls as u64,
-            slots_ns,
-            backend: Backend::Cuda,
-        };
+        let waits = WaitMatrix { waited, calls: calls as u64, slots_ns, backend: Backend::Cuda };
         let micros = |time: Duration| (time.as_secs_f64() * 1e6).round() as u64;
         waits.stragglers().iter().map(|late| (late.rank, micros(late.lateness))).collect()
     }
 
+    /// The number of stragglers, where each rank waits for one other, this long in every call.
+    fn among_steady(backend: Backend, waits_us: &[(usize, u64)]) -> usize {
+        let row = |&(awaited, time): &(usize, u64)| {
+            let mut row = vec![Duration::ZERO; waits_us.len()];
+            row[awaited] = Duration::from_micros(64 * time);
+            row
+        };
+        let slots_ns = waits_us.iter().map(|own| vec![1000 * own.1; RECORDED_CALLS]).collect();
+        let waited = waits_us.iter().map(row).collect();
+        WaitMatrix { waited, calls: 64, slots_ns, backend }.stragglers().len()
+    }
+
     #[test]
     fn a_simulated_rank_must_be_later_than_a_real_one() {
-        let count = |backend, late_ns| {
-            let slots_ns = [0, late_ns, late_ns].map(|ns| vec![ns; RECORDED_CALLS]).into();
-            WaitMatrix { waited: Vec::new(), calls: 64, slots_ns, backend }.stragglers().len()
-        };
-        assert_eq!([300_000, 1_500_000].map(|ns| count(Backend::Cuda, ns)), [1, 1]);
-        assert_eq!([300_000, 1_500_000].map(|ns| count(Backend::Sim, ns)), [0, 1]);
+        let count = |backend, late_us| among_steady(backend, &[(1, 0), (0, late_us), (0, late_us)]);
+        assert_eq!([300, 1500].map(|us| count(Backend::Cuda, us)), [1, 1]);
+        assert_eq!([300, 1500].map(|us| count(Backend::Sim, us)), [0, 1]);
     }
 
     #[test]
@@ -145,14 +160,8 @@ mod tests {
 
     #[test]
     fn a_slow_link_noise_or_a_short_run_makes_no_straggler() {
-        let slots_ns = [90_000_000, 80_000_000, 95_000_000].map(|ns| vec![ns; RECORDED_CALLS]);
-        let slow_link = WaitMatrix {
-            waited: Vec::new(),
-            calls: 64,
-            slots_ns: slots_ns.into(),
-            backend: Backend::Cuda,
-        };
-        assert_eq!(slow_link.stragglers(), []);
+        assert_eq!(among_steady(Backend::Cuda, &[(1, 90_000), (2, 80_000), (0, 95_000)]), 0);
+        assert_eq!(among_steady(Backend::Cuda, &[(1, 9000), (0, 9000), (0, 0), (0, 0)]), 0);
         assert_eq!(stragglers((3, 100), |_, rank| [0, 50, 0][rank]), []);
         assert_eq!(stragglers((2, 8), |_, rank| [2000, 0][rank]), []);
         assert_eq!(stragglers((2, 0), |_, _| 0), []);

@@ -5,6 +5,7 @@ pub mod apply;
 pub mod barrier;
 pub mod bench;
 pub mod check;
+pub mod diagnose;
 pub mod info;
 pub mod report;
 pub mod suite;

@@ -9,6 +9,7 @@ use super::{
     device::Oracle,
     epilogue,
     host::{self, Inputs},
+    origin::Origin,
     task::Finding,
     tolerance::Tolerance,
     trial::Trial,
@@ -81,7 +82,7 @@ struct WrongCall<'a> {
 
 impl WrongCall<'_> {
     /// `finding` is the first culprit's. Collective.
-    fn explain(self, oracle: &Oracle, context: &Context, finding: Finding) -> Outcome<Failure> {
+    fn explain(self, oracle: &Oracle, context: &mut Context, finding: Finding) -> Outcome<Failure> {
         let Self { trial, method, call, culprits } = self;
         let (world, seed) = (oracle.rank.communicator.group(), context.common.seed);
         let (dtype, count, rank) = (trial.input.dtype(), trial.input.count(), culprits[0]);
@@ -127,6 +128,13 @@ impl WrongCall<'_> {
         } else {
             message += "the sums are within the bound, but ranks got different bits";
         }
+
+        let origin = Origin::trace(oracle.rank, &culprits, seed);
+        message += &format!("\n{}", origin.explanation);
+        (facts["traced"], facts["wrong_ranks"]) =
+            (origin.makers().is_some().into(), json!(culprits));
+        let culprits = origin.makers().unwrap_or(culprits);
+        context.report.accuse(origin.charges);
 
         let saved = (world.rank() == 0).then(|| save_inputs(oracle, context, trial, index, call));
         match saved {

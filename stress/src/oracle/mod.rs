@@ -1,11 +1,13 @@
 //! What the right answer is. The device checks every element; the host, with arithmetic of its own,
 //! explains what the device finds and checks files.
 
+pub mod alone;
 pub mod device;
 pub mod epilogue;
 mod fused;
 pub mod host;
 pub mod judge;
+mod origin;
 pub mod slices;
 pub mod task;
 pub mod tolerance;

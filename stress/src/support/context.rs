@@ -9,19 +9,22 @@ use symheap::{
 
 use super::{
     console::Console,
+    defects::{self, Defect},
     ending::Ending,
-    failure::{Outcome, Status},
+    failure::{Failure, Outcome, Status},
     flags::{Common, SimulatedSwitch},
     job::Job,
     report::{RankEntry, Report, Straggler},
     report_files::ReportFiles,
     reporter::Reporter,
-    text::count,
+    text::{count, one_line},
     values::MethodChoice,
 };
 
 /// Symmetric heap for a default communicator's workspace, whatever the number of ranks.
 pub const WORKSPACE_ROOM: usize = 128 << 20;
+/// What a probe of the parts sends, at most. It needs as much again to receive.
+pub const PROBED_BYTES: usize = 32 << 20;
 /// Each graph runs this often. An odd number, so that it meets both copies of the flags and scratch
 /// space.
 pub const REPLAYS: u64 = 3;
@@ -37,6 +40,11 @@ pub struct Context<'a> {
     pub tuning: Option<PathBuf>,
     /// 0 leaves it to NVSHMEM.
     pub queue_pairs: u32,
+    /// Whether the parts are probed, and a suspect changes the status.
+    pub fails_on_degraded: bool,
+    pub defects: Vec<Defect>,
+    /// The latest call for which those have been planted.
+    planted_call: u64,
     pub console: Console,
     pub report: Report,
     runtime: Option<Rc<Runtime>>,
@@ -78,6 +86,9 @@ impl<'a> Context<'a> {
             methods: common.method.clone(),
             tuning: common.tuning.clone(),
             queue_pairs: 0,
+            fails_on_degraded: common.fail_on_degraded,
+            defects: Vec::new(),
+            planted_call: 0,
             console: Console::new(job.rank() == 0),
             reporter: Arc::new(Reporter::new(job.rank(), files, &report)),
             report,
@@ -93,9 +104,11 @@ impl<'a> Context<'a> {
         } else {
             self.warn_if_given(&["simulated-switch"], "this is not the simulator");
         }
+        // Probes that follow a command have a communicator of their own.
+        let for_probes = usize::from(self.fails_on_degraded) * (2 * PROBED_BYTES + WORKSPACE_ROOM);
         let mut builder = Runtime::builder()
             .backend(self.backend)
-            .heap_bytes(buffer_bytes + WORKSPACE_ROOM)
+            .heap_bytes(buffer_bytes + WORKSPACE_ROOM + for_probes)
             .timeout(self.common.timeout)
             .setup_timeout(self.common.timeout.max(LEAST_SETUP_TIME))
             .queue_pairs(self.queue_pairs)
@@ -107,6 +120,9 @@ impl<'a> Context<'a> {
             .multicast(self.common.multicast);
         if let Some(ranks) = self.common.domain_size {
             builder = builder.domain_size(ranks as usize);
+        }
+        if let Some(proneness) = defects::proneness(&self.defects, self.job.rank()) {
+            builder = builder.prone_to(proneness);
         }
         let runtime = Rc::new(self.job.start(builder)?);
         self.runtime = Some(Rc::clone(&runtime));
@@ -120,7 +136,17 @@ impl<'a> Context<'a> {
         self.console.say(self.describe_machine(topology.network()));
         runtime.warnings().iter().for_each(|warning| self.warn(warning.clone()));
         self.reporter.remember(&self.report);
+        let domains = self.domains();
+        self.defects.iter().try_for_each(|own| own.check_fits(&domains)).map_err(Failure::Usage)?;
+        self.join(runtime, start_epoch)
+    }
 
+    /// A second rank on the same runtime; none if that was never started. Collective.
+    pub fn start_again(&mut self) -> Outcome<Option<Rank>> {
+        self.runtime.clone().map(|runtime| self.join(runtime, 0)).transpose()
+    }
+
+    fn join(&mut self, runtime: Rc<Runtime>, start_epoch: u64) -> Outcome<Rank> {
         let world = runtime.world();
         let communicator = self.communicator(&world, start_epoch)?;
         if let RuleSource::Ignored(path) = communicator.rule_source() {
@@ -132,7 +158,35 @@ impl<'a> Context<'a> {
         }
         self.report.multicast_rounding = communicator.multicast_rounding();
         let stream = world.vote("create a stream", runtime.stream())?;
-        Ok(Rank { runtime, communicator, stream })
+        let rank = Rank { runtime, communicator, stream };
+        self.plant(&rank).map(|()| rank)
+    }
+
+    /// The first call after `call` at which a planted defect begins.
+    pub fn next_defect_after(&self, call: u64) -> Option<u64> {
+        self.defects.iter().map(|own| own.first_call).filter(|&first| first > call).min()
+    }
+
+    /// Plants the defects that have begun by `call`. The stream must be idle.
+    pub fn plant_defects(&mut self, rank: &Rank, call: u64) -> Outcome {
+        if self.next_defect_after(self.planted_call).is_none_or(|first| first > call) {
+            return Ok(());
+        }
+        self.planted_call = call;
+        self.plant(rank)
+    }
+
+    fn plant(&self, rank: &Rank) -> Outcome {
+        if self.defects.is_empty() {
+            return Ok(());
+        }
+        let own =
+            defects::at_call(&self.defects, self.planted_call, self.job.rank(), &self.domains());
+        Ok(rank.communicator.plant(&own)?)
+    }
+
+    fn domains(&self) -> Vec<usize> {
+        self.report.ranks.iter().map(|rank| rank.info.domain).collect()
     }
 
     fn simulated_device(&self) -> SimulatedDevice {
@@ -333,7 +387,9 @@ impl<'a> Context<'a> {
 
     /// Reports a run in which nothing failed, once all ranks have left. Returns the exit code.
     pub fn pass(mut self) -> u8 {
-        self.report.status = Status::Pass;
+        self.report.accuse_stragglers();
+        let is_degraded = self.fails_on_degraded && !self.report.suspects.is_empty();
+        self.report.status = if is_degraded { Status::Degraded } else { Status::Pass };
         if let Err(failure) = self.write_report() {
             return self.reporter.fail(failure);
         }
@@ -342,10 +398,13 @@ impl<'a> Context<'a> {
         }
         let Report { calls_checked, methods_run, multicast, backend, command, .. } = &self.report;
         for Straggler { rank, lateness_us } in &self.report.stragglers {
-            let host = &self.report.ranks[*rank].info.host;
+            let host = one_line(&self.report.ranks[*rank].info.host);
             self.console.say(format_args!(
                 "Straggler: rank {rank} (host {host}) is {lateness_us:.0} us late, on average."
             ));
+        }
+        if is_degraded {
+            return self.announce_degraded();
         }
         if *calls_checked > 0 {
             let methods: Vec<_> = methods_run.iter().map(|method| method.name()).collect();
@@ -357,7 +416,22 @@ impl<'a> Context<'a> {
                 self.reporter.seconds(),
                 if methods.is_empty() { command.to_string() } else { methods.join(", ") },
             ));
+        } else if !self.report.probes.is_empty() {
+            let seconds = self.reporter.seconds();
+            self.console.say(format_args!("PASS: no part is suspect, after {seconds:.1} s"));
         }
         0
+    }
+
+    /// Returns the exit code. Only rank 0 fails, or the launcher could end it before it has spoken.
+    fn announce_degraded(&self) -> u8 {
+        if self.job.rank() != 0 {
+            return 0;
+        }
+        self.report.as_saved().suspect_lines().iter().for_each(|line| self.console.say(line));
+        let (suspects, seconds) = (self.report.suspects.len(), self.reporter.seconds());
+        self.console
+            .say(format_args!("DEGRADED: {}, after {seconds:.1} s", count(suspects, "suspect")));
+        Status::Degraded.exit_code()
     }
 }

@@ -25,6 +25,8 @@ pub enum Status {
     Unsupported,
     SetupFailed,
     Interrupted,
+    /// A part is suspect, but no result was wrong.
+    Degraded,
 }
 
 impl Status {
@@ -37,6 +39,7 @@ impl Status {
             Self::Unsupported => 5,
             Self::SetupFailed => 6,
             Self::Interrupted => 8,
+            Self::Degraded => 9,
         }
     }
 }

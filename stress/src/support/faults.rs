@@ -8,6 +8,7 @@ use symheap::{DelayPoint, DeviceSlice, Error, Result, Stream, testing::Tamper};
 
 use super::{
     context::{Context, Rank},
+    defects::{Defect, DefectivePart},
     failure::{Failure, Outcome},
     values,
 };
@@ -15,8 +16,10 @@ use super::{
 #[derive(Clone, Debug, Args)]
 pub struct Faults {
     /// Plant a fault: skip, stall, close, block, freeze, stop, kill, drop_signal, mismatch, slow or
-    /// corrupt; in `check` also drop_rank, swap_shards or stale. Calls count from 0. It may be repeated
-    #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M]")]
+    /// corrupt; in `check` also drop_rank, swap_shards or stale. `diagnose`, `check` and `bench` take
+    /// bad_gpu, slow_gpu, slow_link, slow_nic and slow_host, which need no call. Calls count from 0.
+    /// It may be repeated
+    #[arg(long, value_name = "KIND:rank=R,call=N[,ms=M][,peer=P]")]
     inject: Vec<Fault>,
 }
 
@@ -28,7 +31,7 @@ impl Faults {
     /// Those whose victim is `rank`, in the order in which to plant them.
     pub fn of_rank(&self, rank: usize) -> Self {
         let mut inject = self.inject.clone();
-        inject.retain(|fault| fault.rank == rank);
+        inject.retain(|fault| fault.rank == rank && fault.defect().is_none());
         inject.sort_by_key(|fault| (fault.kind, fault.call));
         // Delays add up, but a second flip of a bit would undo the first.
         inject.dedup_by(|a, b| a.kind != Kind::Slow && (a.kind, a.call) == (b.kind, b.call));
@@ -50,12 +53,20 @@ impl Faults {
         self.altering(number).try_for_each(|fault| fault.plant(rank))
     }
 
+    /// Checks that they fit, and has `context` plant the defects among them.
+    pub fn arm(&self, context: &mut Context) -> Outcome {
+        context.defects = self.inject.iter().filter_map(Fault::defect).collect();
+        self.check_fit(context)
+    }
+
     /// Whether they are for this job.
     pub fn check_fit(&self, context: &Context) -> Outcome {
         for fault in &self.inject {
             fault.check_fits(context)?;
-            let delays =
-                self.inject.iter().filter(|own| (own.kind, own.rank) == (Kind::Slow, fault.rank));
+            let delays = self.inject.iter().filter(|own| match own.kind {
+                Kind::Slow | Kind::SlowGpu => own.rank == fault.rank,
+                kind => matches!(kind, Kind::SlowLink | Kind::SlowNic | Kind::SlowHost),
+            });
             if delays.map(|own| own.lateness).sum::<Duration>() >= context.common.timeout {
                 let why = "--inject slow is not below --timeout, so it would be a hang";
                 return Err(Failure::Usage(why.into()));
@@ -114,6 +125,12 @@ pub enum Kind {
     SwapShards,
     /// One bit of the output is flipped.
     Corrupt,
+    /// This and the rest are defects of a part, which `defects.rs` plants.
+    BadGpu,
+    SlowGpu,
+    SlowLink,
+    SlowNic,
+    SlowHost,
 }
 
 impl Kind {
@@ -134,22 +151,25 @@ pub struct Fault {
     pub kind: Kind,
     pub rank: usize,
     pub call: u64,
-    /// For `slow`.
+    /// For the slow kinds.
     pub lateness: Duration,
+    /// For `slow_link`.
+    peer: Option<usize>,
 }
 
 impl FromStr for Fault {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        const FORM: &str = "the form is KIND:rank=R,call=N[,ms=M]";
+        const FORM: &str = "the form is KIND:rank=R,call=N[,ms=M][,peer=P]";
         let (kind, fields) = text.split_once(':').ok_or(FORM)?;
         let kind = Kind::from_str(&kind.trim().replace('-', "_"), true).map_err(|_| {
             let kinds = Kind::value_variants().iter().filter_map(Kind::to_possible_value);
             let kinds: Vec<_> = kinds.map(|kind| kind.get_name().to_owned()).collect();
             format!("unknown fault '{kind}'; the faults are {}", kinds.join(", "))
         })?;
-        let (mut rank, mut call, mut lateness) = (None, None, Duration::from_millis(20));
+        let (mut rank, mut peer, mut lateness) = (None, None, Duration::from_millis(20));
+        let mut call = (kind >= Kind::BadGpu).then_some(0);
         for field in fields.split(',') {
             let (name, value) = field.split_once('=').ok_or(FORM)?;
             let number = || {
@@ -157,16 +177,33 @@ impl FromStr for Fault {
             };
             match name.trim() {
                 "rank" => rank = Some(number()? as usize),
+                "peer" if kind == Kind::SlowLink => peer = Some(number()? as usize),
+                "peer" => return Err("only slow_link has a peer".into()),
                 "call" => call = Some(number()?),
                 "ms" => lateness = values::milliseconds(value)?,
                 other => return Err(format!("unknown field '{other}'; {FORM}")),
             }
         }
-        Ok(Self { kind, rank: rank.ok_or(FORM)?, call: call.ok_or(FORM)?, lateness })
+        if kind == Kind::SlowLink && (peer.is_none() || peer == rank) {
+            return Err("slow_link needs peer=P, the rank at the link's other end".into());
+        }
+        Ok(Self { kind, rank: rank.ok_or(FORM)?, call: call.ok_or(FORM)?, lateness, peer })
     }
 }
 
 impl Fault {
+    fn defect(&self) -> Option<Defect> {
+        let part = match self.kind {
+            Kind::BadGpu => DefectivePart::BadGpu,
+            Kind::SlowGpu => DefectivePart::SlowGpu,
+            Kind::SlowLink => DefectivePart::SlowLink { peer: self.peer? },
+            Kind::SlowNic => DefectivePart::SlowNic,
+            Kind::SlowHost => DefectivePart::SlowHost,
+            _ => return None,
+        };
+        Some(Defect { part, rank: self.rank, first_call: self.call, delay: self.lateness })
+    }
+
     fn alters(&self, number: u64) -> bool {
         !self.kind.spoils_output()
             && (number == self.call || (self.kind == Kind::Slow && number > self.call))
@@ -175,16 +212,22 @@ impl Fault {
     /// A second rank must be there to notice most faults.
     fn check_fits(&self, context: &Context) -> Outcome {
         let (Self { kind, rank, .. }, ranks) = (*self, context.job.size());
+        let (rank, command) = (rank.max(self.peer.unwrap_or(0)), context.report.command);
         Err(Failure::Usage(match kind {
             _ if rank >= ranks => {
                 format!("--inject names rank {rank}, but the last is {}", ranks - 1)
             }
+            _ if self.defect().is_some() => match command {
+                "diagnose" | "check" | "bench" => return Ok(()),
+                _ => "a defect of a part can be planted only in diagnose, check and bench".into(),
+            },
+            _ if matches!(command, "diagnose" | "bench") => format!(
+                "{command} takes only bad_gpu, slow_gpu, slow_link, slow_nic and slow_host for --inject"
+            ),
             _ if ranks == 1 && !kind.spoils_output() => {
                 "--inject needs a second rank, to notice this fault".into()
             }
-            Kind::DropRank | Kind::SwapShards | Kind::Stale
-                if context.report.command != "check" =>
-            {
+            Kind::DropRank | Kind::SwapShards | Kind::Stale if command != "check" => {
                 "of the faults that spoil an output, this command has only corrupt".into()
             }
             _ => return Ok(()),
@@ -239,7 +282,7 @@ impl Fault {
                     (runtime.alloc::<u8>(1)?, runtime.alloc(communicator.group().size())?);
                 communicator.all_gather(&input, &output, stream)
             }
-            Kind::Corrupt | Kind::DropRank | Kind::SwapShards | Kind::Stale => Ok(()),
+            _ => Ok(()),
         };
         Ok(planted?)
     }
@@ -258,7 +301,11 @@ mod tests {
     #[test]
     fn faults_parse_in_any_order_and_name_what_is_wrong() {
         let parse = |text: &str| text.parse::<Fault>();
-        let slow = Fault { kind: Kind::Slow, rank: 2, call: 7, lateness: Duration::from_millis(3) };
+        let lateness = Duration::from_millis(3);
+        let slow = Fault { kind: Kind::Slow, rank: 2, call: 7, lateness, peer: None };
+        let link = Fault { kind: Kind::SlowLink, call: 0, peer: Some(1), ..slow };
+        assert_eq!(parse("slow-link:peer=1,rank=2,ms=3"), Ok(link));
+        assert!(parse("slow_link:rank=1,peer=1").unwrap_err().contains("other end"));
         assert_eq!(parse("Slow:ms=3,call=7, rank=2"), Ok(slow));
         assert!(parse("melt:rank=0,call=1").unwrap_err().contains("corrupt"));
         assert!(parse("stall:rank=0").unwrap_err().contains("call=N"));

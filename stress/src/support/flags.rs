@@ -58,6 +58,15 @@ pub struct Common {
     /// Write it as JUnit XML too
     #[arg(long, value_name = "FILE")]
     pub junit: Option<PathBuf>,
+    /// Write metrics in node_exporter's text format
+    #[arg(long, value_name = "FILE")]
+    pub prometheus: Option<PathBuf>,
+    /// Write the hosts of the suspect parts, one a line
+    #[arg(long, value_name = "FILE")]
+    pub drain_list: Option<PathBuf>,
+    /// End by testing the parts as diagnose does, and exit with code 9 if there is a suspect
+    #[arg(long)]
+    pub fail_on_degraded: bool,
     /// Leave out the recorder, the mismatch check and the deadlines, to measure what they cost
     #[arg(long, hide = true)]
     pub unwatched: bool,

@@ -14,9 +14,7 @@ use super::{
 const VERDICT: &str = "verdict";
 
 pub fn render(report: &Report) -> Vec<u8> {
-    // By way of the JSON, so that the two files cannot tell different stories.
-    let saved = serde_json::to_value(report).and_then(serde_json::from_value);
-    render_saved([&saved.expect("stress reads its own reports")]).into_bytes()
+    render_saved([&report.as_saved()]).into_bytes()
 }
 
 /// None unless the bytes are the report of a failure. Its message is cut to the first line.
@@ -68,11 +66,13 @@ fn suite(report: &SavedReport) -> TestSuite {
 fn status(report: &SavedReport) -> TestCaseStatus {
     let mut status = TestCaseStatus::non_success(match report.status.as_str() {
         "pass" => return TestCaseStatus::success(),
-        "wrong_result" | "hang" | "call_mismatch" | "regression" => NonSuccessKind::Failure,
+        "wrong_result" | "hang" | "call_mismatch" | "regression" | "degraded" => {
+            NonSuccessKind::Failure
+        }
         _ => NonSuccessKind::Error,
     });
     let message = report.failure_message();
-    let mut lines = vec![message.to_owned()];
+    let mut lines = vec![message.clone()];
     lines.extend(report.findings().iter().map(|(name, value)| format!("{name}: {value}")));
     lines.extend(report.replay.iter().map(|replay| format!("To repeat: {replay}")));
     status
@@ -99,7 +99,8 @@ fn output(report: &SavedReport) -> String {
     let caveats = report.caveats().into_iter().map(String::from);
     let stragglers = (report.stragglers.iter())
         .map(|straggler| format!("Straggler: {}", report.describe_rank(straggler.rank)));
-    caveats.chain(stragglers).collect::<Vec<_>>().join("\n")
+    let suspects = report.suspects.iter().map(|own| format!("Suspect: {}", own.headline()));
+    caveats.chain(stragglers).chain(suspects).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
@@ -124,6 +125,7 @@ mod tests {
             ("wrong_result", 1, 0),
             ("hang", 1, 0),
             ("call_mismatch", 1, 0),
+            ("degraded", 1, 0),
             ("unsupported", 0, 1),
             ("setup_failed", 0, 1),
             ("interrupted", 0, 1),

@@ -29,7 +29,7 @@ const TASK_TIME: Duration = Duration::from_secs(120);
 pub fn on_every_rank<A: Args>(
     name: &'static str,
     Flags { own, common }: &Flags<A>,
-    command: fn(&A, &mut Context) -> Outcome,
+    command: impl FnOnce(&A, &mut Context) -> Outcome,
 ) -> u8 {
     let files = ReportFiles::clear(common);
     let report_unjoined = |failure| {

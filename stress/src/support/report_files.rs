@@ -1,4 +1,4 @@
-//! The files that `--json` and `--junit` name. Any rank may write them, and the job's first verdict
+//! The files into which a job puts its report. Any rank may write them, and the job's first verdict
 //! there stands: hosts that have lost each other, or a rank that wakes late, must not tell another.
 
 use std::{
@@ -8,12 +8,13 @@ use std::{
 };
 
 use super::{
+    drain_list,
     failure::{Outcome, Status},
     files,
     flags::Common,
     junit,
     launcher::is_launched,
-    locks,
+    locks, metrics,
     report::{Conclusion, Report},
     report_file, siblings,
 };
@@ -34,6 +35,8 @@ struct ReportFile {
     leftover: Option<Vec<u8>>,
     /// Whether the leftover is a verdict from after the launch.
     is_recent: bool,
+    /// Whether a program would act on it, and so must not see a run that is still under way.
+    waits_for_the_end: bool,
 }
 
 /// A verdict that another rank has put on disk.
@@ -50,7 +53,15 @@ impl ReportFiles {
             .map(|path| ReportFile::clear(path, Report::to_json, report_file::conclusion));
         let junit = (common.junit.as_ref())
             .map(|path| ReportFile::clear(path, junit::render, junit::conclusion));
-        Self(json.into_iter().chain(junit).collect())
+        let at_the_end = |path: &Option<PathBuf>, render| {
+            let file = ReportFile::clear(path.as_ref()?, render, |_| None);
+            Some(ReportFile { waits_for_the_end: true, ..file })
+        };
+        let metrics =
+            at_the_end(&common.prometheus, |own| metrics::render([&own.as_saved()]).into());
+        let hosts =
+            at_the_end(&common.drain_list, |own| drain_list::render([&own.as_saved()]).into());
+        Self([json, junit, metrics, hosts].into_iter().flatten().collect())
     }
 
     /// For a rank that cannot join. The others may have given it up before it started.
@@ -75,6 +86,10 @@ impl ReportFiles {
         let mut outcome = Ok(None);
         // A pipe cannot be rewritten, so it gets only the final report.
         for file in self.0.iter().filter(|file| is_final || !is_stream(&file.path)) {
+            if file.waits_for_the_end && !is_final {
+                outcome = outcome.and(files::check_writable(&file.path).map(|()| None));
+                continue;
+            }
             match file.write(report) {
                 Ok(None) => {}
                 // Ranks that fail alike may each think that they are the first, and one that wakes
@@ -108,7 +123,14 @@ impl ReportFile {
         if path.is_file() && !is_descriptor && !is_recent {
             let _ = files::resolve(path).and_then(fs::remove_file);
         }
-        Self { path: path.into(), render, conclusion, leftover: read(), is_recent }
+        Self {
+            path: path.into(),
+            render,
+            conclusion,
+            leftover: read(),
+            is_recent,
+            waits_for_the_end: false,
+        }
     }
 
     fn write(&self, report: &Report) -> Outcome<Option<Standing>> {

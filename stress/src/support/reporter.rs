@@ -76,7 +76,9 @@ impl Reporter {
                 Ok(Some(standing)) => return quote(&standing),
                 written => written.err(),
             };
-            announce(status, &message, &format!("\nTo repeat: {replay}"));
+            let suspects = report.as_saved().suspect_lines();
+            let suspects = String::from_iter(suspects.iter().map(|line| format!("\n{line}")));
+            announce(status, &message, &format!("{suspects}\nTo repeat: {replay}"));
             if let (Some(unwritten), Some(_)) = (unwritten, status)
                 && unwritten.to_string() != message
             {

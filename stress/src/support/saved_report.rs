@@ -1,11 +1,14 @@
 //! A report as any version of `stress` may have saved it. Unknown keys are ignored.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::SystemTime,
+};
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::text::count;
+use super::text::{count, one_line, ranks_text};
 
 #[derive(Debug, Deserialize)]
 pub struct SavedReport {
@@ -15,6 +18,8 @@ pub struct SavedReport {
     /// Text, because a later version may know more statuses.
     pub status: String,
     pub command: Option<String>,
+    pub started_at: Option<String>,
+    pub job_id: Option<String>,
     pub backend: Option<String>,
     pub world_size: Option<usize>,
     pub domains: Option<usize>,
@@ -34,7 +39,11 @@ pub struct SavedReport {
     pub elapsed_s: Option<f64>,
     pub verdict: Option<Verdict>,
     #[serde(default)]
+    pub suspects: Vec<Suspect>,
+    #[serde(default)]
     pub stragglers: Vec<Straggler>,
+    #[serde(default)]
+    pub probes: Vec<Probe>,
     pub replay: Option<String>,
     #[serde(default)]
     pub results: Vec<Row>,
@@ -55,6 +64,49 @@ pub struct Verdict {
     pub call: Option<u64>,
     pub message: String,
     pub evidence: Map<String, Value>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Suspect {
+    pub kind: String,
+    pub problem: String,
+    pub ranks: Vec<usize>,
+    pub host: Option<String>,
+    pub device: Option<Device>,
+    pub nic: Option<String>,
+    pub name: Option<String>,
+    pub evidence: Value,
+    pub next_step: Option<String>,
+}
+
+impl Suspect {
+    /// "the NIC of rank 3 (host node7, ...) is slow".
+    pub fn headline(&self) -> String {
+        let plain = || format!("the {} of {}", self.kind, ranks_text(&self.ranks));
+        let problem = match self.problem.as_str() {
+            "corrupt" => "corrupts data",
+            "errors" => "has errors",
+            "slow" => "is slow",
+            _ => "is suspect",
+        };
+        format!("{} {problem}", self.name.clone().unwrap_or_else(plain))
+    }
+
+    pub fn summary(&self) -> Option<&str> {
+        self.evidence["summary"].as_str()
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Probe {
+    pub kind: String,
+    pub ranks: Vec<usize>,
+    pub latency_us: f64,
+    pub gbps: Option<f64>,
+    pub wrong: u64,
+    pub slow: bool,
 }
 
 #[derive(Debug, Deserialize)]
@@ -93,6 +145,7 @@ pub struct Rank {
 pub struct Device {
     pub name: Option<String>,
     pub ordinal: Option<usize>,
+    pub pci: Option<String>,
 }
 
 /// What a row measured, apart from its method and size.
@@ -143,13 +196,43 @@ impl SavedReport {
         self.ranks.iter().filter_map(|rank| rank.host.as_deref()).collect()
     }
 
+    pub fn host_of(&self, rank: usize) -> Option<&str> {
+        self.ranks.get(rank)?.host.as_deref()
+    }
+
+    /// The hosts to drain, worst first and with repeats. A domain may span several.
+    pub fn suspect_hosts(&self) -> impl Iterator<Item = &str> {
+        let on_hosts = self.suspects.iter().filter(|suspect| suspect.host.is_some());
+        on_hosts.flat_map(|suspect| {
+            let of_ranks = suspect.ranks.iter().filter_map(|&rank| self.host_of(rank));
+            suspect.host.as_deref().into_iter().chain(of_ranks)
+        })
+    }
+
+    /// Each suspect with its evidence and its next step, for a console.
+    pub fn suspect_lines(&self) -> Vec<String> {
+        let lines = |suspect: &Suspect| {
+            [
+                Some(format!("Suspect: {}.", suspect.headline())),
+                suspect.summary().map(|summary| format!("  {summary}")),
+                suspect.next_step.as_ref().map(|step| format!("  Next: {step}")),
+            ]
+        };
+        self.suspects.iter().flat_map(lines).flatten().map(|line| one_line(&line)).collect()
+    }
+
+    /// None in the reports of earlier releases.
+    pub fn start(&self) -> Option<SystemTime> {
+        humantime::parse_rfc3339_weak(self.started_at.as_deref()?).ok()
+    }
+
     pub fn device_names(&self) -> BTreeSet<&str> {
         self.ranks.iter().filter_map(|rank| rank.device.as_ref()?.name.as_deref()).collect()
     }
 
     /// "rank 3 (node7, GPU 1)", as far as the report knows.
     pub fn describe_rank(&self, number: usize) -> String {
-        let Some(Rank { host: Some(host), device }) = self.ranks.get(number) else {
+        let Some(Rank { host: Some(host), device, .. }) = self.ranks.get(number) else {
             return format!("rank {number}");
         };
         match device.as_ref().and_then(|device| device.ordinal).filter(|_| !self.is_simulated()) {
@@ -185,11 +268,12 @@ impl SavedReport {
     }
 
     /// The cause of a status other than `pass`. A run that was killed leaves no verdict.
-    pub fn failure_message(&self) -> &str {
-        match &self.verdict {
-            Some(verdict) if !verdict.message.is_empty() => &verdict.message,
-            _ if self.status == "interrupted" => "The run ended before it had finished.",
-            _ => "The report gives no cause.",
+    pub fn failure_message(&self) -> String {
+        match (&self.verdict, self.suspects.first()) {
+            (Some(verdict), _) if !verdict.message.is_empty() => verdict.message.clone(),
+            _ if self.status == "interrupted" => "The run ended before it had finished.".into(),
+            (_, Some(worst)) => worst.headline(),
+            _ => "The report gives no cause.".into(),
         }
     }
 

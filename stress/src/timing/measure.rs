@@ -67,6 +67,7 @@ impl<'a> Bench<'a> {
 
     /// Runs one call and checks it. Collective.
     pub fn check(&self, context: &mut Context, trial: &Trial, variant: Variant) -> Outcome {
+        context.plant_defects(self.oracle.rank, context.report.calls_checked)?;
         let (plan, trials) = self.prepare(std::slice::from_ref(trial), variant)?;
         self.oracle.generate(&trials)?;
         variant.issue(self.oracle.rank, &trials[0])?;
@@ -80,6 +81,7 @@ impl<'a> Bench<'a> {
         trials: &[Trial],
         variant: Variant,
     ) -> Outcome<(Plan, Timing)> {
+        context.plant_defects(self.oracle.rank, context.report.calls_checked)?;
         let (plan, trials) = self.prepare(trials, variant)?;
         let issue = |trial: &Trial| variant.issue(self.oracle.rank, trial);
         let timing =

@@ -4,6 +4,7 @@ mod apply;
 mod bench;
 mod campaign;
 mod check;
+mod diagnose;
 mod files;
 mod fused;
 mod harness;

@@ -40,6 +40,11 @@ impl Simulator {
         self.machine.traffic.lock().take()
     }
 
+    #[cfg(feature = "testing")]
+    pub fn send_puts_at_once(&self) {
+        self.machine.network.lock().iter_mut().for_each(|network| network.is_prompt = true);
+    }
+
     pub fn open(model: SimulatedDevice, rank: usize) -> Result<Self> {
         Ok(Self { machine: Arc::default(), model, compiler: HostCompiler::new()?, rank })
     }

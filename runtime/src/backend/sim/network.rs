@@ -44,6 +44,8 @@ pub(super) struct Network {
     random: ChaCha8Rng,
     pending: Vec<Pending>,
     is_flushed: bool,
+    /// Whether puts leave at once, and land at the first poll, so that delays can be measured.
+    pub is_prompt: bool,
     /// The serial steps behind the latest signals and packets, by their first address.
     steps_behind: BTreeMap<u64, u64>,
 }
@@ -68,6 +70,7 @@ impl Network {
             random,
             pending: Vec::new(),
             is_flushed: true,
+            is_prompt: false,
             steps_behind: BTreeMap::new(),
         }
     }
@@ -87,12 +90,12 @@ impl Network {
         }
         let checksum = checksum(self.source(&put)?);
         self.pending.push(Pending { put, steps, checksum });
-        Ok(())
+        if self.is_prompt { self.advance().map(drop) } else { Ok(()) }
     }
 
     /// Sends some of the waiting puts. True while there is more to do.
     pub fn advance(&mut self) -> Result<bool> {
-        while !self.pending.is_empty() && self.random.random_bool(0.75) {
+        while !self.pending.is_empty() && (self.is_prompt || self.random.random_bool(0.75)) {
             let at = self.random.random_range(0..self.pending.len());
             let Pending { put, steps, checksum: at_issue } = self.pending.swap_remove(at);
             let source = self.source(&put)?;
@@ -114,7 +117,7 @@ impl Network {
     /// Lands what PE `sender` has sent. If `flag`, a signal or a word of a packet, then holds `value`,
     /// gives the serial steps behind it.
     pub fn test(&mut self, flag: u64, value: u64, sender: usize) -> Result<Option<u64>> {
-        while let Some(message) = self.bootstrap.try_receive(self.ranks[sender], CHANNEL)? {
+        while let Some(message) = self.receive(sender)? {
             let (header, data) = message.split_at(size_of::<Header>());
             let [to, signal, value, steps]: Header = bytemuck::pod_read_unaligned(header);
             let to = self.heap.start + to;
@@ -135,6 +138,15 @@ impl Network {
         let arrived = self.flag(flag)?.load(Ordering::Acquire) == value;
         let steps = self.steps_behind.range(..=flag).next_back().map_or(0, |(_, &steps)| steps);
         Ok(arrived.then_some(steps))
+    }
+
+    fn receive(&self, sender: usize) -> Result<Option<Vec<u8>>> {
+        let look = || self.bootstrap.try_receive(self.ranks[sender], CHANNEL);
+        match look()? {
+            // MPI may need one look to notice a message, and another to match it.
+            None if self.is_prompt => look(),
+            message => Ok(message),
+        }
     }
 
     fn offset(&self, what: &str, address: u64, bytes: u64) -> Result<u64> {

@@ -69,12 +69,17 @@ pub(crate) fn with_edit(mut program: Program, [path, from, to]: Edit) -> Result<
 
 #[cfg(test)]
 mod tests {
+    use symheap_kernels::{Cache, Dtype, Fabric, KernelSpec, Nvrtc, Protocol};
+
     use super::*;
 
     #[test]
-    fn every_edit_still_finds_its_place() {
-        let edited = late_traffic(&Program::network_test()).and_then(|own| bad_sums(&own));
-        assert_eq!(edited.err(), None);
-        assert!(can_sum(&Program::network_test()) && !can_sum(&Program::hold()));
+    fn every_edit_finds_its_place_and_compiles_for_a_gpu() {
+        let spec = KernelSpec::new(Protocol::OneShotLl, Fabric::Unicast, true, Dtype::Bf16, 2);
+        let program = spec.program();
+        assert!(can_sum(&program) && !can_sum(&Program::hold()));
+        let edited = bad_sums(&late_traffic(&program).unwrap()).unwrap();
+        let nvrtc = Nvrtc::new(90).expect("this test needs NVRTC");
+        assert!(Cache::from_environment().get(&nvrtc, &edited).unwrap().path.is_file());
     }
 }

@@ -19,6 +19,7 @@ use crate::{
     support::{
         context::Context,
         failure::{Failure, Outcome, evidence},
+        faults::Faults,
         files,
         named_files::NamedFiles,
         report::{HostCost, Row},
@@ -63,6 +64,8 @@ pub struct BenchArgs {
     #[arg(long, num_args = 0..=1, default_missing_value = "stress-trace.json", value_name = "FILE")]
     profile: Option<PathBuf>,
     #[command(flatten)]
+    faults: Faults,
+    #[command(flatten)]
     foreign: foreign_flags::ForeignFlags,
 }
 
@@ -76,6 +79,7 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let workloads =
         (args.workloads.list(context.backend, &context.common.dtypes(), context.job.size()))
             .map_err(Failure::Usage)?;
+    args.faults.arm(context)?;
     foreign_flags::warn_about_unused(context);
     if args.workloads.sizes.has_factor() {
         context.warn_if_given(&["stepbytes"], "-f multiplies the sizes");
@@ -136,6 +140,8 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
         }
         Ok(())
     })?;
+    context.record_waits(&rank.communicator)?;
+    args.faults.check_are_planted(context, context.report.calls_checked)?;
     print(context, &table, kind);
 
     if args.profile.is_some() {

@@ -101,7 +101,7 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
     args.validate(&schedule, context.common.timeout).map_err(Failure::Usage)?;
     args.warn_about_unused(context);
     let faults = &args.faults;
-    faults.check_fit(context)?;
+    faults.arm(context)?;
 
     let pool_bytes = Pools::bytes_for(schedule.max_bytes, !schedule.patterns.is_empty());
     let rank = context.start(pool_bytes, args.start_epoch)?;
@@ -150,7 +150,14 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
             while !rest.is_empty() {
                 // Registrations last as long as the communicator, so a long run must stop making them.
                 runner.registers = round == 0 && faults.all().is_empty() && !runner.registers;
-                let done = runner.run(context, if queued { rest } else { &rest[..1] }, queued)?;
+                context.plant_defects(&rank, runner.next_call)?;
+                // A batch ends where a defect begins.
+                let until_defect = (context.next_defect_after(runner.next_call))
+                    .map_or(usize::MAX, |first| {
+                        (first - runner.next_call).div_ceil(replays) as usize
+                    });
+                let most = if queued { until_defect.min(rest.len()) } else { 1 };
+                let done = runner.run(context, &rest[..most], queued)?;
                 progress.advance(replays * done as u64);
                 rest = &rest[done..];
             }

@@ -2,6 +2,8 @@
 
 use maud::{Markup, html};
 
+pub use crate::support::text::show_time;
+
 /// Larger jobs are binned, to keep the page small and the cells visible.
 const MOST_CELLS_A_SIDE: usize = 32;
 const MOST_LABELS_A_SIDE: usize = 8;
@@ -96,14 +98,6 @@ impl Bins {
                 }
             }
         }
-    }
-}
-
-pub fn show_time(microseconds: f64) -> String {
-    match microseconds {
-        1e6.. => format!("{:.1} s", microseconds / 1e6),
-        1e3.. => format!("{:.1} ms", microseconds / 1e3),
-        _ => format!("{microseconds:.1} µs"),
     }
 }
 

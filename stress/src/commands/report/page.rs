@@ -190,6 +190,8 @@ fn settings(report: &SavedReport) -> Vec<(&'static str, String)> {
     let versions = report.versions.iter().map(|(name, version)| format!("{name} {version}"));
     let mut settings = vec![
         ("command", or_blank(report.command.as_ref())),
+        ("started", or_blank(report.started_at.as_ref())),
+        ("job id", or_blank(report.job_id.as_ref())),
         ("back end", or_blank(report.backend.as_ref())),
         ("machine", report.describe_machine()),
         ("hosts", Vec::from_iter(report.hosts()).join(", ")),
