@@ -299,6 +299,87 @@ pub struct AloneArgs {
     pub completes_late: u64,
 }
 
+/// rooted/root.cuh: the root, for a rank whose domain does not hold it.
+pub const ROOT_ELSEWHERE: u32 = u32::MAX;
+
+/// The phase of a wait in transfer/transfer.cuh.
+pub const TRANSFER_PHASE: usize = 11;
+/// The most sends and receives in one launch: transfer/lanes.cuh.
+pub const MAX_MESSAGES: usize = 64;
+/// A lane across domains is this many times as long as one within a domain.
+pub const REMOTE_LANE_FACTOR: u32 = 8;
+/// The size of transfer/channel.cuh's `Channel`.
+pub const CHANNEL_BYTES: u64 = 64;
+/// The slots of a lane, in its receiver's room.
+pub const TRANSFER_SLOTS: u32 = 2;
+/// The most vectors of room that a channel's word can address.
+pub const MAX_TRANSFER_ROOM: u32 = 1 << 20;
+/// The shared memory of transfer/transfer.cuh.
+pub const TRANSFER_SHARED_BYTES: u32 = 6 << 10;
+
+/// One of transfer/channel.cuh's words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChannelWord(pub u64);
+
+impl ChannelWord {
+    pub const GRANT: u64 = 1;
+    pub const ARRIVAL: u64 = 2;
+    pub const CREDIT: u64 = 3;
+    pub const PAYLOAD_BITS: u32 = 41;
+
+    /// One of the three above, or 0 for what is no such word.
+    pub const fn kind(self) -> u64 {
+        self.0 >> 62
+    }
+
+    /// The number of its message or chunk, modulo 2^21.
+    pub const fn count(self) -> u64 {
+        self.0 << 2 >> 2 >> Self::PAYLOAD_BITS
+    }
+
+    pub const fn payload(self) -> u64 {
+        self.0 % (1 << Self::PAYLOAD_BITS)
+    }
+}
+
+/// transfer/lanes.cuh
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Message {
+    pub data: u64,
+    pub bytes: u64,
+    pub member: u32,
+    pub route: u32,
+}
+
+impl Message {
+    pub const IS_SEND: u32 = 1 << 31;
+    pub const IS_REMOTE: u32 = 1 << 30;
+}
+
+/// transfer/lanes.cuh, up to its window.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TransferArgs {
+    pub watch: Watch,
+    pub counts: [u64; 2],
+    pub refusal: u64,
+    pub unit_bytes: [u64; 2],
+    pub heap_bytes: u64,
+    pub channels: u64,
+    pub room: u64,
+    pub room_vectors: u32,
+    pub lane_bytes: u32,
+    pub most_lanes: u32,
+    pub rank: u32,
+    pub member: u32,
+    pub members: u32,
+    pub first_remote: u32,
+    pub message_count: u32,
+    pub drops_signal: u64,
+    pub messages: [Message; MAX_MESSAGES],
+}
+
 /// stream/hold.cuh
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -2,12 +2,13 @@
 
 use crate::{
     abi::threads_with,
-    description::Usage,
+    description::{Description, Usage},
     dtype::Dtype,
     fabric::Fabric,
     program::Program,
-    table::{COLLECTIVE_REGISTERS, Collective},
-    template::{Policy, Template, scope},
+    reduction::Reduction,
+    table::{COLLECTIVE_REGISTERS, Collective, Delivery},
+    template::{Template, scope},
 };
 
 impl Collective {
@@ -21,41 +22,68 @@ impl Collective {
 
     /// Its largest block in domains of `ranks`.
     pub fn max_threads(self, ranks: usize) -> u32 {
-        threads_with((self.description().registers)(Usage::among(ranks as u64, 1)))
+        self.description().max_threads(ranks)
     }
 
-    /// The kernel for domains of `ranks`, named as the program is.
+    /// The kernel for domains of `ranks`, named as the program is. If it reduces, it sums.
     pub fn program(self, ranks: usize, across_domains: bool) -> Program {
-        let row = self.description();
-        let element = self.dtype().map(|dtype| ("T", dtype.cuda_name().into()));
-        // A header need not know the policies that its function does not take.
-        let is_taken = |(alias, _): &Policy| words(row.function).any(|word| word == *alias);
-        let policies = element.into_iter().chain([scope(across_domains)]);
-        let policies: Vec<_> = policies.filter(is_taken).collect();
-        let name = format!("symheap_{}_x{ranks}", spelled_out(row.function, &policies));
-        let template = Template {
-            name: &name,
-            headers: vec![row.header],
-            policies,
-            entry: row.entry,
-            function: row.function,
-            max_threads: self.max_threads(ranks),
-            has_fast_path: false,
-        };
-        let program = Program::new(&name, &template.fill(), ranks, Fabric::Unicast);
-        Program { uses_network: across_domains, ..program }
+        self.program_for(Reduction::Sum, ranks, 1 + usize::from(across_domains))
+    }
+
+    /// The same for any `reduction`, among so many `domains`.
+    pub fn program_for(self, reduction: Reduction, ranks: usize, domains: usize) -> Program {
+        let arithmetic = self.dtype().map(|dtype| (reduction, dtype));
+        specialise(&self.description(), arithmetic, ranks, domains)
     }
 }
 
-/// A function's name, and then its template arguments.
-fn words(function: &str) -> impl Iterator<Item = &str> {
-    function.split(['<', ',', ' ', '>']).filter(|word| !word.is_empty())
+impl Delivery {
+    /// The kernel for `domains` of `ranks` each, named as the program is.
+    pub fn program(self, ranks: usize, domains: usize) -> Program {
+        let arithmetic = match self {
+            Self::Reduce { reduction, dtype, .. } => Some((reduction, dtype)),
+            _ => None,
+        };
+        specialise(&self.description(), arithmetic, ranks, domains)
+    }
 }
 
-/// `scatter_by_pull<T>` becomes `scatter_by_pull_bf16`.
-fn spelled_out(function: &str, policies: &[Policy]) -> String {
-    let words = words(function).map(|word| {
-        policies.iter().find(|(alias, _)| *alias == word).map_or(word, |(_, policy)| policy)
+impl Description {
+    /// Its largest block in domains of `ranks`, without staging or an epilogue.
+    pub fn max_threads(&self, ranks: usize) -> u32 {
+        threads_with((self.registers)(Usage::among(ranks as u64, 1)))
+    }
+}
+
+fn specialise(
+    row: &Description,
+    arithmetic: Option<(Reduction, Dtype)>,
+    ranks: usize,
+    domains: usize,
+) -> Program {
+    let scope = scope(domains > 1);
+    let words = || row.function.split(['<', ',', ' ', '>']).filter(|word| !word.is_empty());
+    // `scatter_by_pull<T>` becomes `scatter_by_pull_bf16`.
+    let spelled = words().map(|word| match (word, arithmetic) {
+        ("T", Some((reduction, dtype))) => format!("{dtype}{}", reduction.suffix()),
+        ("Scope", _) => scope.1.clone(),
+        _ => word.into(),
     });
-    words.collect::<Vec<_>>().join("_").to_lowercase()
+    let spelled: Vec<String> = spelled.collect();
+    let name = format!("symheap_{}_x{ranks}", spelled.join("_").to_lowercase());
+    let mut template = Template {
+        name: &name,
+        headers: vec![row.header],
+        // A header need not know the policies that its function does not take.
+        policies: words().any(|word| word == scope.0).then_some(scope).into_iter().collect(),
+        entry: row.entry,
+        function: row.function,
+        max_threads: row.max_threads(ranks),
+        has_fast_path: false,
+    };
+    if let Some((reduction, dtype)) = arithmetic {
+        reduction.add_to(&mut template, dtype, domains);
+    }
+    let program = Program::new(&name, &template.fill(), ranks, Fabric::Unicast);
+    Program { uses_network: domains > 1, ..program }
 }

@@ -65,6 +65,10 @@ pub(crate) enum Entry {
     Rounds,
     /// The same, with an epilogue as its output.
     FusedRounds,
+    /// Once a round, with the root.
+    RootedRounds,
+    /// Once, with `TransferArgs`.
+    Transfer,
     /// Once, with `CallArgs`.
     Call,
     /// Once, with `BatchArgs`.

@@ -7,6 +7,7 @@ use crate::{
     epilogue::EpilogueSpec,
     fabric::Fabric,
     program::Program,
+    reduction::Reduction,
     table::Protocol,
     template::{Template, scope},
 };
@@ -153,27 +154,32 @@ impl KernelSpec {
         self.fast_path_vectors()
     }
 
-    /// The translation unit that defines it.
+    /// The translation unit that defines it, for a sum.
     pub fn program(&self) -> Program {
-        let (name, row) = (self.name(), self.protocol.description());
-        let element = match self.dtype.cuda_name() {
-            plain if self.stepwise => format!("Stepwise<{plain}>"),
-            plain => plain.into(),
-        };
+        self.program_for(Reduction::Sum, 1 + usize::from(self.across_domains))
+    }
+
+    /// The same for any `reduction`, among so many `domains`.
+    pub fn program_for(&self, reduction: Reduction, domains: usize) -> Program {
+        let (name, row) = (self.name() + &reduction.suffix(), self.protocol.description());
         let mut template = Template {
             name: &name,
             headers: vec![row.header],
-            policies: vec![
-                ("T", element),
-                ("Fabric", format!("{:?}", self.fabric)),
-                scope(self.across_domains),
-                ("HeadStart", row.head_start.into()),
-            ],
+            policies: Vec::new(),
             entry: row.entry,
             function: row.function,
             max_threads: self.max_threads(),
             has_fast_path: false,
         };
+        match self.stepwise {
+            true => template.policies.push(("T", format!("Stepwise<{}>", self.dtype.cuda_name()))),
+            false => reduction.add_to(&mut template, self.dtype, domains),
+        }
+        template.policies.extend([
+            ("Fabric", format!("{:?}", self.fabric)),
+            scope(self.across_domains),
+            ("HeadStart", row.head_start.into()),
+        ]);
         if self.protocol.has_direct_form() {
             template.policies.push(("Operands", format!("{}<T>", self.operands())));
         }

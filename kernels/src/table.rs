@@ -1,11 +1,12 @@
 //! The table of protocols. A new one is a variant and its row.
 
 use crate::{
-    abi::{VECTOR_BYTES, pipeline_bytes},
+    abi::{TRANSFER_SHARED_BYTES, VECTOR_BYTES, pipeline_bytes},
     description::{
         Description, DirectOperands, Domains, Entry, EpilogueForm, FastPath, ScratchArea, Usage,
     },
     dtype::Dtype,
+    reduction::Reduction,
 };
 
 /// One file of cuda/all_reduce.
@@ -42,6 +43,34 @@ pub enum Collective {
     Barrier,
     /// Among all ranks, over the network.
     FlatBarrier,
+}
+
+/// One kernel of cuda/rooted, cuda/all_to_all or cuda/transfer. In these, ranks end with different
+/// data or begin with only one rank's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// From the root to all.
+    Broadcast {
+        /// Whether the data passes through the workspace.
+        staged: bool,
+    },
+    /// From all to the root.
+    Reduce {
+        /// Whether the data passes through the workspace.
+        staged: bool,
+        /// How elements are combined.
+        reduction: Reduction,
+        /// Their type.
+        dtype: Dtype,
+    },
+    /// A slice from each rank to each, within one domain.
+    AllToAll {
+        /// Whether the data passes through the workspace.
+        staged: bool,
+    },
+    /// Any sends and receives.
+    Transfer,
 }
 
 /// What a row has unless it says otherwise.
@@ -178,8 +207,8 @@ impl Collective {
         untyped.into_iter().chain(typed.into_iter().flat_map(|of| dtypes.iter().copied().map(of)))
     }
 
-    /// The type that it sums. The others move bytes.
-    pub(crate) const fn dtype(self) -> Option<Dtype> {
+    /// The type that it reduces. The others move bytes.
+    pub const fn dtype(self) -> Option<Dtype> {
         match self {
             Self::ScatterByPull(dtype) | Self::ScatterByPush(dtype) => Some(dtype),
             Self::GatherByPush | Self::GatherByPull | Self::Barrier | Self::FlatBarrier => None,
@@ -212,6 +241,50 @@ impl Collective {
             Self::FlatBarrier => Description {
                 domains: Domains::Several,
                 ..row("barrier/barrier.cuh", "global_barrier<Scope, true>", Call)
+            },
+        }
+    }
+}
+
+impl Delivery {
+    /// Its row.
+    pub const fn description(self) -> Description {
+        use Entry::{Batch, RootedRounds, Transfer};
+        const BROADCAST: &str = "rooted/broadcast.cuh";
+        const REDUCE: &str = "rooted/reduce.cuh";
+        const ALL_TO_ALL: &str = "all_to_all/push.cuh";
+        // These take the grid of the protocol that they are cut down from.
+        const fn as_two_shot(header: &'static str, function: &'static str) -> Description {
+            Description { header, function, entry: RootedRounds, ..Protocol::TwoShot.description() }
+        }
+        match self {
+            Self::Broadcast { staged: false } => {
+                as_two_shot(BROADCAST, "broadcast<Scope, Direct<Byte>>")
+            }
+            Self::Broadcast { staged: true } => Description {
+                registers: |_| COLLECTIVE_REGISTERS,
+                ..as_two_shot(BROADCAST, "broadcast<Scope, Staged<Byte>>")
+            },
+            Self::Reduce { staged: false, .. } => {
+                as_two_shot(REDUCE, "reduce<T, Scope, Direct<T>>")
+            }
+            Self::Reduce { staged: true, .. } => Description {
+                registers: |_| COLLECTIVE_REGISTERS,
+                ..as_two_shot(REDUCE, "reduce<T, Scope, Staged<T>>")
+            },
+            Self::AllToAll { staged: false } => Description {
+                direct: DirectOperands::Output,
+                domains: Domains::One,
+                ..row(ALL_TO_ALL, "all_to_all_direct", Batch)
+            },
+            Self::AllToAll { staged: true } => Description {
+                scratch_spans: |usage| usage.ranks,
+                domains: Domains::One,
+                ..row(ALL_TO_ALL, "all_to_all_staged", Batch)
+            },
+            Self::Transfer => Description {
+                shared_bytes: |_| TRANSFER_SHARED_BYTES,
+                ..row("transfer/transfer.cuh", "transfer<Scope>", Transfer)
             },
         }
     }

@@ -47,6 +47,8 @@ impl Template<'_> {
         let (arguments, call) = match self.entry {
             Entry::Rounds | Entry::Call => ("CallArgs", "args"),
             Entry::FusedRounds => ("FusedArgs", "args.call"),
+            Entry::RootedRounds => ("RootedArgs", "args.call"),
+            Entry::Transfer => ("TransferArgs", "args"),
             Entry::Batch => ("BatchArgs", "args.call"),
             Entry::EpilogueAlone => ("AloneArgs", "args"),
         };
@@ -68,7 +70,14 @@ impl Template<'_> {
     return {function}(round, output);
   }});"
             ),
-            Entry::Call | Entry::Batch | Entry::EpilogueAlone => format!("{function}(args);"),
+            Entry::RootedRounds => format!(
+                "run_rounds(args.call, [&](const Round& round) {{
+    return {function}(round, u32(args.root));
+  }});"
+            ),
+            Entry::Call | Entry::Batch | Entry::Transfer | Entry::EpilogueAlone => {
+                format!("{function}(args);")
+            }
         };
         format!(
             "{includes}using namespace symheap;

@@ -19,7 +19,9 @@ fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
         "epilogue/alone",
         "epilogue/rows_in_registers",
         "prims/rail_batch",
+        "rooted/root",
         "stream/hold",
+        "transfer/transfer",
     ];
     let mut source = headers.map(|name| format!("#include \"{name}.cuh\"\n")).concat();
     source += "using namespace symheap;\n";
@@ -50,6 +52,26 @@ fn host_and_device_agree_on_every_field() {
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
         layout!(RailSum: own, own_turn, landed, landed_parts, to, parts),
         layout!(RailFlow: sums, stages, chunks, slots, is_packets, places, landings, inbox),
+        layout!(Message: data, bytes, member, route),
+        layout!(TransferArgs: watch, counts, refusal, unit_bytes, heap_bytes, channels, room,
+            room_vectors, lane_bytes, most_lanes, rank, member, members, first_remote, message_count,
+            drops_signal, messages),
+        vec![
+            format!("__builtin_offsetof(TransferArgs, heap) == {}", size_of::<abi::TransferArgs>()),
+            format!("kElsewhere == {}", abi::ROOT_ELSEWHERE),
+            format!("kTransfer == {}", abi::TRANSFER_PHASE),
+            format!("kRemoteLaneFactor == {}", abi::REMOTE_LANE_FACTOR),
+            format!("sizeof(Channel) == {}", abi::CHANNEL_BYTES),
+            format!("kTransferSlots == {}", abi::TRANSFER_SLOTS),
+            format!("1 << Landing::kLengthBits == {}", abi::MAX_TRANSFER_ROOM),
+            format!("sizeof(Transfers) <= {}", abi::TRANSFER_SHARED_BYTES),
+            format!("kIsSend == {}", abi::Message::IS_SEND),
+            format!("kIsRemote == {}", abi::Message::IS_REMOTE),
+            format!("kGrant == {}", abi::ChannelWord::GRANT),
+            format!("kArrival == {}", abi::ChannelWord::ARRIVAL),
+            format!("kCredit == {}", abi::ChannelWord::CREDIT),
+            format!("kPayloadBits == {}", abi::ChannelWord::PAYLOAD_BITS),
+        ],
         abi::Phase::ALL.iter().map(|&phase| format!("k{phase:?} == {}", phase as u32)).collect(),
         vec![
             format!("__builtin_offsetof(CallArgs, flow) == {}", size_of::<abi::CallArgs>()),

@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 use parallel::check_each;
 use symheap_kernels::{
-    Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
-    NvshmemLinker, Program, Protocol, Quantizer,
+    Collective, Compiler, Delivery, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
+    NvshmemLinker, Program, Protocol, Quantizer, Reduction,
 };
 
 struct MachineCode {
@@ -196,6 +196,33 @@ fn gathers_and_scatters_use_16_byte_accesses_and_never_spill() {
             MachineCode::of_program(&collective.program(ranks, false), sm).assert_lean();
         }
     }
+}
+
+#[test]
+fn other_reductions_and_types_never_spill() {
+    let cases = Dtype::EVERY.iter().zip(Reduction::ALL.iter().cycle().skip(1));
+    check_each(
+        cases.zip(
+            specs(&[Protocol::TwoShot, Protocol::OneShot], Fabric::Unicast, 0)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .cycle(),
+        ),
+        |((&dtype, &reduction), spec)| {
+            MachineCode::of_program(&KernelSpec { dtype, ..spec }.program_for(reduction, 1), 90)
+                .assert_lean();
+        },
+    );
+}
+
+#[test]
+fn broadcast_reduce_all_to_all_and_transfers_never_spill() {
+    let in_one_form = |staged| {
+        let reduce = Delivery::Reduce { staged, reduction: Reduction::Sum, dtype: Dtype::Bf16 };
+        [Delivery::Broadcast { staged }, reduce, Delivery::AllToAll { staged }]
+    };
+    let kernels = [true, false].into_iter().flat_map(in_one_form).chain([Delivery::Transfer]);
+    check_each(kernels, |kernel| MachineCode::of_program(&kernel.program(8, 1), 90).assert_lean());
 }
 
 #[test]

@@ -5,8 +5,8 @@ mod wheels;
 
 use parallel::check_each;
 use symheap_kernels::{
-    Collective, Compiler, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles, NvshmemLinker,
-    Program, Protocol, Quantizer, abi::MAX_THREADS,
+    Collective, Compiler, Delivery, Dtype, EpilogueSpec, Fabric, KernelSpec, NvshmemFiles,
+    NvshmemLinker, Program, Protocol, Quantizer, Reduction, abi::MAX_THREADS,
 };
 use wheels::{CU13, assert_links, assert_refused, nvshmem, succeeds};
 
@@ -46,6 +46,9 @@ fn every_protocol_links_on_hopper_with_the_oldest_release() {
         .map(|(&p, w)| spec(p, Fabric::Unicast, w))
         .collect();
     let others = Collective::all(&[Dtype::Bf16], true).into_iter().map(|own| own.program(8, true));
+    let reduce = Delivery::Reduce { staged: false, reduction: Reduction::Avg, dtype: Dtype::Int64 };
+    let deliveries = [Delivery::Broadcast { staged: true }, reduce, Delivery::Transfer];
+    let others = others.chain(deliveries.map(|own| own.program(8, 3)));
     links(
         &oldest(),
         90,

@@ -142,7 +142,7 @@ fn the_kernels_crate_imports_one_way() {
     assert_layers(
         "kernels/src",
         "",
-        "abi dtype fabric locate error includes program description table template epilogue spec collective compiler cache",
+        "abi dtype fabric locate error includes program description template reduction table epilogue spec collective compiler cache",
     );
 }
 
@@ -155,7 +155,7 @@ fn the_kernels_folders_include_one_way() {
         pairs.extend(included.map(|other| (top(path.to_str().unwrap()), top(other))));
     }
     pairs.retain(|(from, to)| from != to);
-    let layers = "arch prims epilogue all_reduce all_gather reduce_scatter barrier self_test stream fast_path symheap.cuh";
+    let layers = "arch prims epilogue all_reduce all_gather reduce_scatter rooted all_to_all transfer barrier self_test stream fast_path symheap.cuh";
     assert_eq!(against_the_order(&pairs, layers), [""; 0]);
 }
 

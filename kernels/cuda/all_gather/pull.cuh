@@ -15,15 +15,9 @@
 #include "prims/multicast.cuh"
 #include "prims/rail_batch.cuh"
 #include "prims/scope.cuh"
+#include "prims/slices.cuh"
 
 namespace symheap {
-
-// A sink for the slices of all members, one after another.
-SYMHEAP_DEVICE auto to_output(const Slices& slices) {
-  return [&slices, length = slices.vectors()](u32 n, const Vec& v) {
-    slices.of_member<Byte>(slices.segment.output, n / length).store(n % length, v);
-  };
-}
 
 // Step 3, as one loop over all members, so that short spans have all their loads in flight
 // together.

@@ -51,10 +51,10 @@ class TreeRound {
   [[nodiscard]] SYMHEAP_DEVICE bool up(Range chunk, u32 step) const {
     if (!wait(kReduce, threadIdx.x < 2 ? child(threadIdx.x) : kNobody, step)) return false;
     const Tensor<T> input = round_.input<T>();
-    const Vec negative_zero = Sum<T>::negative_zero().rounded();
+    const Vec identity = Sum<T>::identity().rounded();
     const auto sums = summed<T, 3>([&](u32 k, u32 i) {
       if (k == 2) return input.load(i);
-      return child(k) == kNobody ? negative_zero : load_vec(slot(k, round_.args.rank) + i);
+      return child(k) == kNobody ? identity : load_vec(slot(k, round_.args.rank) + i);
     });
     Vec* const to =
         is_root() ? slot(kFromParent, round_.args.rank) : slot(node_.side, node_.parent);

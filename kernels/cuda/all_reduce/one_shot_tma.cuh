@@ -51,7 +51,7 @@ struct BulkReduce {
     }
     __syncthreads();
 
-    Sum<T> sum = Sum<T>::negative_zero();
+    Sum<T> sum = Sum<T>::identity();
 #pragma unroll 1
     for (u32 n = 0; n < copies; ++n) {
       const bool landed = wait_until(round.args.watch, round.site(kReduce), [&] {
@@ -67,7 +67,7 @@ struct BulkReduce {
       if (n % kRanks != kRanks - 1) continue;
       const u32 i = tile_of(n).begin + threadIdx.x;
       if (i < range.end) to.store(i, sum.rounded());
-      sum = Sum<T>::negative_zero();
+      sum = Sum<T>::identity();
     }
 
     if (threadIdx.x == 0) {

@@ -40,7 +40,7 @@ struct Direct {
   SYMHEAP_DEVICE void reduce_tail(Range range, Sink sink) const {
     const u32 i = round.bytes() / sizeof(Vec), bytes = round.bytes() % sizeof(Vec);
     if (!range.holds(i) || threadIdx.x != 0) return;
-    Sum<T> sum = Sum<T>::negative_zero();
+    Sum<T> sum = Sum<T>::identity();
 #pragma unroll 1
     for (u32 peer = 0; peer < kRanks; ++peer) sum.add(load_partial<T>(inputs().on(peer, i), bytes));
     sink(i, sum.rounded());

@@ -41,6 +41,8 @@ inline T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 inline float __frsqrt_rn(float value) { return float(1 / __builtin_sqrt(value)); }
 inline double __dsqrt_rn(double value) { return __builtin_sqrt(value); }
 inline float __fmaf_rn(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -372,8 +374,7 @@ template <class T>
 inline Vec multimem_load_reduce(T, const void* from, SYMHEAP_CALLER) {
   const sim::Operation how = {
       line, sim::Access::kLoad, Order::kRelaxed, {}, sim::Proxy::kMulticast};
-  // Negative zero is the identity of addition.
-  Sum<T> sum = Sum<T>::negative_zero();
+  Sum<T> sum = Sum<T>::identity();
   for_each_member(from, [&](char* member) { sum.add(load_as<Vec>(member, how)); });
 #ifdef SYMHEAP_SWITCH_TRUNCATES
   for (float& value : sum.lane) value = __uint_as_float(__float_as_uint(value) & kept_bits(T{}));

@@ -71,20 +71,43 @@ constexpr bool kIsStepwise = false;
 template <class T>
 constexpr bool kIsStepwise<Stepwise<T>> = true;
 
-// The type whose sums are not.
+// Whether a word of all ones is a NaN, which prims/sentinel.cuh can take for its own use.
 template <class T>
-struct RoundedOnce {
+constexpr bool kHasSentinel = true;
+template <>
+constexpr bool kHasSentinel<Byte> = false;
+
+// How a rail goes on with the results of domains: the `Type` in which it adds them, and what
+// happens to a vector before and after.
+template <class T>
+struct OnRail {
   using Type = T;
+
+  static SYMHEAP_DEVICE const Vec& entering(const Vec& v) { return v; }
+  static SYMHEAP_DEVICE const Vec& leaving(const Vec& v) { return v; }
 };
 template <class T>
-struct RoundedOnce<Stepwise<T>> : RoundedOnce<T> {};
+struct OnRail<Stepwise<T>> : OnRail<T> {};
 
-// The rounded sum of two vectors, without widening them.
+// False for the reductions of prims/reduce.cuh.
+template <class T>
+constexpr bool kAddsPacked = true;
+
+template <class T>
+struct Sum;
+
+// The rounded sum of two vectors, if possible without widening them.
 template <class T>
 SYMHEAP_DEVICE Vec add_rounded(Vec a, const Vec& b) {
+  if constexpr (kAddsPacked<T>) {
 #pragma unroll
-  for (u32 w = 0; w < 4; ++w) a.word[w] = Element<T>::add(a.word[w], b.word[w]);
-  return a;
+    for (u32 w = 0; w < 4; ++w) a.word[w] = Element<T>::add(a.word[w], b.word[w]);
+    return a;
+  } else {
+    Sum<T> sum = Sum<T>::of(a);
+    sum.add(b);
+    return sum.rounded();
+  }
 }
 
 // The f32 accumulators of one vector.
@@ -103,7 +126,7 @@ struct Sum {
     return sum;
   }
 
-  static SYMHEAP_DEVICE Sum negative_zero() {
+  static SYMHEAP_DEVICE Sum identity() {
     Sum sum;
 #pragma unroll
     for (u32 i = 0; i < kLanes; ++i) sum.lane[i] = -0.0f;

@@ -7,6 +7,7 @@
 // prims/sentinel.cuh says. Each block's share of it ends in a stamp, which holds the round's token:
 // so ranks that disagree take nothing from each other, and an empty call still hears from all.
 // Bytes have no value to spare for a sentinel, so each word of their packets carries 16 bits.
+// Other types without one travel only with signals.
 #pragma once
 
 #include "prims/call.cuh"
@@ -75,7 +76,7 @@ class RailChunk {
   // These two take the domain's own data.
   SYMHEAP_DEVICE void store(u32 i, const Vec& v) const {
     Vec* const to = own(0) + offset(i);
-    if (width() == 1) return store_vec(to, kIsSummable<T> ? never_empty(v) : v);
+    if (width() == 1) return store_vec(to, fit_to_travel(OnRail<T>::entering(v)));
     Vec low, high;
 #pragma unroll
     for (u32 w = 0; w < 4; ++w) low.word[w] = v.word[w] & 0xffff, high.word[w] = v.word[w] >> 16;
@@ -107,7 +108,7 @@ class RailChunk {
     return loaded<kLoadsInFlight / 2>([this, parts](u32 i) {
       const Vec* const from = parts + offset(i);
       Vec v = load_vec(from);
-      if (width() == 1) return v;
+      if (width() == 1) return Vec(OnRail<T>::leaving(v));
       const Vec high = load_vec(from + 1);
 #pragma unroll
       for (u32 w = 0; w < 4; ++w) v.word[w] |= high.word[w] << 16;
@@ -116,6 +117,10 @@ class RailChunk {
   }
 
  private:
+  static SYMHEAP_DEVICE Vec fit_to_travel(const Vec& v) {
+    return kHasSentinel<T> ? never_empty(v) : v;
+  }
+
   // The vectors that one of the data takes up.
   SYMHEAP_DEVICE u32 width() const { return !kIsSummable<T> && is_packets() ? 2 : 1; }
 

@@ -42,6 +42,8 @@ class StageSum {
   }
 
  private:
+  using Term = typename OnRail<T>::Type;
+
   // The vectors that a thread takes at once.
   static constexpr u32 kDepth = kTerms == 2 ? 2 : 1;
 
@@ -54,12 +56,11 @@ class StageSum {
       for (u32 k = 0; k < kDepth; ++k) {
         sums[k] = terms[2 * k];
         if constexpr (kIsSummable<T>) {
-          if (has(1, offsets[k])) sums[k] = add_rounded<T>(sums[k], terms[2 * k + 1]);
+          if (has(1, offsets[k])) sums[k] = add_rounded<Term>(sums[k], terms[2 * k + 1]);
         }
       }
     } else {
-      using Total = Sum<typename RoundedOnce<T>::Type>;
-      Total total = Total::negative_zero();
+      Sum<Term> total = Sum<Term>::identity();
 #pragma unroll 1
       for (u32 first = 0; has(first, offsets[0]); first += kTerms) {
         if (!take(terms, first, offsets, await)) return false;

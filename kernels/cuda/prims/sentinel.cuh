@@ -1,6 +1,6 @@
 // Data that shows its own arrival. Where it will land, every word holds `kEmpty`.
 //
-// That is a NaN in all three types, and is compared as an integer, so zeros keep their sign and
+// That is a NaN in bf16, f16 and f32, and is compared as an integer, so zeros keep their sign and
 // subnormals cannot pass for it. A sender changes such a word into another NaN. The receiver polls
 // until no word is empty, then empties the vector again, so calls of any size can follow each
 // other.

@@ -1,4 +1,4 @@
-// Sources that add `load(0, i)`, `load(1, i)`, ... in that order, in f32, and round once.
+// Sources that add `load(0, i)`, `load(1, i)`, ... in that order, as `Sum<T>` does.
 //
 // `settle(terms, first, count, i)` sees each group of loaded terms before they are added. It lets
 // prims/inbox.cuh wait for those that have not arrived.
@@ -46,7 +46,7 @@ struct SummedInGroups {
   Settle settle;
 
   SYMHEAP_DEVICE Vec fetch(u32 i) const {
-    Sum<T> sum = Sum<T>::negative_zero();
+    Sum<T> sum = Sum<T>::identity();
 #pragma unroll 1
     for (u32 first = 0; first < kTerms; first += kLoadsInFlight) {
       const u32 count = kTerms % kLoadsInFlight == 0 ? kLoadsInFlight : kTerms - first;

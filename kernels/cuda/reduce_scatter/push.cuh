@@ -15,46 +15,12 @@
 #include "prims/multicast.cuh"
 #include "prims/rail_batch.cuh"
 #include "prims/scope.cuh"
+#include "prims/slices.cuh"
 
 namespace symheap {
 
-// Step 1 within one domain, for whole, aligned vectors: a thread takes one from each slice.
-SYMHEAP_DEVICE void push_aligned(const Slices& slices, View slots) {
-  constexpr u32 kPeers = least(kRanks, kLoadsInFlight), kDepth = kLoadsInFlight / kPeers;
-  const char* const input = slices.segment.input + slices.extent.first_byte;
-  const u32 length = slices.vectors(), rank = slices.args.call.rank;
-#pragma unroll 1
-  for (u32 first = threadIdx.x; first < length; first += kDepth * blockDim.x) {
-#pragma unroll 1
-    for (u32 peers = 0; peers < kRanks; peers += kPeers) {
-      const auto for_each = [&](auto visit) {
-#pragma unroll
-        for (u32 k = 0; k < kDepth * kPeers; ++k) {
-          const u32 peer = peers + k % kPeers, i = first + k / kPeers * blockDim.x;
-          if (peer < kRanks && i < length) visit(k, peer, i);
-        }
-      };
-      Vec fetched[kDepth * kPeers] = {};
-      for_each([&](u32 k, u32 peer, u32 i) {
-        fetched[k] = load_vec(input + peer * slices.segment.bytes + i * sizeof(Vec));
-      });
-      for_each([&](u32 k, u32 peer, u32 i) {
-        store_vec(slots.on(peer, dealt_index(rank, i)), fetched[k]);
-      });
-    }
-  }
-}
-
-// A source: the slices of all members, one after another.
 template <class T>
-SYMHEAP_DEVICE auto from_input(const Slices& slices) {
-  return loaded<4>([&slices, length = slices.vectors()](u32 n) {
-    return slices.of_member<T>(slices.segment.input, n / length).load(n % length);
-  });
-}
-
-template <class T>
-SYMHEAP_DEVICE void push_any(const Slices& slices, View slots) {
+SYMHEAP_DEVICE void push_to_rails(const Slices& slices, View slots) {
   const u32 length = slices.vectors(), rank = slices.args.call.rank;
   const Range all = {0, slices.args.domains * kRanks * length};
   transform(all, from_input<T>(slices), [&](u32 n, const Vec& v) {
@@ -75,15 +41,11 @@ template <class T>
 SYMHEAP_DEVICE void scatter_by_push(OneDomain, const BatchArgs& args) {
   run_staged_batch(args, [&](const Round& round, const Slices& slices) {
     const View slots = round.scratch(round.args.staging);
-    if (slices.is_aligned(slices.segment.input)) {
-      push_aligned(slices, slots);
-    } else {
-      push_any<T>(slices, slots);
-    }
+    const u32 rank = round.args.rank;
+    push_slices<T>(slices, [&](u32 peer, u32 i) { return slots.on(peer, dealt_index(rank, i)); });
     if (!barrier<Unicast>(round, kEntry)) return false;
     round.delay_before(kExit);
-    slices.own<T>(slices.segment.output)
-        .receive({0, slices.vectors()}, sums_in<T>(slots, round.args.rank));
+    slices.own<T>(slices.segment.output).receive({0, slices.vectors()}, sums_in<T>(slots, rank));
     return true;
   });
 }
@@ -96,7 +58,7 @@ SYMHEAP_DEVICE void scatter_by_push(AcrossDomains, const BatchArgs& args) {
       if (chunk.number == 0) round.delay_before(kEntry);
       chunk.receive(chunk.range, from_input<T>(slices));
     } else {
-      push_any<T>(slices, slots);
+      push_to_rails<T>(slices, slots);
       if (!barrier<Unicast>(round, kEntry, {chunk.number, chunk.number})) return false;
       chunk.receive(chunk.range, sums_in<T>(slots, round.args.rank));
     }

@@ -4,14 +4,14 @@ use std::{ops::Range, time::Duration};
 
 use bytemuck::{Pod, Zeroable};
 use symheap_kernels::abi::{
-    AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase, RailFlow,
-    Segment,
+    self, AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase,
+    RailFlow, Segment, TransferArgs,
 };
 
 use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
 use crate::{
     memory::{DeviceSlice, Origin},
-    plan::{Call, Grid, Label, Memory, Place, Tail},
+    plan::{Call, Counted, Grid, Label, Lanes, Memory, Message, Place, Tail},
     types::{Error, Result},
 };
 
@@ -19,6 +19,7 @@ use crate::{
 const MAX_WORDS: usize = (size_of::<CallArgs>() + size_of::<RailFlow>() + size_of::<BatchTail>())
     / size_of::<u64>()
     + 3 * (1 + MAX_DOMAIN_RANKS);
+const _: () = assert!(size_of::<TransferArgs>() / size_of::<u64>() + MAX_DOMAIN_RANKS < MAX_WORDS);
 
 /// On the stack, since it is filled for every call.
 pub(super) struct Arguments {
@@ -152,6 +153,7 @@ impl Communicator {
     ) -> Result<()> {
         match &call.tail {
             Tail::None => {}
+            Tail::Root(root) => arguments.push(u64::from(*root)),
             Tail::Epilogue => {
                 let Grid { batch_rows, block_pieces, step_rows, warp_pieces, .. } = call.grid;
                 let all = of.epilogue_arguments()?;
@@ -186,6 +188,61 @@ impl Communicator {
                 arguments.push(tail);
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn write_transfer(
+        &self,
+        arguments: &mut Arguments,
+        messages: &[Message],
+        Counted { received, sent, unit_bytes }: Counted,
+        of: &Submission<'_>,
+        tamper: Option<Tamper>,
+    ) -> Result<()> {
+        let (context, layout) = (self.group.context(), &self.planner.layout);
+        let Lanes { room_vectors, lane_bytes, most } = self.planner.lanes();
+        let address = |place: Option<Place>| {
+            place.map_or(Ok(0), |own| self.view(own, of).map(|view| view.address()))
+        };
+        let workspace = self.workspace.heap_offset() as u64;
+        let mut all = TransferArgs {
+            watch: self.recorder.watch(),
+            counts: [address(received)?, address(sent)?],
+            refusal: self.recorder.refusal_address(),
+            unit_bytes: unit_bytes.map(|bytes| bytes as u64),
+            heap_bytes: context.arena.lock().capacity() as u64,
+            channels: workspace + layout.channels.offset,
+            room: workspace + layout.sums.offset,
+            room_vectors,
+            lane_bytes,
+            most_lanes: most,
+            rank: self.group.domain().rank() as u32,
+            member: self.group.rank() as u32,
+            members: self.group.size() as u32,
+            // As `Peers` numbers them.
+            first_remote: (self.planner.ranks + self.planner.domains) as u32,
+            message_count: messages.len() as u32,
+            drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
+            ..Zeroable::zeroed()
+        };
+        for (written, &Message { place, member, is_send }) in all.messages.iter_mut().zip(messages)
+        {
+            let peer = self.rank_in_domain(member).map_or_else(
+                || {
+                    abi::Message::IS_REMOTE
+                        | context.heap.pe_of(self.group.members()[member]) as u32
+                },
+                |rank| rank as u32,
+            );
+            *written = abi::Message {
+                data: self.view(place, of)?.address(),
+                bytes: place.bytes as u64,
+                member: member as u32,
+                route: peer | if is_send { abi::Message::IS_SEND } else { 0 },
+            };
+        }
+        arguments.push(all);
+        fill(arguments.reserve(1 + self.planner.ranks), self.group.window(0));
         Ok(())
     }
 

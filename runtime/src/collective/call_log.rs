@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use symheap_kernels::abi::RECORDED_CALLS;
 
-use crate::{plan::Label, types::Dtype, watch::CallRecord};
+use crate::{
+    plan::Label,
+    types::{Dtype, Operation},
+    watch::CallRecord,
+};
 
 /// The latest calls, by number.
 #[derive(Clone, Default)]
@@ -36,7 +40,10 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
     let is_whole = words.iter().all(|&word| word as u8 == words[0] as u8);
     let [number, label, bytes, fingerprint] = words.map(|word| word >> 8);
     let (number, label) = (number.checked_sub(1).filter(|_| is_whole)?, Label::decode(label)?);
-    let Label { operation, method, pattern, dtype, fp32_acc, hidden, .. } = label;
+    let Label { operation, method, pattern, arithmetic, fp32_acc, hidden_or_root, .. } = label;
+    let (reduction, dtype) = arithmetic.unzip();
+    let root = operation.is_some_and(Operation::has_root).then_some(hidden_or_root as usize);
+    let hidden = if root.is_some() { 0 } else { hidden_or_root };
     let count = bytes / dtype.map_or(1, Dtype::size) as u64;
     Some((
         CallRecord {
@@ -47,6 +54,8 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
             hidden,
             fp32_acc,
             dtype,
+            reduction,
+            root,
             count,
             fingerprint,
         },
@@ -57,18 +66,18 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::types::{MAX_HIDDEN, Method, Operation, Pattern};
+    use crate::types::{MAX_HIDDEN, Method, Pattern, Reduction};
 
     #[test]
     fn the_largest_label_fits_its_entry_and_torn_entries_are_passed_over() {
         let label = Label {
-            operation: Operation::ALL.last().copied(),
+            operation: Operation::all().last(),
             method: Method::all().last(),
             pattern: Pattern::all().last().unwrap(),
-            dtype: Dtype::ALL.last().copied(),
+            arithmetic: Reduction::ALL.last().copied().zip(Dtype::EVERY.last().copied()),
             fp32_acc: true,
             blocks: 256,
-            hidden: MAX_HIDDEN as u32,
+            hidden_or_root: MAX_HIDDEN as u32,
         };
         let entry = |call: u64| [call + 1, label.encode(), 8, 9].map(|word| word << 8 | 1);
         let mut torn = entry(6);

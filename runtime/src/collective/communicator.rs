@@ -18,7 +18,7 @@ use crate::{
     memory::SymmetricBuffer,
     plan::{Machine, Plan, Planner, Prices, Spec},
     stream::KernelArgs,
-    types::{Dtype, Method, Result},
+    types::{Dtype, Method, Reduction, Result},
 };
 
 /// Runs collectives over a group, in a workspace of fixed size.
@@ -110,7 +110,10 @@ impl Communicator {
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.
     pub fn why_unsupported(&self, method: Method) -> Option<String> {
-        self.planner.kernels(method, Dtype::Bf16).err().map(|reason| reason.to_string())
+        self.planner
+            .kernels(method, Reduction::Sum, Dtype::Bf16)
+            .err()
+            .map(|reason| reason.to_string())
     }
 
     /// Waits for all members' devices, then frees the workspace. Collective. Replaying a graph

@@ -7,7 +7,7 @@ use crate::{
     bootstrap::WaitWatcher,
     stream::Stream,
     types::{Error, Result},
-    watch::{CommunicatorState, WaitMatrix, Watched},
+    watch::{CommunicatorState, TransferWait, WaitMatrix, Watched},
 };
 
 impl Communicator {
@@ -16,7 +16,9 @@ impl Communicator {
         stream.synchronize()?;
         match self.poll_error() {
             // The watchdogs can say more than who was waiting.
-            Some(Error::Timeout(wait)) if wait.call.is_some() => {
+            Some(Error::Timeout(wait))
+                if wait.call.is_some() || wait.phase == TransferWait::PHASE =>
+            {
                 let context = self.group.context();
                 context
                     .watchdog
@@ -37,7 +39,7 @@ impl Communicator {
             let own = (self.recorder.is_aborted().then_some(Error::Aborted))
                 .or_else(|| self.recorder.expired_wait().map(Error::Timeout));
             // Read second, since a verdict that comes just now causes those.
-            context.watchdog.shared.check().err().or(own)
+            self.recorder.refusal().or_else(|| context.watchdog.shared.check().err().or(own))
         })
     }
 

@@ -3,6 +3,7 @@
 
 mod all_gather;
 mod all_reduce;
+mod all_to_all;
 mod arguments;
 mod barrier;
 mod builder;
@@ -10,6 +11,7 @@ mod call_log;
 mod communicator;
 mod device_state;
 mod health;
+mod operands;
 mod options;
 mod pair;
 #[cfg(feature = "testing")]
@@ -18,13 +20,16 @@ mod prepare;
 mod rails;
 mod recorder;
 mod reduce_scatter;
+mod rooted;
 mod self_test;
 mod session;
 mod submit;
 mod timeouts;
+mod transfer;
 mod tuned;
 
 pub use all_reduce::{AllReduce, Epilogue, Scale};
+pub use all_to_all::Counts;
 pub use barrier::BarrierMode;
 pub use builder::CommunicatorBuilder;
 pub use communicator::Communicator;
@@ -32,4 +37,5 @@ pub use options::{DelayPoint, Tamper};
 pub use self_test::Rounding;
 pub use session::{Gathered, Pending, Session, SessionBuffer};
 pub use timeouts::TimeoutGuard;
+pub use transfer::Transfer;
 pub use tuned::RuleSource;

@@ -1,12 +1,12 @@
 //! Compiling and loading a communicator's kernels, on first use or ahead of it.
 
-use symheap_kernels::{Collective, EpilogueSpec};
+use symheap_kernels::{Collective, Delivery, EpilogueSpec};
 
 use super::{AllReduce, Communicator};
 use crate::{
     backend::Function,
     plan::{Plan, Spec},
-    types::{Dtype, Method, Pattern, Result},
+    types::{Dtype, Method, Operation, Pattern, Reduction, Result},
 };
 
 impl Communicator {
@@ -24,16 +24,17 @@ impl Communicator {
         dtypes: &[Dtype],
         patterns: &[Pattern],
     ) -> Result<()> {
+        let sum = |kernel| Spec::AllReduce(kernel, Reduction::Sum);
         let list = || {
             let mut specs = Vec::new();
             for (&method, &dtype) in methods.iter().flat_map(|m| dtypes.iter().map(move |d| (m, d)))
             {
-                for kernel in self.planner.kernels(method, dtype)? {
-                    specs.push(Spec::AllReduce(kernel));
+                for kernel in self.planner.kernels(method, Reduction::Sum, dtype)? {
+                    specs.push(sum(kernel));
                     for quantizer in patterns.iter().filter_map(|pattern| pattern.quantizer()) {
                         let epilogue = EpilogueSpec { quantizer, ragged: false };
                         specs.push(Spec::Epilogue(epilogue, dtype));
-                        specs.extend(kernel.fused(epilogue).map(Spec::AllReduce));
+                        specs.extend(kernel.fused(epilogue).map(sum));
                     }
                 }
             }
@@ -48,7 +49,7 @@ impl Communicator {
             let plan @ Plan { kernel, fusion, .. } = self.supports(call)?;
             let second = fusion.filter(|_| plan.has_second_kernel());
             let second = second.map(|fusion| Spec::Epilogue(fusion.spec, kernel.dtype));
-            Ok([Some(Spec::AllReduce(kernel)), second])
+            Ok([Some(Spec::AllReduce(kernel, plan.reduction())), second])
         };
         let specs: Result<Vec<_>> = calls.iter().map(specs_of).collect();
         self.load_together(specs.map(|specs| specs.into_iter().flatten().flatten().collect()))
@@ -58,7 +59,58 @@ impl Communicator {
     /// Collective. Otherwise each is compiled on first use.
     pub fn prepare_collectives(&self, dtypes: &[Dtype]) -> Result<()> {
         let all = Collective::all(dtypes, self.planner.domains > 1);
-        self.load_together(Ok(all.into_iter().map(Spec::Collective).collect()))
+        self.load_together(Ok(all
+            .into_iter()
+            .map(|own| Spec::Collective(own, Reduction::Sum))
+            .collect()))
+    }
+
+    /// Compiles and loads every kernel that `operation` may need, by `auto` if it has methods.
+    /// `reduction` and `dtype` matter only if it reduces. Collective.
+    pub fn prepare_operation(
+        &self,
+        operation: Operation,
+        reduction: Reduction,
+        dtype: Dtype,
+    ) -> Result<()> {
+        let crosses = self.planner.domains > 1;
+        let of_kinds = |kinds: &[Collective], reduction| {
+            let usable = kinds.iter().filter(|own| own.description().domains.admits(crosses));
+            usable.map(|&own| Spec::Collective(own, reduction)).collect()
+        };
+        let both_ways =
+            |of: &dyn Fn(bool) -> Delivery| [true, false].map(of).map(Spec::Delivery).into();
+        let transfer = Spec::Delivery(Delivery::Transfer);
+        let specs = || {
+            Ok(match operation {
+                Operation::AllReduce => (self.planner.kernels(Method::Auto, reduction, dtype)?)
+                    .into_iter()
+                    .map(|kernel| Spec::AllReduce(kernel, reduction))
+                    .collect(),
+                Operation::AllGather => {
+                    of_kinds(&[Collective::GatherByPush, Collective::GatherByPull], Reduction::Sum)
+                }
+                Operation::ReduceScatter => of_kinds(
+                    &[Collective::ScatterByPull(dtype), Collective::ScatterByPush(dtype)],
+                    reduction,
+                ),
+                Operation::Barrier => {
+                    of_kinds(&[Collective::Barrier, Collective::FlatBarrier], Reduction::Sum)
+                }
+                Operation::Broadcast => both_ways(&|staged| Delivery::Broadcast { staged }),
+                Operation::Reduce => {
+                    both_ways(&|staged| Delivery::Reduce { staged, reduction, dtype })
+                }
+                Operation::AllToAll if !crosses => {
+                    both_ways(&|staged| Delivery::AllToAll { staged })
+                }
+                Operation::AllToAll | Operation::AllToAllV => {
+                    vec![Spec::Collective(Collective::Barrier, Reduction::Sum), transfer]
+                }
+                Operation::Send | Operation::Recv => vec![transfer],
+            })
+        };
+        self.load_together(specs())
     }
 
     pub(super) fn function(&self, spec: Spec) -> Result<Function> {
@@ -66,10 +118,12 @@ impl Communicator {
         if let Some(&function) = kernels.get(&spec) {
             return Ok(function);
         }
+        let (ranks, domains) = (self.planner.ranks, self.planner.domains);
         let program = match spec {
-            Spec::AllReduce(spec) => spec.program(),
+            Spec::AllReduce(spec, reduction) => spec.program_for(reduction, domains),
             Spec::Epilogue(spec, dtype) => spec.program(dtype),
-            Spec::Collective(own) => own.program(self.planner.ranks, self.planner.domains > 1),
+            Spec::Collective(own, reduction) => own.program_for(reduction, ranks, domains),
+            Spec::Delivery(own) => own.program(ranks, domains),
         };
         let program = if self.is_watched { program } else { program.unwatched() };
         let function = self.group.context().load(&program, &program.name)?;

@@ -100,7 +100,7 @@ impl Rails {
         let algorithms = Algorithm::all(peers.domains as u32, group.size() as u32);
         let schedules = algorithms.filter(|_| peers.domains > 1).map(add).collect();
 
-        let domain_of = |rank: usize| context.topology.ranks()[group.members()[rank]].domain;
+        let domain_of = |rank: usize| group.domain_of(rank);
         let mut members: Vec<u32> = (0..group.size() as u32).collect();
         let own = domain_of(group.rank());
         members.sort_by_key(|&rank| domain_of(rank as usize).wrapping_sub(own));

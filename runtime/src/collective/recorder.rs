@@ -13,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use symheap_kernels::abi::{
     Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, Status,
-    Waiter, Watch,
+    TRANSFER_PHASE, Waiter, Watch,
 };
 
 use super::{call_log::CallLog, device_state::DeviceState, rails::Peers, timeouts::Timeouts};
@@ -23,8 +23,8 @@ use crate::{
     memory::{DeviceBuffer, Mapped},
     process::Moment,
     stream::StreamOrder,
-    types::{ExpiredWait, Members, Result, VERDICT_TIME},
-    watch::{CommunicatorId, CommunicatorState, Wait, Watched},
+    types::{Error, ExpiredWait, Members, Result, VERDICT_TIME},
+    watch::{CommunicatorId, CommunicatorState, TransferWait, Wait, Watched},
 };
 
 /// A kernel's clock runs on while its job is suspended. So while the watchdog runs, it is the host
@@ -32,6 +32,9 @@ use crate::{
 const LAST_RESORT: Duration = Duration::from_secs(24 * 3600);
 /// On a shared GPU a kernel that spins takes others' time, so there it is this many timeouts.
 const LAST_RESORT_IF_SHARED: u32 = 10;
+
+/// After the status comes the word in which a transfer tells that counts on the device did not fit.
+const REFUSAL: usize = size_of::<Status>();
 
 type Standing = (u64, u32, u8);
 
@@ -81,7 +84,7 @@ impl Recorder {
             order: StreamOrder::new(context.device.event()?, workspace.clone(), at_end),
             counters,
             log: Mutex::default(),
-            status: Mapped::new(context, size_of::<Status>())?,
+            status: Mapped::new(context, REFUSAL + size_of::<u64>())?,
             standing: Mutex::default(),
             waiting_since: Mutex::default(),
             last_resort: match context.topology.shares_gpu() {
@@ -129,9 +132,19 @@ impl Recorder {
         self.read(offset_of!(Status, abort)) != 0
     }
 
+    pub fn refusal_address(&self) -> u64 {
+        self.status.address() + REFUSAL as u64
+    }
+
+    pub fn refusal(&self) -> Option<Error> {
+        let operand = if self.read(REFUSAL).checked_sub(1)? == 0 { "output" } else { "input" };
+        let reason = format!("one is negative, or together they exceed the {operand}");
+        Some(Error::invalid(&format!("{operand}_counts"), reason))
+    }
+
     pub fn expired_wait(&self) -> Option<ExpiredWait> {
         let block = self.read(offset_of!(Status, expired)).checked_sub(1)? as u32;
-        let Place { phase, is_local, is_for_transport, peer, expected, seen, .. } =
+        let Place { phase, is_local, is_transfer, is_for_transport, peer, expected, seen, .. } =
             self.place(block).unwrap_or_default();
         let name = phase
             .map(|phase| Wait::phase_name(phase, is_for_transport))
@@ -140,7 +153,7 @@ impl Recorder {
             rank: self.group.rank(),
             peer: self.peer(peer),
             call: name.and(self.known_calls(None).started().checked_sub(1)),
-            phase: name.unwrap_or("user").into(),
+            phase: name.unwrap_or(if is_transfer { TransferWait::PHASE } else { "user" }).into(),
             block,
             expected,
             seen,
@@ -165,6 +178,10 @@ impl Recorder {
         log.clone()
     }
 
+    fn places(&self) -> impl Iterator<Item = Place> {
+        (0..MAX_BLOCKS).filter_map(|block| self.place(block))
+    }
+
     fn place(&self, block: u32) -> Option<Place> {
         let field = |offset| {
             self.read(offset_of!(Status, waiters) + block as usize * size_of::<Waiter>() + offset)
@@ -177,6 +194,7 @@ impl Recorder {
             round: (place >> 32) as u32,
             tick: (place >> 24) as u8,
             phase: Phase::ALL.get(phase).copied().or(is_for_transport.then_some(Phase::Network)),
+            is_transfer: phase == TRANSFER_PHASE,
             is_local: phase == OWN_BLOCKS_PHASE,
             peer: (place & 0xf_ffff) as usize,
             expected: field(offset_of!(Waiter, expected)),
@@ -209,6 +227,7 @@ struct Place {
     phase: Option<Phase>,
     /// Whether it waits for another block of its own grid.
     is_local: bool,
+    is_transfer: bool,
     is_for_transport: bool,
     peer: usize,
     expected: u64,
@@ -228,9 +247,18 @@ impl Watched for Recorder {
         let started = log.started();
         let blocks = log.last_label().map_or(1, |label| label.blocks);
         let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block)).collect();
+        let in_transfers: Vec<Place> = self.places().filter(|place| place.is_transfer).collect();
+        let transfer = |&Place { peer, expected, seen, .. }: &Place| TransferWait {
+            peer: self.group.members()[self.peer(peer)],
+            expected,
+            seen,
+        };
 
         let mut standing = self.standing.lock();
+        // A transfer's round counts its chunks, so the sum changes while any block advances.
+        let progress = in_transfers.iter().map(|place| place.round).reduce(u32::wrapping_add);
         let place = waits.iter().map(|wait| (started, wait.round, wait.tick)).min();
+        let place = place.or(progress.map(|round| (started, round, u8::MAX)));
         *standing = place
             .map(|place| standing.filter(|own| own.0 == place).unwrap_or((place, Moment::now())));
         let stalled_for = standing.map_or(Duration::ZERO, |(_, since)| since.elapsed());
@@ -258,11 +286,12 @@ impl Watched for Recorder {
             finished,
             calls: log.calls(),
             waits,
+            transfers: in_transfers.iter().map(transfer).collect(),
             stalled_for,
             expired,
             timeout,
             is_closing,
-            is_aborted: self.is_aborted(),
+            is_aborted: self.is_aborted() || self.refusal().is_some(),
         })
     }
 
@@ -273,15 +302,17 @@ impl Watched for Recorder {
     }
 
     fn renew(&self, is_last_time: bool) {
-        let places: Vec<Place> = (0..MAX_BLOCKS).filter_map(|block| self.place(block)).collect();
+        let places: Vec<Place> = self.places().collect();
         let mut since = self.waiting_since.lock();
         *since = (!places.is_empty()).then(|| since.unwrap_or_else(Moment::now));
         let waited = since.map_or(Duration::ZERO, Moment::elapsed);
 
         let usual = self.group.context().timeout;
         let limit = self.longest_timeout().unwrap_or_default().max(usual) + VERDICT_TIME;
-        // A collective's wait ends with a verdict. No other does, such as one in a user's kernel.
-        let is_overdue = waited >= limit && places.iter().all(|place| place.phase.is_none());
+        // A wait in a collective or a transfer ends with a verdict. No other does, such as one in a
+        // user's kernel.
+        let is_overdue = waited >= limit
+            && places.iter().all(|place| place.phase.is_none() && !place.is_transfer);
         let deadline =
             if is_last_time || is_overdue { limit } else { waited + limit + self.last_resort };
         let nanoseconds = deadline.as_nanos().try_into().unwrap_or(u64::MAX);

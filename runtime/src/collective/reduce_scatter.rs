@@ -4,7 +4,7 @@ use super::{Communicator, pair::Pair, submit::Submission};
 use crate::{
     memory::Tensor,
     stream::Stream,
-    types::{Dtype, Error, Result},
+    types::{Dtype, Error, Reduction, Result},
 };
 
 impl Communicator {
@@ -19,6 +19,17 @@ impl Communicator {
         output: impl Into<Tensor<'a>>,
         stream: &Stream,
     ) -> Result<()> {
+        self.reduce_scatter_with(input, output, Reduction::Sum, stream)
+    }
+
+    /// The same for any `reduction`.
+    pub fn reduce_scatter_with<'a>(
+        &self,
+        input: impl Into<Tensor<'a>>,
+        output: impl Into<Tensor<'a>>,
+        reduction: Reduction,
+        stream: &Stream,
+    ) -> Result<()> {
         let (input, output) = (input.into(), output.into());
         if input.dtype() != output.dtype() {
             return Err(Error::invalid(
@@ -28,15 +39,21 @@ impl Communicator {
         }
         let pair = Pair { all: input.as_bytes(), own: output.as_bytes() };
         self.check_pair(pair, ["input", "output"])?;
-        self.scatter(input.dtype(), &[pair], stream)
+        self.scatter(reduction, input.dtype(), &[pair], stream)
     }
 
     /// The pairs must have been checked.
-    pub(super) fn scatter(&self, dtype: Dtype, pairs: &[Pair<'_>], stream: &Stream) -> Result<()> {
+    pub(super) fn scatter(
+        &self,
+        reduction: Reduction,
+        dtype: Dtype,
+        pairs: &[Pair<'_>],
+        stream: &Stream,
+    ) -> Result<()> {
         let (operands, tensors) = self.describe_pairs(pairs);
         let submission = Submission {
             name: format_args!("reduce_scatter"),
-            steps: &self.planner.reduce_scatter_steps(dtype, &tensors)?,
+            steps: &self.planner.reduce_scatter_steps(reduction, dtype, &tensors)?,
             operands: &operands,
             epilogue: None,
             options: self.launch_options(),

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::LazyLock};
 
-use symheap_kernels::abi::EpilogueArgs;
+use symheap_kernels::{Delivery, abi::EpilogueArgs};
 
 use super::{
     Communicator, DelayPoint, Epilogue, Tamper, arguments::Arguments, options::LaunchOptions,
@@ -54,9 +54,10 @@ impl Communicator {
         steps.iter().filter_map(Step::kernel).try_for_each(|spec| self.function(spec).map(drop))?;
 
         let calls = steps.iter().filter(|step| matches!(step, Step::Call(_))).count() as u64;
+        let meets_peers = calls > 0 || steps.iter().any(|own| matches!(own, Step::Transfer { .. }));
         let _turn =
-            (calls > 0).then(|| self.recorder.order.take_turn(&access, calls)).transpose()?;
-        access.keep(submission.tokens().chain((calls > 0).then_some(&self.token)));
+            meets_peers.then(|| self.recorder.order.take_turn(&access, calls)).transpose()?;
+        access.keep(submission.tokens().chain(meets_peers.then_some(&self.token)));
         steps.iter().try_for_each(|step| self.queue(step, submission, &access))
     }
 
@@ -88,6 +89,18 @@ impl Communicator {
                 let pdl = of.options.pdl && !self.competes_for_sms;
                 self.launch(spec, LaunchShape { pdl, ..shape }, &arguments, access)
             }
+            Step::Transfer { shape, ref messages, counted } => {
+                let tamper = self.take_tamper();
+                match tamper {
+                    Some(Tamper::Skip) => return Ok(()),
+                    Some(Tamper::Delay(_, duration)) => access.stream.sleep(duration)?,
+                    _ => {}
+                }
+                let mut arguments = Arguments::new();
+                self.write_transfer(&mut arguments, messages, counted, of, tamper)?;
+                let shape = LaunchShape { pdl: of.options.pdl, ..shape };
+                self.launch(Spec::Delivery(Delivery::Transfer), shape, &arguments, access)
+            }
             Step::Copy { from, to, peer } => {
                 let (from, to) = (self.view(from, of)?, self.peer_address(to, peer, of)?);
                 if to == from.address() {
@@ -101,7 +114,7 @@ impl Communicator {
 
     fn queue_call(&self, call: &Call, of: &Submission<'_>, access: &Access<'_>) -> Result<()> {
         let (mut options, mut arguments) = (of.options, Arguments::new());
-        let tamper = if cfg!(feature = "testing") { self.tamper.lock().take() } else { None };
+        let tamper = self.take_tamper();
         if let Some(Tamper::Delay(point, duration)) = tamper {
             options.delay = Some((point, duration));
         }
@@ -111,6 +124,10 @@ impl Communicator {
         }
         let shape = LaunchShape { pdl: options.pdl, ..call.grid.shape };
         self.launch(call.spec, shape, &arguments, access)
+    }
+
+    fn take_tamper(&self) -> Option<Tamper> {
+        if cfg!(feature = "testing") { self.tamper.lock().take() } else { None }
     }
 
     fn launch(

@@ -157,6 +157,10 @@ impl<T: Pod> SymmetricBuffer<T> {
         Ok(())
     }
 
+    pub(crate) fn heap_offset(&self) -> usize {
+        self.block.start
+    }
+
     fn address(&self) -> u64 {
         self.peer_address(self.group.rank()).expect("a rank maps its own heap")
     }

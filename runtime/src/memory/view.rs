@@ -19,7 +19,7 @@ use crate::{
     types::{Dtype, Error, Result},
 };
 
-/// A Rust type that collectives can sum.
+/// A Rust type that collectives can reduce.
 pub trait Element: Pod + sealed::Sealed {
     /// Its name at run time.
     const DTYPE: Dtype;
@@ -37,7 +37,8 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(bf16 => Bf16, f16 => Fp16, f32 => Fp32);
+elements!(bf16 => Bf16, f16 => Fp16, f32 => Fp32, f64 => Fp64);
+elements!(i8 => Int8, u8 => Uint8, i32 => Int32, u32 => Uint32, i64 => Int64, u64 => Uint64);
 
 /// Whose memory a view is of.
 #[derive(Clone, Copy)]

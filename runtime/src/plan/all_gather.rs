@@ -39,7 +39,7 @@ impl Planner {
             let movement = Movement {
                 operation: Operation::AllGather,
                 collective,
-                dtype: None,
+                arithmetic: None,
                 is_direct,
                 needs_entry: gather == Gather::Plain,
             };

@@ -8,7 +8,7 @@ use symheap_kernels::{
 };
 
 use super::{Call, Label, Place, Plan, Planner, Shared, Spec, Step, Tail};
-use crate::types::{Dtype, LaunchShape, Method, Pattern, Result};
+use crate::types::{Dtype, LaunchShape, Method, Pattern, Reduction, Result};
 
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
@@ -38,6 +38,7 @@ pub(crate) struct Sharing {
 pub(crate) struct Request {
     pub method: Method,
     pub blocks: Option<u32>,
+    pub reduction: Reduction,
     pub dtype: Dtype,
     pub count: usize,
     pub sharing: Sharing,
@@ -48,7 +49,16 @@ pub(crate) struct Request {
 impl Request {
     /// A plain sum.
     pub fn new(method: Method, dtype: Dtype, count: usize, sharing: Sharing) -> Self {
-        Self { method, blocks: None, dtype, count, sharing, fp32_acc: true, fusion: None }
+        Self {
+            method,
+            blocks: None,
+            reduction: Reduction::Sum,
+            dtype,
+            count,
+            sharing,
+            fp32_acc: true,
+            fusion: None,
+        }
     }
 }
 
@@ -128,7 +138,7 @@ impl Planner {
 
 fn sum(plan: &Plan, request: &Request, [input, output]: [Place; 2]) -> Step {
     Step::Call(Call {
-        spec: Spec::AllReduce(plan.kernel),
+        spec: Spec::AllReduce(plan.kernel, plan.reduction()),
         grid: plan.grid,
         label: Label::of(plan),
         fingerprint: plan.fingerprint(request.count),

@@ -1,7 +1,7 @@
-//! Plans for all-gather, reduce-scatter and the barrier.
+//! Plans for the barrier, and for tensors that have a slice for each member.
 
 use symheap_kernels::{
-    Collective, Usage,
+    Collective, Description, Usage,
     abi::{FLAG_STEPS, VECTOR_BYTES, WARP_LANES},
 };
 
@@ -15,20 +15,8 @@ use crate::types::{Error, LaunchShape, Result};
 /// Below this much work a block, over all slices, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 512;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct BatchPlan {
-    pub collective: Collective,
-    pub grid: Grid,
-}
-
-impl BatchPlan {
-    /// The rounds that a tensor with slices of `bytes` takes, if it passes through the workspace.
-    pub fn rounds_for(&self, bytes: usize) -> u64 {
-        rounds_for(&self.grid, bytes)
-    }
-}
-
-fn rounds_for(grid: &Grid, bytes: usize) -> u64 {
+/// The rounds that a tensor with slices of `bytes` takes, if it passes through the workspace.
+pub(super) fn rounds_for(grid: &Grid, bytes: usize) -> u64 {
     (bytes.div_ceil(VECTOR_BYTES) as u64)
         .div_ceil(u64::from(grid.shape.blocks) * u64::from(grid.span))
 }
@@ -39,19 +27,30 @@ impl Planner {
         &self,
         collective: Collective,
         slices: impl Iterator<Item = usize> + Clone,
-    ) -> Result<BatchPlan> {
+    ) -> Result<Grid> {
+        let rail = (self.domains > 1).then(|| self.rail_of(collective)).flatten();
+        self.plan_batch_as(collective.description(), rail, slices)
+    }
+
+    /// The same for the kernel of any `row`, which may cross domains by the algorithms of `rail`.
+    pub(super) fn plan_batch_as(
+        &self,
+        row: Description,
+        rail: Option<(Vec<Algorithm>, Cargo)>,
+        slices: impl Iterator<Item = usize> + Clone,
+    ) -> Result<Grid> {
         let shape @ [ranks, domains] = [self.ranks as u64, self.domains as u64];
         let longest = slices.clone().max().unwrap_or(0).div_ceil(VECTOR_BYTES) as u64;
-        let is_staged = (collective.description().scratch_spans)(Usage::among(ranks, domains)) > 0;
+        let is_staged = (row.scratch_spans)(Usage::among(ranks, domains)) > 0;
         let rounds_of = |grid: &Grid| match is_staged {
             true => slices.clone().map(|bytes| rounds_for(grid, bytes)).sum::<u64>().max(1),
             false => 1,
         };
         let lay_out = |rail| {
-            let grid = self.batch_grid(collective, longest, rail)?;
+            let grid = self.batch_grid(&row, longest, rail)?;
             Some(Grid { rounds: rounds_of(&grid).try_into().unwrap_or(u32::MAX), ..grid })
         };
-        let grid = match self.rail_of(collective).filter(|_| domains > 1) {
+        let grid = match rail {
             Some((algorithms, cargo)) => {
                 let bytes = slices.clone().sum::<usize>() as u64;
                 let most_chunks = if longest > 0 { FLAG_STEPS.into() } else { 1 };
@@ -59,24 +58,24 @@ impl Planner {
                     [ranks * domains, domains - 1].map(|n| n * bytes);
                 let needs = RailNeeds { cargo, most_chunks, message_bytes, least_bytes };
                 let work_of = |grid: &Grid| Work::of_batch(shape, grid, bytes);
-                self.fastest_on_rails(algorithms, needs, |rail| lay_out(Some(rail)), work_of)
+                self.fastest_on_rails(
+                    algorithms.into_iter(),
+                    needs,
+                    |rail| lay_out(Some(rail)),
+                    work_of,
+                )
             }
             None => lay_out(None),
         };
-        let grid = grid.ok_or_else(|| {
-            let size = ranks * domains;
-            Error::Unsupported(format!(
-                "{size} ranks need a communicator with more scratch_bytes for this"
-            ))
-        })?;
+        let grid = grid.ok_or_else(|| self.lacks_room())?;
         if rounds_of(&grid) > grid.rounds.into() {
             return Err(Error::invalid("input", "it is too large for the workspace"));
         }
-        Ok(BatchPlan { collective, grid })
+        Ok(grid)
     }
 
     /// The algorithms that `collective` may use across domains.
-    fn rail_of(&self, collective: Collective) -> Option<(impl Iterator<Item = Algorithm>, Cargo)> {
+    fn rail_of(&self, collective: Collective) -> Option<(Vec<Algorithm>, Cargo)> {
         let (family, members, cargo) = match collective {
             Collective::GatherByPush | Collective::ScatterByPull(_) => return None,
             Collective::GatherByPull => (Family::Gather, self.domains, Cargo::SlicesOfBytes),
@@ -89,21 +88,18 @@ impl Planner {
             // Only a signal's receiver is sure to see the puts that came before the barrier.
             Cargo::Nothing => algorithm.arrival == Arrival::Signals,
             // The order of summation must not depend on the size.
-            Cargo::SlicesOfSums => algorithm.radix == radix,
+            Cargo::SlicesOfSums => {
+                algorithm.radix == radix
+                    && collective.dtype().is_some_and(|own| algorithm.carries(own))
+            }
             Cargo::Sums | Cargo::SlicesOfBytes => true,
         };
-        Some((family.algorithms(members as u32).filter(suits), cargo))
+        Some((family.algorithms(members as u32).filter(suits).collect(), cargo))
     }
 
     /// For slices of up to `longest` vectors, but for its rounds. None if a line of each does not fit.
-    fn batch_grid(
-        &self,
-        collective: Collective,
-        longest: u64,
-        rail: Option<RailRoom>,
-    ) -> Option<Grid> {
+    fn batch_grid(&self, row: &Description, longest: u64, rail: Option<RailRoom>) -> Option<Grid> {
         let (ranks, domains) = (self.ranks as u64, self.domains as u64);
-        let row = collective.description();
         let spans = (row.scratch_spans)(Usage::among(ranks, domains));
 
         // The lines that all blocks' spans together may have.
@@ -129,7 +125,7 @@ impl Planner {
         let threads = if spans > 0 { work } else { longest }.div_ceil(blocks).max(ranks);
         let threads = threads
             .next_multiple_of(WARP_LANES.into())
-            .min(self.max_threads.min(collective.max_threads(self.ranks)).into());
+            .min(self.max_threads.min(row.max_threads(self.ranks)).into());
         Some(Grid {
             span: span as u32,
             scratch: (spans * span) as u32,

@@ -6,14 +6,16 @@ use super::{
     Grid, Plan, Planner, Request, Rule, Shared, Sharing, Work,
     rail::{Cargo, Family, RailNeeds, RailRoom},
 };
-use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Multicast, Result, method::Recipe};
+use crate::types::{
+    Dtype, Error, MAX_MESSAGE_BYTES, Method, Multicast, Reduction, Result, method::Recipe,
+};
 
 /// What `auto` takes when no rule applies. It runs everywhere, and is ordered.
 const LAST_RESORT: Rule = Rule { up_to: usize::MAX, method: Method::TwoShot, blocks: None };
 
 impl Planner {
     pub fn plan(&self, request: &Request) -> Result<Plan> {
-        let Request { dtype, count, mut sharing, fusion, .. } = *request;
+        let Request { reduction, dtype, count, mut sharing, fusion, .. } = *request;
         let bytes = count.checked_mul(dtype.size()).filter(|&bytes| bytes <= MAX_MESSAGE_BYTES);
         let bytes = bytes.ok_or_else(|| {
             Error::invalid("input", format!("{count} elements of {dtype} take more than 1 TiB"))
@@ -30,11 +32,15 @@ impl Planner {
             Some(recipe) => (recipe, None),
             None => self.choose(&Request { sharing, ..*request }, bytes),
         };
+        recipe.method.check(reduction, dtype)?;
         let blocks = request.blocks.or(blocks);
         let direct = self.direct_operands(recipe, sharing);
         let direct = [direct[0], direct[1].filter(|_| fusion.is_none())];
         let kernel = KernelSpec {
-            stepwise: !request.fp32_acc && recipe.ordered && dtype != Dtype::Fp32,
+            stepwise: !request.fp32_acc
+                && recipe.ordered
+                && reduction == Reduction::Sum
+                && dtype.size() == 2,
             epilogue: fusion.map(|fusion| fusion.spec),
             ..self.kernel(recipe, dtype, direct == [None, None] && !self.is_alone(recipe))?
         };
@@ -48,11 +54,7 @@ impl Planner {
             }
             Some(_) => None,
         };
-        let grid = match kernel.across_domains {
-            true => self.grid_on_rails(recipe, &kernel, bytes as u64, |rail| lay_out(Some(rail))),
-            false => lay_out(None),
-        };
-        let Some(grid) = grid else {
+        let Some(grid) = self.grid_of(recipe.protocol, &kernel, bytes as u64, lay_out) else {
             return self.plan_with_second_kernel(&Request { method: recipe.method, ..*request });
         };
         let in_domain = match kernel.protocol {
@@ -62,25 +64,32 @@ impl Planner {
             _ if kernel.fabric == Fabric::Hardware && !recipe.ordered => 1,
             _ => 0,
         };
+        // Each domain's average is divided once more, on its way to the rail.
+        let on_rail = |sums: u32| sums + u32::from(reduction == Reduction::Avg);
         Ok(Plan {
             method: recipe.method,
+            reduction,
             kernel,
             grid,
-            partial_roundings: in_domain + grid.rail.map_or(0, |rail| rail.profile.sums),
+            partial_roundings: in_domain + grid.rail.map_or(0, |rail| on_rail(rail.profile.sums)),
             direct,
             fusion,
             work: Work::of_all_reduce(&kernel, &grid, bytes as u64),
         })
     }
 
-    fn grid_on_rails(
+    /// The grid that `lay_out` gives: across domains, on the fastest rail that `asked` allows.
+    pub(super) fn grid_of(
         &self,
-        recipe: &Recipe,
+        asked: Protocol,
         kernel: &KernelSpec,
         message_bytes: u64,
-        lay_out: impl Fn(RailRoom) -> Option<Grid>,
+        lay_out: impl Fn(Option<RailRoom>) -> Option<Grid>,
     ) -> Option<Grid> {
-        let families: &[Family] = match recipe.protocol {
+        if !kernel.across_domains {
+            return lay_out(None);
+        }
+        let families: &[Family] = match asked {
             _ if self.deterministic => &[Family::Doubling],
             Protocol::DoubleTree => &[Family::DoubleTree],
             _ => &[Family::Exchange, Family::Circulant, Family::Doubling],
@@ -93,10 +102,11 @@ impl Planner {
         let on_rail =
             message_bytes / if kernel.protocol.description().is_sharded { ranks } else { 1 };
         let least_bytes = 2 * (on_rail - on_rail / domains);
+        let algorithms = families.iter().flat_map(|family| family.algorithms(self.domains as u32));
         self.fastest_on_rails(
-            families.iter().flat_map(|family| family.algorithms(self.domains as u32)),
+            algorithms.filter(|own| own.carries(kernel.dtype)),
             RailNeeds { cargo: Cargo::Sums, most_chunks, message_bytes, least_bytes },
-            lay_out,
+            |rail| lay_out(Some(rail)),
             |grid| Work::of_all_reduce(kernel, grid, message_bytes),
         )
     }
@@ -119,12 +129,18 @@ impl Planner {
     }
 
     /// Every kernel that `method` may launch.
-    pub fn kernels(&self, method: Method, dtype: Dtype) -> Result<Vec<KernelSpec>> {
+    pub fn kernels(
+        &self,
+        method: Method,
+        reduction: Reduction,
+        dtype: Dtype,
+    ) -> Result<Vec<KernelSpec>> {
+        method.check(reduction, dtype)?;
         let recipes: Vec<&Recipe> = match method.recipe() {
             Some(recipe) => vec![recipe],
             None => [true, false]
                 .into_iter()
-                .flat_map(|direct| self.auto_rules(direct))
+                .flat_map(|direct| self.auto_rules(direct, reduction, dtype))
                 .map(|r| r.0)
                 .collect(),
         };
@@ -145,7 +161,7 @@ impl Planner {
         let shared = symmetric.then_some(Shared { registration: None, offset: 0 });
         let sharing = Sharing { input: shared, output: shared, in_place: false };
         let mut plans: Vec<(usize, Plan)> = Vec::new();
-        for (_, rule) in self.auto_rules(symmetric) {
+        for (_, rule) in self.auto_rules(symmetric, Reduction::Sum, dtype) {
             let bytes = rule.up_to.min(MAX_MESSAGE_BYTES);
             if plans.last().is_none_or(|&(last, _)| last < bytes) {
                 let count = bytes / dtype.size();
@@ -156,11 +172,18 @@ impl Planner {
     }
 
     /// The rules that `auto` may follow here, in order.
-    fn auto_rules(&self, direct: bool) -> impl Iterator<Item = (&'static Recipe, &Rule)> {
+    fn auto_rules(
+        &self,
+        direct: bool,
+        reduction: Reduction,
+        dtype: Dtype,
+    ) -> impl Iterator<Item = (&'static Recipe, &Rule)> {
         let rules = if direct { &self.rules.symmetric } else { &self.rules.ordinary };
         (rules.iter().chain([&LAST_RESORT]).filter_map(|rule| Some((rule.method.recipe()?, rule))))
-            .filter(|(recipe, _)| {
-                self.fabric(recipe).is_ok() && (recipe.ordered || !self.deterministic)
+            .filter(move |(recipe, _)| {
+                self.fabric(recipe).is_ok()
+                    && recipe.lack(reduction, dtype).is_none()
+                    && (recipe.ordered || !self.deterministic)
             })
     }
 
@@ -174,9 +197,10 @@ impl Planner {
                 || !recipe.protocol.has_direct_form()
                 || self.direct_operands(recipe, sharing) != [None, None]
         };
-        let found = self.auto_rules(direct).find(|(recipe, rule)| {
-            bytes <= rule.up_to && fits(recipe) && !self.outgrows_fast_path(recipe, request)
-        });
+        let found =
+            self.auto_rules(direct, request.reduction, request.dtype).find(|(recipe, rule)| {
+                bytes <= rule.up_to && fits(recipe) && !self.outgrows_fast_path(recipe, request)
+            });
         found
             .map(|(recipe, rule)| (recipe, rule.blocks))
             .expect("the last resort takes any message")

@@ -1,7 +1,7 @@
 //! A call's description in the flight recorder.
 
-use super::{BatchPlan, Plan};
-use crate::types::{Dtype, Method, Operation, Pattern};
+use super::{Grid, Plan};
+use crate::types::{Dtype, Method, Operation, Pattern, Reduction};
 
 /// What a kernel records of its call, in one word.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -10,38 +10,43 @@ pub(crate) struct Label {
     pub operation: Option<Operation>,
     pub method: Option<Method>,
     pub pattern: Pattern,
-    pub dtype: Option<Dtype>,
+    /// Of a call that reduces.
+    pub arithmetic: Option<(Reduction, Dtype)>,
     pub fp32_acc: bool,
     pub blocks: u32,
-    pub hidden: u32,
+    /// The length of an epilogue's rows, or the root.
+    pub hidden_or_root: u32,
 }
 
 /// The bits of each field. An entry has room for 56.
-const WIDTHS: [u32; 7] = [4, 5, 5, 4, 1, 9, 17];
+const WIDTHS: [u32; 8] = [4, 5, 5, 3, 4, 1, 9, 25];
 
 impl Label {
     pub fn of(plan: &Plan) -> Self {
+        let arithmetic = Some((plan.reduction(), plan.kernel.dtype));
         Self {
-            operation: Some(Operation::AllReduce),
             method: Some(plan.method()),
             pattern: plan.pattern(),
-            dtype: Some(plan.kernel.dtype),
             fp32_acc: !plan.is_stepwise(),
-            blocks: plan.shape().blocks,
-            hidden: plan.fusion.map_or(0, |fusion| fusion.hidden as u32),
+            hidden_or_root: plan.fusion.map_or(0, |fusion| fusion.hidden as u32),
+            ..Self::plain(Operation::AllReduce, arithmetic, &plan.grid)
         }
     }
 
-    /// Of anything but an all-reduce.
-    pub fn of_batch(operation: Operation, dtype: Option<Dtype>, plan: &BatchPlan) -> Self {
+    /// Of a call that has no method, epilogue or root.
+    pub fn plain(
+        operation: Operation,
+        arithmetic: Option<(Reduction, Dtype)>,
+        grid: &Grid,
+    ) -> Self {
         Self {
             operation: Some(operation),
             method: None,
             pattern: Pattern::AllReduce,
-            dtype,
+            arithmetic,
             fp32_acc: true,
-            blocks: plan.grid.shape.blocks,
-            hidden: 0,
+            blocks: grid.shape.blocks,
+            hidden_or_root: 0,
         }
     }
 
@@ -51,28 +56,31 @@ impl Label {
             self.operation.map_or(0, |operation| operation as u32 + 1),
             self.method.map_or(0, |method| method as u32 + 1),
             self.pattern as u32,
-            self.dtype.map_or(0, |dtype| dtype as u32 + 1),
+            self.arithmetic.map_or(0, |(reduction, _)| reduction as u32 + 1),
+            self.arithmetic.map_or(0, |(_, dtype)| dtype as u32),
             self.fp32_acc.into(),
             self.blocks,
-            self.hidden,
+            self.hidden_or_root,
         ];
         fields.iter().zip(WIDTHS).rfold(0, |word, (&field, width)| word << width | u64::from(field))
     }
 
     pub fn decode(mut word: u64) -> Option<Self> {
-        let [operation, method, pattern, dtype, fp32_acc, blocks, hidden] = WIDTHS.map(|width| {
-            let field = word as u32 & ((1 << width) - 1);
-            word >>= width;
-            field
-        });
+        let [operation, method, pattern, reduction, dtype, fp32_acc, blocks, hidden_or_root] =
+            WIDTHS.map(|width| {
+                let field = word as u32 & ((1 << width) - 1);
+                word >>= width;
+                field
+            });
+        let reduction = Reduction::ALL.iter().copied().find(|&own| own as u32 + 1 == reduction);
         Some(Self {
-            operation: Operation::ALL.into_iter().find(|&own| own as u32 + 1 == operation),
+            operation: Operation::all().find(|&own| own as u32 + 1 == operation),
             method: Method::all().find(|&own| own as u32 + 1 == method),
             pattern: Pattern::all().nth(pattern as usize)?,
-            dtype: Dtype::ALL.iter().copied().find(|&own| own as u32 + 1 == dtype),
+            arithmetic: reduction.zip(Dtype::EVERY.get(dtype as usize).copied()),
             fp32_acc: fp32_acc == 1,
             blocks,
-            hidden,
+            hidden_or_root,
         })
     }
 }

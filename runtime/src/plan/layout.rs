@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use symheap_kernels::abi::{
-    Area, EMPTY_INBOX_BYTE, MAX_BLOCKS, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, Phase, RAIL_FLAGS,
+    Area, CHANNEL_BYTES, EMPTY_INBOX_BYTE, MAX_BLOCKS, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES,
+    Phase, RAIL_FLAGS,
 };
 
 use crate::types::MAX_HIDDEN;
@@ -13,6 +14,9 @@ use crate::types::MAX_HIDDEN;
 const ALIGNMENT: u64 = 256;
 /// The pieces of rows in one round of an epilogue: 16 MiB of sums.
 const MOST_PIECES: u64 = 1 << 15;
+/// The lanes of one send, which are enough to fill NVLink, and those of all members together.
+const MOST_LANES: u64 = 32;
+const MOST_CHANNELS: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
@@ -28,8 +32,11 @@ pub(crate) struct Layout {
     pub rail_inbox: Area,
     /// What an epilogue's blocks tell each other about the rows that they share.
     pub statistics: Area,
-    /// Sums on their way to an epilogue that is a second kernel. One copy.
+    /// Sums on their way to an epilogue that is a second kernel, or the chunks of sends. One copy.
     pub sums: Area,
+    /// What senders and receivers tell each other, for each member and lane. One copy.
+    pub channels: Area,
+    pub channel_lanes: u32,
 }
 
 impl Layout {
@@ -57,20 +64,36 @@ impl Layout {
         let longest_row = (MAX_HIDDEN * size_of::<f32>()) as u64;
         let sums =
             Area { offset: end(statistics), stride: (share / 768 * ALIGNMENT).max(longest_row) };
-        Self { flags, staging, inbox, rail_flags, rail_buffers, rail_inbox, statistics, sums }
+        let members = (ranks * domains) as u64;
+        let lanes = (MOST_CHANNELS / members).clamp(1, MOST_LANES);
+        let channels =
+            Area { offset: sums.offset + sums.stride, stride: members * lanes * CHANNEL_BYTES };
+        Self {
+            flags,
+            staging,
+            inbox,
+            rail_flags,
+            rail_buffers,
+            rail_inbox,
+            statistics,
+            sums,
+            channels,
+            channel_lanes: lanes as u32,
+        }
     }
 
     pub fn bytes(&self) -> usize {
-        (self.sums.offset + self.sums.stride) as usize
+        (self.channels.offset + self.channels.stride) as usize
     }
 
     /// The byte ranges that must be filled before the first call, and with what.
-    pub fn initial_contents(&self) -> [(Range<usize>, u8); 5] {
+    pub fn initial_contents(&self) -> [(Range<usize>, u8); 6] {
         let both_copies = |area: Area| area.offset as usize..end(area) as usize;
         [
             (both_copies(self.flags), 0),
             (both_copies(self.rail_flags), 0),
             (both_copies(self.statistics), 0),
+            (self.channels.offset as usize..self.bytes(), 0),
             (both_copies(self.inbox), EMPTY_INBOX_BYTE),
             (both_copies(self.rail_inbox), EMPTY_INBOX_BYTE),
         ]

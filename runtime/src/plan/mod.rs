@@ -5,6 +5,7 @@
 
 mod all_gather;
 mod all_reduce;
+mod all_to_all;
 mod barrier;
 mod batch;
 mod choice;
@@ -18,27 +19,31 @@ mod layout;
 mod outcome;
 pub(crate) mod rail;
 mod reduce_scatter;
+mod rooted;
 mod rows;
 mod slices;
 mod step;
 #[cfg(test)]
 mod tests;
+mod transfer;
 mod tuning;
 
 pub(crate) use all_gather::Gather;
 pub(crate) use all_reduce::{Fusion, Request, Sharing};
-pub(crate) use batch::BatchPlan;
+pub(crate) use all_to_all::Split;
 pub use cost::{Prices, Work};
 pub(crate) use fingerprint::{Shared, fingerprint};
 pub(crate) use grid::Grid;
 pub(crate) use label::Label;
 pub(crate) use layout::Layout;
 pub use outcome::Plan;
+pub(crate) use rooted::Rooted;
 pub(crate) use slices::Sliced;
-pub(crate) use step::{Call, Memory, Place, Spec, Step, Tail};
+pub(crate) use step::{Call, Counted, Memory, Message, Place, Spec, Step, Tail};
+pub(crate) use transfer::Lanes;
 pub use tuning::{Machine, Rule, Rules, Tuning};
 
-use crate::types::Multicast;
+use crate::types::{Error, Multicast};
 
 /// What a communicator has to work with.
 #[derive(Clone, Debug)]
@@ -58,4 +63,17 @@ pub(crate) struct Planner {
     pub prices: Prices,
     pub rail_preference: rail::RailPreference,
     pub deterministic: bool,
+}
+
+impl Planner {
+    pub fn members(&self) -> usize {
+        self.ranks * self.domains
+    }
+
+    fn lacks_room(&self) -> Error {
+        let size = self.members();
+        Error::Unsupported(format!(
+            "{size} ranks need a communicator with more scratch_bytes for this"
+        ))
+    }
 }

@@ -5,12 +5,13 @@ use std::fmt;
 use symheap_kernels::{EpilogueForm, KernelSpec};
 
 use super::{Fusion, Grid, Shared, Work, fingerprint};
-use crate::types::{LaunchShape, Method, Pattern};
+use crate::types::{LaunchShape, Method, Pattern, Reduction};
 
 /// How a call runs. It prints as one line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub(super) method: Method,
+    pub(super) reduction: Reduction,
     pub(crate) kernel: KernelSpec,
     pub(crate) grid: Grid,
     pub(super) partial_roundings: u32,
@@ -24,6 +25,11 @@ impl Plan {
     /// The method that runs; never [`Method::Auto`].
     pub fn method(&self) -> Method {
         self.method
+    }
+
+    /// How it combines elements.
+    pub fn reduction(&self) -> Reduction {
+        self.reduction
     }
 
     /// What the call writes.
@@ -79,6 +85,7 @@ impl Plan {
         let kernel = [
             self.pattern() as u64,
             self.method as u64,
+            self.reduction as u64,
             self.kernel.dtype as u64,
             self.is_stepwise().into(),
         ];

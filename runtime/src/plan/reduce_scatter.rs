@@ -6,10 +6,15 @@ use super::{
     Planner, Sliced, Step,
     slices::{Movement, batches},
 };
-use crate::types::{Dtype, Operation, Result};
+use crate::types::{Dtype, Operation, Reduction, Result};
 
 impl Planner {
-    pub fn reduce_scatter_steps(&self, dtype: Dtype, tensors: &[Sliced]) -> Result<Vec<Step>> {
+    pub fn reduce_scatter_steps(
+        &self,
+        reduction: Reduction,
+        dtype: Dtype,
+        tensors: &[Sliced],
+    ) -> Result<Vec<Step>> {
         let step = |batch: &[Sliced]| {
             let is_whole = batch.iter().all(|tensor| tensor.bytes.is_multiple_of(VECTOR_BYTES));
             let is_direct = is_whole && self.is_reachable(batch);
@@ -19,7 +24,7 @@ impl Planner {
                     true => Collective::ScatterByPull(dtype),
                     false => Collective::ScatterByPush(dtype),
                 },
-                dtype: Some(dtype),
+                arithmetic: Some((reduction, dtype)),
                 is_direct,
                 needs_entry: false,
             };

@@ -4,8 +4,10 @@
 
 use symheap_kernels::{Collective, abi::MAX_SEGMENTS};
 
-use super::{Call, Label, Place, Planner, Shared, Spec, Tail, fingerprint, step::Segment};
-use crate::types::{Dtype, Operation, Result};
+use super::{
+    Call, Label, Place, Planner, Shared, Spec, Tail, batch::rounds_for, fingerprint, step::Segment,
+};
+use crate::types::{Dtype, Operation, Reduction, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sliced {
@@ -38,8 +40,8 @@ pub(super) fn batches(tensors: &[Sliced]) -> impl Iterator<Item = &[Sliced]> {
 pub(super) struct Movement {
     pub operation: Operation,
     pub collective: Collective,
-    /// Only a sum has one, and then all the slices are the input.
-    pub dtype: Option<Dtype>,
+    /// Only a reduction has one, and then all the slices are the input.
+    pub arithmetic: Option<(Reduction, Dtype)>,
     pub is_direct: bool,
     pub needs_entry: bool,
 }
@@ -57,34 +59,34 @@ impl Planner {
 
     /// A barrier stands for the call when the data has moved by other means.
     pub(super) fn batch_call(&self, movement: Movement, batch: &[Sliced]) -> Result<Call> {
-        let Movement { operation, collective, dtype, is_direct, needs_entry } = movement;
+        let Movement { operation, collective, arithmetic, is_direct, needs_entry } = movement;
         let moves_data = collective != Collective::Barrier;
         let sizes = batch.iter().map(|tensor| tensor.bytes);
-        let plan = self.plan_batch(collective, sizes.clone().filter(|_| moves_data))?;
+        let grid = self.plan_batch(collective, sizes.clone().filter(|_| moves_data))?;
         let shared = |tensor: &Sliced| tensor.shared.filter(|_| is_direct);
         let all_of = |tensor: &Sliced| tensor.slices(0, self.ranks * self.domains);
 
         let mut next_round = 0;
         let segment = |tensor: &Sliced| {
             let (all, own) = (all_of(tensor), tensor.own());
-            let (input, output) = if dtype.is_some() { (all, own) } else { (own, all) };
+            let (input, output) = if arithmetic.is_some() { (all, own) } else { (own, all) };
             let places = shared(tensor).zip(shared(&batch[0]));
             let offset = places.map_or(0, |(own, first)| own.offset - first.offset);
             let first_round = next_round;
-            next_round += plan.rounds_for(tensor.bytes);
+            next_round += rounds_for(&grid, tensor.bytes);
             Segment { input, output, bytes: tensor.bytes, offset, first_round }
         };
         let tail = match moves_data {
             true => Tail::Segments { segments: batch.iter().map(segment).collect(), needs_entry },
             false => Tail::None,
         };
-        let kind =
-            [operation as u64, dtype.map_or(needs_entry.into(), |of| of as u64), plan.grid.word()];
+        let label = Label::plain(operation, arithmetic, &grid);
+        let kind = [label.encode(), needs_entry.into(), grid.word()];
         let tensors = batch.iter().flat_map(|own| [own.bytes as u64, Shared::word(shared(own))]);
         Ok(Call {
-            spec: Spec::Collective(collective),
-            grid: plan.grid,
-            label: Label::of_batch(operation, dtype, &plan),
+            spec: Spec::Collective(collective, arithmetic.map(|own| own.0).unwrap_or_default()),
+            grid,
+            label,
             fingerprint: fingerprint(kind.into_iter().chain(tensors)),
             bytes: sizes.sum(),
             places: [all_of(&batch[0]); 2],

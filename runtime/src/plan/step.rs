@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use symheap_kernels::{Collective, EpilogueSpec, KernelSpec};
+use symheap_kernels::{Collective, Delivery, EpilogueSpec, KernelSpec};
 
 use super::{Grid, Label};
-use crate::types::{Dtype, LaunchShape};
+use crate::types::{Dtype, LaunchShape, Reduction};
 
 /// One piece of work on a stream.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,12 @@ pub(crate) enum Step {
         tokens: Range<u32>,
         batch_rows: u32,
     },
+    /// Sends and receives that progress together. They take no call number.
+    Transfer {
+        shape: LaunchShape,
+        messages: Vec<Message>,
+        counted: Counted,
+    },
     /// A copy into member `peer`'s instance of symmetric memory, in this rank's domain.
     Copy {
         from: Place,
@@ -31,6 +37,7 @@ impl Step {
     pub fn kernel(&self) -> Option<Spec> {
         match *self {
             Self::Call(Call { spec, .. }) | Self::Epilogue { spec, .. } => Some(spec),
+            Self::Transfer { .. } => Some(Spec::Delivery(Delivery::Transfer)),
             Self::Copy { .. } => None,
         }
     }
@@ -57,6 +64,8 @@ pub(crate) enum Tail {
     None,
     /// The request's epilogue.
     Epilogue,
+    /// The root's rank in the domain.
+    Root(u32),
     /// Several tensors. With `needs_entry`, nothing is written before every peer has arrived.
     Segments {
         segments: Vec<Segment>,
@@ -75,12 +84,30 @@ pub(crate) struct Segment {
     pub first_round: u64,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Message {
+    pub place: Place,
+    /// The other side.
+    pub member: usize,
+    pub is_send: bool,
+}
+
+/// Counts on the device, which narrow each message's place to its member's elements.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Counted {
+    pub received: Option<Place>,
+    pub sent: Option<Place>,
+    /// What a count of one stands for, in each of those.
+    pub unit_bytes: [usize; 2],
+}
+
 /// Any of the library's kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Spec {
-    AllReduce(KernelSpec),
+    AllReduce(KernelSpec, Reduction),
     Epilogue(EpilogueSpec, Dtype),
-    Collective(Collective),
+    Collective(Collective, Reduction),
+    Delivery(Delivery),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

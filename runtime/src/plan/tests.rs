@@ -6,7 +6,7 @@ use symheap_kernels::{
 };
 
 use super::*;
-use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Pattern};
+use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Pattern, Reduction};
 
 pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, 1, scratch_bytes);
@@ -81,7 +81,7 @@ proptest! {
         let area = planner.area_bytes(plan.kernel.protocol.description().area);
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= area);
         assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
-        prop_assert!(planner.kernels(method, Dtype::Bf16).unwrap().contains(&plan.kernel));
+        prop_assert!(planner.kernels(method, Reduction::Sum, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 
     #[test]
@@ -92,7 +92,7 @@ proptest! {
     ) {
         let layout = Layout::new(ranks, domains, scratch.max(Layout::MIN_SCRATCH_BYTES));
         let planner = Planner { domains, layout, ..planner(ranks, max_blocks, 0) };
-        let grid = planner.plan_batch(collective, [bytes].into_iter()).unwrap().grid;
+        let grid = planner.plan_batch(collective, [bytes].into_iter()).unwrap();
         let (rail, blocks) = (grid.rail.unwrap(), u64::from(grid.shape.blocks));
         prop_assert!(u64::from(grid.rounds) * blocks * u64::from(grid.span) * 16 >= bytes as u64);
         prop_assert!(blocks * u64::from(grid.scratch) * 16 <= layout.staging.stride);
@@ -311,6 +311,7 @@ fn unnoticed_fields(base: Request) -> Vec<String> {
         Request {
             method: to(Method::TwoShotLl),
             blocks: to(Some(3)),
+            reduction: to(Reduction::Max),
             dtype: to(Dtype::Fp16),
             count: to(base.count + NORM.hidden),
             sharing: sharing,

@@ -3,7 +3,9 @@
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use symheap_kernels::Protocol;
+use symheap_kernels::{Dtype, Protocol, Reduction};
+
+use super::Error;
 
 /// A way to run an all-reduce. docs/methods.md compares them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,6 +60,21 @@ pub(crate) const REGISTRY: &[Recipe] = &[
     Recipe { method: Method::DoubleTree,        name: "double_tree",          protocol: Protocol::DoubleTree,  multicast: false, ordered: false },
 ];
 
+impl Recipe {
+    /// Why it has no kernel for `reduction` of `dtype`; nothing if it has.
+    pub fn lack(&self, reduction: Reduction, dtype: Dtype) -> Option<&'static str> {
+        if self.protocol.polls_data() && !dtype.has_sentinel() {
+            Some("its data shows its own arrival, and this type has no value to spare for that")
+        } else if self.multicast && !self.ordered && !reduction.is_plain_sum(dtype) {
+            Some("it reduces in the switch, and only sums of bf16, fp16 and fp32")
+        } else if self.protocol == Protocol::DoubleTree && reduction == Reduction::Avg {
+            Some("no rank of a tree has all the terms at once")
+        } else {
+            None
+        }
+    }
+}
+
 impl Method {
     /// Every method but [`Auto`](Self::Auto).
     pub fn all() -> impl Iterator<Item = Self> + Clone {
@@ -78,6 +95,13 @@ impl Method {
     /// Whether it needs multicast, in hardware or emulated.
     pub fn uses_multicast(self) -> bool {
         self.recipe().is_some_and(|recipe| recipe.multicast)
+    }
+
+    /// Fails if it cannot do `reduction` of `dtype` on any machine. [`Auto`](Self::Auto) can do all.
+    pub fn check(self, reduction: Reduction, dtype: Dtype) -> Result<(), Error> {
+        self.recipe().and_then(|recipe| recipe.lack(reduction, dtype)).map_or(Ok(()), |why| {
+            Err(Error::Unsupported(format!("{self} cannot do {reduction} of {dtype}: {why}")))
+        })
     }
 
     pub(crate) fn recipe(self) -> Option<&'static Recipe> {

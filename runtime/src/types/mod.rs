@@ -19,7 +19,7 @@ pub use method::Method;
 pub use operation::Operation;
 pub use pattern::Pattern;
 pub(crate) use ranks::{Members, RankList};
-pub use symheap_kernels::Dtype;
+pub use symheap_kernels::{Dtype, Reduction};
 pub(crate) use topology::any_shared;
 pub use topology::{Multicast, MulticastMode, Network, RankInfo, Topology};
 pub(crate) use verdict::VERDICT_TIME;

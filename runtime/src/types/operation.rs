@@ -15,14 +15,44 @@ pub enum Operation {
     ReduceScatter,
     /// Also the end of a session.
     Barrier,
+    /// From a root to all.
+    Broadcast,
+    /// From all to a root.
+    Reduce,
+    /// With slices of one size.
+    AllToAll,
+    /// With a count for each pair of ranks.
+    AllToAllV,
+    /// To one rank. It takes no call number.
+    Send,
+    /// From one rank. It takes no call number.
+    Recv,
 }
 
 impl Operation {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::Barrier];
+    const ROWS: [(Self, &'static str); 10] = [
+        (Self::AllReduce, "all_reduce"),
+        (Self::AllGather, "all_gather"),
+        (Self::ReduceScatter, "reduce_scatter"),
+        (Self::Barrier, "barrier"),
+        (Self::Broadcast, "broadcast"),
+        (Self::Reduce, "reduce"),
+        (Self::AllToAll, "all_to_all"),
+        (Self::AllToAllV, "all_to_all_v"),
+        (Self::Send, "send"),
+        (Self::Recv, "recv"),
+    ];
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        Self::ROWS.into_iter().map(|(operation, _)| operation)
+    }
 
     /// The name used in reports.
     pub fn name(self) -> &'static str {
-        ["all_reduce", "all_gather", "reduce_scatter", "barrier"][self as usize]
+        Self::ROWS[self as usize].1
+    }
+
+    pub(crate) fn has_root(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce)
     }
 }

@@ -19,7 +19,7 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 pub(crate) use records::CommunicatorId;
 use records::Snapshot;
-pub use records::{CallRecord, CommunicatorState, Wait};
+pub use records::{CallRecord, CommunicatorState, TransferWait, Wait};
 use status::Inquiries;
 pub use status::{JobStatus, LocalJob, RankState, RankStatus};
 use steps::Steps;

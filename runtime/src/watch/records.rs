@@ -3,9 +3,9 @@
 use std::{cmp::Ordering, collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use symheap_kernels::abi::Phase;
+use symheap_kernels::abi::{ChannelWord, Phase};
 
-use crate::types::{Dtype, Members, Method, Operation, Pattern};
+use crate::types::{Dtype, Members, Method, Operation, Pattern, Reduction};
 
 /// One rank at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -49,6 +49,9 @@ pub struct CommunicatorState {
     pub calls: Vec<CallRecord>,
     /// Blocks of the last of them that have waited for a while, or gave up.
     pub waits: Vec<Wait>,
+    /// The same for blocks that send or receive.
+    #[serde(default)]
+    pub transfers: Vec<TransferWait>,
     /// How long they have stood there.
     pub stalled_for: Duration,
     /// Whether a wait has given up.
@@ -63,9 +66,17 @@ pub struct CommunicatorState {
 }
 
 impl CommunicatorState {
-    /// An aborted kernel's waits stay on record, but are over.
     pub(crate) fn is_waiting(&self) -> bool {
+        self.waits_in_call() || self.waits_in_transfer()
+    }
+
+    /// An aborted kernel's waits stay on record, but are over.
+    pub(crate) fn waits_in_call(&self) -> bool {
         !self.waits.is_empty() && !self.is_aborted
+    }
+
+    pub(crate) fn waits_in_transfer(&self) -> bool {
+        !self.transfers.is_empty() && !self.is_aborted
     }
 
     /// Whether its kernel is known to run, and waits for no other rank.
@@ -91,8 +102,14 @@ pub struct CallRecord {
     pub hidden: u32,
     /// False if sums are rounded after each addition.
     pub fp32_acc: bool,
-    /// The element type of a sum.
+    /// The element type of a reduction.
     pub dtype: Option<Dtype>,
+    /// How it combines elements, if it does.
+    #[serde(default)]
+    pub reduction: Option<Reduction>,
+    /// That of a broadcast or a reduce, counted in the group.
+    #[serde(default)]
+    pub root: Option<usize>,
     /// The number of elements, or without a type, of bytes.
     pub count: u64,
     pub(crate) fingerprint: u64,
@@ -142,6 +159,31 @@ impl Wait {
 
     pub(crate) fn phase_name(phase: Phase, is_for_transport: bool) -> &'static str {
         if is_for_transport { "transport" } else { phase.name() }
+    }
+}
+
+/// What one block that sends or receives is waiting for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TransferWait {
+    /// The other side of the message.
+    pub peer: usize,
+    /// The value that it waits for.
+    pub expected: u64,
+    /// The value that it last read.
+    pub seen: u64,
+}
+
+impl TransferWait {
+    pub(crate) const PHASE: &str = "transfer";
+
+    /// Which side this rank is. None if it waits for its own transport instead.
+    pub fn operation(&self) -> Option<Operation> {
+        match ChannelWord(self.expected).kind() {
+            ChannelWord::GRANT | ChannelWord::CREDIT => Some(Operation::Send),
+            ChannelWord::ARRIVAL => Some(Operation::Recv),
+            _ => None,
+        }
     }
 }
 

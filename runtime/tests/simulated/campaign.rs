@@ -9,7 +9,7 @@ use rand::{
 use rand_chacha::ChaCha8Rng;
 use symheap::{AllReduce, Dtype, Error, Method, Result, ThreadBootstrap, Verdict, VerdictKind};
 
-use crate::harness::{SHORT_TIMEOUT, idle_until_verdict, on_threads, simulator};
+use crate::harness::{SHORT_TIMEOUT, campaign_seeds, idle_until_verdict, on_threads, simulator};
 
 const CASES_AT_ONCE: usize = 4;
 
@@ -173,11 +173,7 @@ impl Case {
 
 #[test]
 fn every_rank_hears_the_same_right_verdict() {
-    let seeds = std::env::var("SYMHEAP_CAMPAIGN").map_or(0..12, |range| {
-        let (first, end) = range.split_once("..").expect("a range such as 0..300");
-        first.parse().unwrap()..end.parse().unwrap()
-    });
-    assert!(!seeds.is_empty());
+    let seeds = campaign_seeds(0..12);
     let lane = |first| {
         let seeds = seeds.clone().skip(first).step_by(CASES_AT_ONCE);
         seeds.filter_map(|seed| Some(format!("seed {seed}: {}", Case::new(seed).run()?))).collect()

@@ -1,4 +1,4 @@
-use std::{thread, time::Duration};
+use std::{ops::Range, thread, time::Duration};
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -11,6 +11,16 @@ pub const SHORT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub fn simulator() -> RuntimeBuilder {
     Runtime::builder().backend(Backend::Sim).heap_bytes(32 << 20)
+}
+
+/// The seeds that `SYMHEAP_CAMPAIGN=0..300` names, or else the `usual` few.
+pub fn campaign_seeds(usual: Range<u64>) -> Range<u64> {
+    let seeds = std::env::var("SYMHEAP_CAMPAIGN").map_or(usual, |range| {
+        let (first, end) = range.split_once("..").expect("a range such as 0..300");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    assert!(!seeds.is_empty());
+    seeds
 }
 
 /// Runs `body` once for each rank, and returns the results in rank order.

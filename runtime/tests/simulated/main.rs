@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod campaign;
+mod disagreements;
 mod domains;
 mod epilogue;
 mod failures;
@@ -11,6 +12,8 @@ mod hostile;
 mod kernels;
 mod lifetimes;
 mod lives;
+mod movement;
+mod reductions;
 mod registration;
 mod self_test;
 mod sessions;

@@ -4,16 +4,19 @@ use std::time::Duration;
 
 use super::Epilogue;
 use crate::{
-    collective::options::{DelayPoint, LaunchOptions},
+    collective::{
+        operands::sharing_of,
+        options::{DelayPoint, LaunchOptions},
+    },
     group::Group,
     memory::Tensor,
-    plan::{Request, Sharing},
-    types::{Error, Method, Result},
+    plan::Request,
+    types::{Error, Method, Reduction, Result},
 };
 
-/// A sum over all ranks, for [`Communicator::all_reduce`](crate::Communicator::all_reduce).
+/// A sum or another reduction over all ranks, for [`Communicator::all_reduce`](crate::Communicator::all_reduce).
 ///
-/// All ranks must pass the same count, type and method, and symmetric operands must be the same
+/// All ranks must pass the same count, type, reduction and method, and symmetric operands must be the same
 /// range on all of them. Ordinary operands may lie anywhere.
 ///
 /// ```
@@ -33,6 +36,7 @@ use crate::{
 pub struct AllReduce<'a> {
     pub(super) input: Tensor<'a>,
     pub(super) output: Tensor<'a>,
+    pub(super) reduction: Reduction,
     pub(super) method: Method,
     pub(super) blocks: Option<u32>,
     pub(super) fp32_acc: bool,
@@ -47,6 +51,7 @@ impl<'a> AllReduce<'a> {
         Self {
             input,
             output,
+            reduction: Reduction::Sum,
             method: Method::Auto,
             blocks: None,
             fp32_acc: true,
@@ -80,6 +85,11 @@ impl<'a> AllReduce<'a> {
         Self { input: input.into(), output: output.into(), ..self }
     }
 
+    /// Combines the elements so, instead of summing them.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
     /// Names the method.
     pub fn method(self, method: Method) -> Self {
         Self { method, ..self }
@@ -90,7 +100,7 @@ impl<'a> AllReduce<'a> {
         Self { epilogue: Some(epilogue), ..self }
     }
 
-    /// If false, ordered methods round to the tensor's type after each addition, as FlashInfer's
+    /// If false, ordered methods round a 16-bit sum after each addition, as FlashInfer's
     /// do. That is no faster, and less exact.
     pub fn fp32_acc(self, fp32_acc: bool) -> Self {
         Self { fp32_acc, ..self }
@@ -120,25 +130,19 @@ impl<'a> AllReduce<'a> {
 
     /// Checks the operands, and keeps what the plan depends on.
     pub(super) fn request(&self, group: &Group) -> Result<Request> {
-        let (input, output) = (self.input.as_bytes(), self.output.as_bytes());
-        input.check_owner(group.context(), "input")?;
-        output.check_owner(group.context(), "output")?;
-        self.output.check_like(self.input, "output")?;
-        if input.address() != output.address() && input.overlaps(&output) {
-            return Err(Error::invalid("output", "it overlaps the input without being the input"));
+        let Self { input, output, reduction, method, blocks, fp32_acc, .. } = *self;
+        let (dtype, count) = (input.dtype(), input.count());
+        let mut sharing = sharing_of(group, input, output)?;
+        if self.epilogue.is_some() && !reduction.is_plain_sum(dtype) {
+            return Err(Error::Unsupported(format!(
+                "an epilogue follows a sum of bf16, fp16 or fp32, not {reduction} of {dtype}"
+            )));
         }
-        let check =
-            |epilogue: &Epilogue<'_>| epilogue.check(group.context(), self.input, self.output);
+        let check = |epilogue: &Epilogue<'_>| epilogue.check(group.context(), input, output);
         let fusion = self.epilogue.as_ref().map(check).transpose()?;
         let norm_out = self.epilogue.and_then(|epilogue| epilogue.norm_out);
-        let is_input = |written: Tensor<'_>| written.as_bytes().address() == input.address();
-        let sharing = Sharing {
-            input: input.shared_in(group),
-            output: output.shared_in(group),
-            in_place: is_input(self.output) || norm_out.is_some_and(is_input),
-        };
-        let Self { method, blocks, fp32_acc, .. } = *self;
-        let (dtype, count) = (self.input.dtype(), self.input.count());
-        Ok(Request { method, blocks, dtype, count, sharing, fp32_acc, fusion })
+        sharing.in_place |=
+            norm_out.is_some_and(|own| own.as_bytes().address() == input.as_bytes().address());
+        Ok(Request { method, blocks, reduction, dtype, count, sharing, fp32_acc, fusion })
     }
 }

@@ -37,7 +37,7 @@ impl Communicator {
         if self.registrar.is_active() {
             self.register_and_reduce(call, stream)
         } else {
-            self.reduce(call, stream)
+            self.reduce_as_given(call, stream)
         }
     }
 
@@ -51,7 +51,7 @@ impl Communicator {
         self.submit_for(call, format_args!("epilogue_alone"), &[step], stream)
     }
 
-    fn reduce(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
+    fn reduce_as_given(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
         let cached = self.plan_for(call.request(&self.group)?)?;
         self.submit_for(call, format_args!("all_reduce {}", cached.plan), &cached.steps, stream)?;
         Ok(cached.plan)

@@ -58,7 +58,7 @@ impl Communicator {
         let all = self.group.exchange().vote("register a call's operands", own)?;
         // Ranks that differ in any of these could not share one direct plan.
         if !all.iter().all(|&each| each.0 && each == all[0]) {
-            return self.reduce(call, stream);
+            return self.reduce_as_given(call, stream);
         }
 
         let of_input = Mapping::open(&self.group, input)?;
@@ -70,7 +70,7 @@ impl Communicator {
             through(of_input.as_ref(), call.input)?,
             through(if in_place { of_input.as_ref() } else { of_output.as_ref() }, call.output)?,
         );
-        let plan = self.reduce(&registered, stream);
+        let plan = self.reduce_as_given(&registered, stream);
         self.registrar.mappings.lock().extend(of_input.into_iter().chain(of_output));
         plan
     }

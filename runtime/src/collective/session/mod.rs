@@ -15,7 +15,7 @@ use crate::{
     memory::{DeviceSlice, Tensor},
     plan::Gather,
     stream::Stream,
-    types::{Error, Result},
+    types::{Error, Reduction, Result},
 };
 
 /// Each tensor takes the next region of a [`SessionBuffer`], with a slice for every member. Only
@@ -130,7 +130,7 @@ impl<'b> Session<'b> {
             results.push(own.typed(dtype)?);
         }
         self.queue(&pairs, results, |stream| {
-            self.buffer.communicator.scatter(dtype, &pairs, stream)
+            self.buffer.communicator.scatter(Reduction::Sum, dtype, &pairs, stream)
         })
     }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::types::Dtype;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
     /// Every domain of a run sends all its data to the others, and runs grow: the fewest stages.
@@ -94,6 +96,11 @@ impl Algorithm {
             .into_iter()
             .flat_map(move |own| own.algorithms(domains))
             .chain(Flat.algorithms(ranks))
+    }
+
+    /// Whether it can reduce `dtype`. A packet needs a value to spare.
+    pub fn carries(self, dtype: Dtype) -> bool {
+        self.arrival == Arrival::Signals || dtype.has_sentinel()
     }
 
     pub fn profile(self) -> Profile {

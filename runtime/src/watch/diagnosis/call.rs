@@ -31,7 +31,7 @@ pub(super) struct CallStall<'a> {
 impl<'a> CallStall<'a> {
     pub fn all(job: &'a Job<'a>) -> Vec<Self> {
         let states = job.snapshots().flat_map(|(_, own)| &own.communicators);
-        let ids: BTreeSet<_> = states.filter(|own| own.is_waiting()).map(|own| own.id).collect();
+        let ids: BTreeSet<_> = states.filter(|own| own.waits_in_call()).map(|own| own.id).collect();
         ids.into_iter().filter_map(|id| Self::of(job, id)).collect()
     }
 
@@ -39,7 +39,7 @@ impl<'a> CallStall<'a> {
         let state = |own: &'a Snapshot| own.communicators.iter().find(|state| state.id == id);
         let states: BTreeMap<_, _> =
             job.snapshots().filter_map(|(rank, own)| Some((rank, state(own)?))).collect();
-        let waiting = || states.iter().filter(|(_, state)| state.is_waiting());
+        let waiting = || states.iter().filter(|(_, state)| state.waits_in_call());
         let call = waiting().filter_map(|(_, state)| state.started.checked_sub(1)).min()?;
         let members = waiting().next()?.1.members.to_vec();
         let waiters = waiting().map(|(&rank, _)| rank).collect();
@@ -75,7 +75,8 @@ impl<'a> CallStall<'a> {
 
     /// The waits inside the call.
     fn waits(&self) -> impl Iterator<Item = (usize, &'a Wait)> {
-        let is_inside = |own: &CommunicatorState| own.is_waiting() && own.started == self.call + 1;
+        let is_inside =
+            |own: &CommunicatorState| own.waits_in_call() && own.started == self.call + 1;
         let inside = self.states.iter().filter(move |(_, state)| is_inside(state));
         inside.flat_map(|(&rank, state)| state.waits.iter().map(move |wait| (rank, wait)))
     }
@@ -100,11 +101,13 @@ impl<'a> CallStall<'a> {
 
     fn mismatch(&self) -> Option<Verdict> {
         type Field = (&'static str, fn(&CallRecord) -> String);
-        const FIELDS: [Field; 8] = [
+        const FIELDS: [Field; 10] = [
             ("operation", |call| {
                 call.operation.map_or("none", |operation| operation.name()).into()
             }),
             ("dtype", |call| call.dtype.map_or("none", |dtype| dtype.name()).into()),
+            ("reduction", |call| call.reduction.map_or("none", |own| own.name()).into()),
+            ("root", |call| call.root.map_or("none".into(), |root| root.to_string())),
             ("pattern", |call| call.pattern.to_string()),
             ("hidden", |call| call.hidden.to_string()),
             ("count", |call| call.count.to_string()),

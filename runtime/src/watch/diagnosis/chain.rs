@@ -11,6 +11,9 @@ use crate::{
     watch::records::Answer,
 };
 
+const IN_A_CIRCLE: &str =
+    "sends and receives wait for each other in a circle; issue them together, as one transfer";
+
 /// The end of a chain of waits.
 pub(super) struct End<'a> {
     /// The last stall of the chain.
@@ -145,6 +148,9 @@ impl<'a> Walk<'a> {
     /// otherwise those that have parted from a majority. If a call and a step on the host are
     /// tied, the call counts.
     fn break_circle(&mut self, stalls: &[&dyn Stall]) {
+        if self.visited.iter().any(|(stall, _)| stall.is_pairwise()) {
+            return self.break_circle_of_transfers(stalls);
+        }
         let job = self.job;
         let is_closing = |&rank: &usize| job.snapshot(rank).is_some_and(|own| own.is_closing);
         let is_deserted = |stall: &dyn Stall| {
@@ -167,6 +173,36 @@ impl<'a> Walk<'a> {
             _ => Cause::new(VerdictKind::Unknown, Vec::new()),
         };
         self.push(stall, cause, path);
+    }
+
+    /// The ranks that have gone on to something else without their side of a message are at fault.
+    /// If there are none, all have issued their sends and receives in an order that cannot end.
+    fn break_circle_of_transfers(&mut self, stalls: &[&dyn Stall]) {
+        let job = self.job;
+        let pairwise = self.visited.iter().filter(|(stall, _)| stall.is_pairwise());
+        let pairwise: Vec<(&dyn Stall, Path)> = pairwise.cloned().collect();
+        let in_transfers: BTreeSet<usize> =
+            pairwise.iter().flat_map(|(stall, _)| stall.waiters()).copied().collect();
+        let awaited = pairwise.iter().flat_map(|(stall, path)| {
+            let path = Path { links: Vec::new(), ..path.clone() };
+            stall
+                .absent()
+                .iter()
+                .map(move |&rank| (*stall, rank, path.clone().allowing_for(job, rank)))
+        });
+        let (inside, gone_on): (Vec<_>, Vec<_>) =
+            awaited.partition(|(_, rank, _)| in_transfers.contains(rank));
+        for (stall, rank, path) in if gone_on.is_empty() { inside } else { gone_on } {
+            let cause = stall.cause_of_absence(rank);
+            let detail = match &cause.detail {
+                _ if in_transfers.contains(&rank) => Some(IN_A_CIRCLE.into()),
+                _ if cause == Cause::closed(vec![rank]) => None,
+                lack => lack
+                    .as_ref()
+                    .map(|lack| format!("{lack}, but {}", activity::of(job, stalls, rank))),
+            };
+            self.push(stall, Cause { detail: detail.or(cause.detail), ..cause }, path);
+        }
     }
 
     fn push(&mut self, stall: &'a dyn Stall, cause: Cause, path: Path) {

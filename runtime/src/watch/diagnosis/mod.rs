@@ -1,19 +1,21 @@
 //! From all ranks' records to a verdict. It is pure, and knows nothing of planted faults.
 //!
-//! A *stall* is a call on a communicator, or a step on the host, in which some ranks wait. A rank that
-//! has not come to it may itself wait in another stall, so the blame follows such chains to their
-//! ends: the ranks that wait for nobody.
+//! A *stall* is a call on a communicator, a rank's sends and receives, or a step on the host, in which
+//! some ranks wait. A rank that has not come to it may itself wait in another stall, so the blame
+//! follows such chains to their ends: the ranks that wait for nobody.
 
 mod activity;
 mod call;
 mod chain;
 mod step;
+mod transfer;
 
 use std::time::Duration;
 
 use call::CallStall;
 use chain::{End, Ends};
 use step::StepStall;
+use transfer::TransferStall;
 
 use super::records::{Answer, Snapshot};
 use crate::types::{Cause, Verdict, VerdictKind};
@@ -35,13 +37,16 @@ const GRAVITY: [VerdictKind; 7] = [
 /// None while the job may still go on. `answers` has one entry for each rank.
 pub(super) fn diagnose(answers: &[Answer], timeout: Duration) -> Option<Verdict> {
     let job = Job { answers, timeout };
-    let calls = CallStall::all(&job);
+    let (calls, transfers) = (CallStall::all(&job), TransferStall::all(&job));
     // Records that contradict each other need no waiting.
-    if let Some(verdict) = calls.iter().find_map(CallStall::contradiction) {
-        return Some(verdict);
+    let contradiction = (calls.iter().find_map(CallStall::contradiction))
+        .or_else(|| transfers.iter().find_map(TransferStall::contradiction));
+    if contradiction.is_some() {
+        return contradiction;
     }
     let steps = StepStall::all(&job);
     let stalls: Vec<&dyn Stall> = (calls.iter().map(|stall| stall as &dyn Stall))
+        .chain(transfers.iter().map(|stall| stall as &dyn Stall))
         .chain(steps.iter().map(|stall| stall as &dyn Stall))
         .collect();
     let mut verdict = combine(Ends::find(&job, &stalls)?);
@@ -145,6 +150,11 @@ trait Stall {
     }
 
     fn is_on_host(&self) -> bool {
+        false
+    }
+
+    /// Whether it is one rank's sends and receives, in which there is no majority.
+    fn is_pairwise(&self) -> bool {
         false
     }
 

@@ -2,7 +2,7 @@ use symheap_kernels::abi::Phase;
 
 use super::*;
 use crate::{
-    types::{Dtype, Members, Method, Operation, Pattern},
+    types::{Dtype, Members, Method, Operation, Pattern, Reduction},
     watch::records::{CallRecord, CommunicatorState, HostWait, Series, Wait},
 };
 
@@ -23,6 +23,8 @@ fn running() -> CommunicatorState {
         hidden: 0,
         fp32_acc: true,
         dtype: Some(Dtype::Bf16),
+        reduction: Some(Reduction::Sum),
+        root: None,
         count: 100,
         fingerprint: 1,
     };

@@ -55,7 +55,7 @@ impl Job<'_> {
         };
         let call_of = |own: &CommunicatorState| own.started.checked_sub(1);
         let latest = communicators.iter().filter_map(call_of).max();
-        let stuck = communicators.iter().filter(|own| own.is_waiting());
+        let stuck = communicators.iter().filter(|own| own.waits_in_call());
 
         if let Some(own) = stuck.max_by_key(|own| own.stalled_for) {
             let activity = format!("{}, in the {} phase", operation(own), own.waits[0].phase());
@@ -63,6 +63,13 @@ impl Job<'_> {
                 waits_for: self.awaited_by_kernel(rank, own),
                 waited_s: Some(own.stalled_for.as_secs_f64()),
                 ..status(RankState::Waiting, call_of(own), &activity)
+            }
+        } else if let Some(own) = communicators.iter().find(|own| own.waits_in_transfer()) {
+            let peers: BTreeSet<usize> = own.transfers.iter().map(|wait| wait.peer).collect();
+            RankStatus {
+                waits_for: peers.into_iter().filter(|&peer| peer != rank).collect(),
+                waited_s: Some(own.stalled_for.as_secs_f64()),
+                ..status(RankState::Waiting, latest, "in sends or receives")
             }
         } else if let Some(wait) = host_waits.iter().max_by_key(|wait| wait.waited) {
             let HostWait { series, turn, ref members, .. } = *wait;

@@ -38,6 +38,9 @@ tests! {
     gathers_and_scatters_pass_in_every_form: batches_across_domains,
     epilogues_pass: epilogues,
     the_other_collectives_pass: other_collectives,
+    broadcasts_and_reduces_pass: rooted,
+    all_to_alls_pass: all_to_alls,
+    sends_and_receives_pass: transfers,
     kernels_that_are_not_collectives_pass: other_kernels,
 }
 
@@ -210,6 +213,33 @@ fn other_collectives() -> Vec<Scenario> {
     let scenarios = on_both_memories([Kind::Gather, Kind::Scatter].into_iter())
         .chain(others.map(|kind| Scenario::of(kind, true)));
     scenarios.flat_map(|own| [own, own.across(3, 2)]).collect()
+}
+
+/// Each also with a first call of several rounds.
+fn rooted() -> Vec<Scenario> {
+    let scenarios = on_both_memories([Kind::Broadcast, Kind::Reduce].into_iter());
+    let scale = |own: Scenario| if own.symmetric { 1 } else { 40 };
+    scenarios.flat_map(|own| [Scenario { scale: scale(own), ..own }, own.across(2, 2)]).collect()
+}
+
+fn all_to_alls() -> Vec<Scenario> {
+    let [equal, counted] = [Kind::AllToAll, Kind::AllToAllV].map(|kind| Scenario::of(kind, false));
+    vec![
+        Scenario { symmetric: true, ..equal },
+        Scenario { scale: 14, skewed_ranks: 1, ..equal },
+        equal.across(2, 2),
+        Scenario { has_empty_call: true, block_threads: 64, ..counted },
+    ]
+}
+
+/// The longer ones go round their slots several times.
+fn transfers() -> Vec<Scenario> {
+    let ring = Scenario { scale: 50, has_empty_call: true, ..Scenario::of(Kind::Ring, false) };
+    vec![
+        ring,
+        Scenario { symmetric: true, scale: 2, skewed_ranks: 1, ..ring },
+        Scenario { scale: 20, ..ring.across(3, 1) },
+    ]
 }
 
 fn other_kernels() -> Vec<Scenario> {

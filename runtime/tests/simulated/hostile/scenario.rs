@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use symheap::{
-    AllReduce, BarrierMode, CommunicatorBuilder, DeviceSlice, Epilogue, Format, KernelArgs,
-    LaunchShape, Method, Result, SessionBuffer,
+    AllReduce, BarrierMode, CommunicatorBuilder, Counts, DeviceSlice, Epilogue, Format, KernelArgs,
+    LaunchShape, Method, Reduction, Result, SessionBuffer, Transfer,
     testing::{Adversary, SimulatedDevice},
 };
 
@@ -24,6 +24,15 @@ pub enum Kind {
     Fused(Method),
     Gather,
     Scatter,
+    /// From the last rank.
+    Broadcast,
+    /// To the last rank.
+    Reduce,
+    AllToAll,
+    /// With its counts on the device.
+    AllToAllV,
+    /// Each rank sends to one and receives from another.
+    Ring,
     /// By the kernel, or by copies.
     Session {
         copies: bool,
@@ -90,6 +99,8 @@ struct Operands<'a> {
 struct Extras<'a> {
     zeros: DeviceSlice<'a, f32>,
     quant: DeviceSlice<'a, f32>,
+    /// A count for each rank.
+    ones: DeviceSlice<'a, i64>,
     /// Symmetric: a flag for each rank, then a counter.
     flags: DeviceSlice<'a, u64>,
     sessions: Option<SessionBuffer<'a>>,
@@ -161,12 +172,15 @@ impl Scenario {
             [4, 4, 4, 1, 1].map(|rooms| rank.runtime.alloc::<f32>(rooms * room));
         let (inputs, results, norms, zeros, quant) = (inputs?, results?, norms?, zeros?, quant?);
         let flags = rank.world.alloc::<u64>(self.ranks + 1)?;
+        let ones = rank.runtime.alloc::<i64>(self.ranks)?;
+        stream.upload(&ones, &vec![1; self.ranks])?;
         stream.fill(&zeros, 0)?;
         stream.fill(flags.as_slice(), 0)?;
         let sessions = rank.communicator.session_buffer(SessionBuffer::bytes_for(1, [4 * room]), 1);
         let extras = Extras {
             zeros: zeros.as_slice(),
             quant: quant.as_slice(),
+            ones: ones.as_slice(),
             flags: flags.as_slice(),
             sessions: matches!(self.kind, Kind::Session { .. }).then_some(sessions?),
         };
@@ -222,6 +236,7 @@ impl Scenario {
         match self.kind {
             Kind::Gather | Kind::Session { .. } => [count, self.ranks * count],
             Kind::Scatter => [self.ranks * count, count],
+            Kind::AllToAll | Kind::AllToAllV => [self.ranks * count; 2],
             Kind::Fused(_) => [count.next_multiple_of(HIDDEN); 2],
             Kind::SelfTest => [SELF_TEST_COUNT; 2],
             _ => [count; 2],
@@ -240,7 +255,15 @@ impl Scenario {
                 let slice = taken / self.ranks;
                 sum_of_integers(key, self.ranks, taken)[rank * slice..][..slice].into()
             }
-            Kind::Barrier(_) | Kind::SelfTest => {
+            Kind::Broadcast => integers(key, self.ranks - 1, taken),
+            Kind::Reduce if rank + 1 == self.ranks => sum_of_integers(key, self.ranks, taken),
+            Kind::Reduce => vec![0.0; taken],
+            Kind::AllToAll | Kind::AllToAllV => {
+                let slice = taken / self.ranks;
+                let from = |own| integers(key, own, taken)[rank * slice..][..slice].to_vec();
+                (0..self.ranks).flat_map(from).collect()
+            }
+            Kind::Barrier(_) | Kind::SelfTest | Kind::Ring => {
                 integers(key, (rank + self.ranks - self.stride()) % self.ranks, taken)
             }
         }
@@ -273,6 +296,22 @@ impl Scenario {
             Kind::SelfTest => return self.self_test(rank, operands),
             Kind::Gather => communicator.all_gather(input, output, stream),
             Kind::Scatter => communicator.reduce_scatter(input, output, stream),
+            Kind::Broadcast => communicator.broadcast(input, output, self.ranks - 1, stream),
+            Kind::Reduce => {
+                stream.fill(output, 0)?;
+                communicator.reduce(input, output, self.ranks - 1, Reduction::Sum, stream)
+            }
+            Kind::AllToAll => communicator.all_to_all(input, output, stream),
+            Kind::AllToAllV => {
+                let counts = Counts::DeviceRows(extras.ones, input.len() / self.ranks);
+                communicator.all_to_all_v(input, counts, output, counts, stream)
+            }
+            Kind::Ring => {
+                let [next, previous] = [self.stride(), self.ranks - self.stride()]
+                    .map(|distance| (rank.number + distance) % self.ranks);
+                let ring = [Transfer::send(input, next), Transfer::recv(output, previous)];
+                communicator.transfer(&ring, stream)
+            }
             Kind::Session { copies } => {
                 let buffer = extras.sessions.as_ref().unwrap();
                 buffer.set_overlap_from(if copies { 0 } else { usize::MAX });

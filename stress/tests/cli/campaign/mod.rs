@@ -25,7 +25,7 @@ const SHAPES: [(usize, usize); 9] =
     [(2, 2), (3, 3), (3, 1), (4, 2), (5, 5), (6, 2), (8, 8), (16, 16), (16, 8)];
 
 /// Runs `job` for each number, `lanes` at a time since they mostly wait, and goes on after a miss.
-fn run_series(quick: Range<u64>, lanes: usize, job: fn(u64, &mut ChaCha8Rng)) {
+pub fn run_series(quick: Range<u64>, lanes: usize, job: fn(u64, &mut ChaCha8Rng)) {
     let numbers = env::var("SYMHEAP_CAMPAIGN").map_or(quick, |range| {
         let (first, end) = range.split_once("..").expect("a range such as 0..200");
         first.parse().unwrap()..end.parse().unwrap()

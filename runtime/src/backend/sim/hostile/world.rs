@@ -1,6 +1,7 @@
 //! What kernels' accesses do in a hostile run: they pass the checker, then reach weak memory.
 
 use std::{
+    borrow::Cow,
     cell::RefCell,
     collections::{BTreeSet, HashMap},
     hash::{DefaultHasher, Hash, Hasher},
@@ -238,6 +239,11 @@ impl World {
         if self.memory.puts.iter().any(meets) {
             return Err(format!("race: {event} meets a put that is still in flight"));
         }
+        // A flush is for this GPU's own accesses. A put that answers a signal needs none.
+        let mut known = Cow::Borrowed(&own.known);
+        if event.put.is_some() {
+            own.unflushed.iter().for_each(|clock| known.to_mut().join(clock));
+        }
         let mut start = range.start;
         while start < range.end {
             let end = range.end.min((start / VECTOR_BYTES + 1) * VECTOR_BYTES);
@@ -245,7 +251,7 @@ impl World {
                 start,
                 (end - start) as usize,
                 event,
-                &own.known,
+                &known,
                 own.has_polled_data,
             )?;
             start = end;

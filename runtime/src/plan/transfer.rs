@@ -1,0 +1,93 @@
+//! The steps of a group of sends and receives. kernels/cuda/transfer has their kernel.
+
+use std::collections::HashMap;
+
+use symheap_kernels::{
+    Delivery,
+    abi::{MAX_MESSAGES, MAX_TRANSFER_ROOM, TRANSFER_SLOTS, VECTOR_BYTES},
+};
+
+use super::{
+    Planner, Step,
+    grid::LINE_VECTORS,
+    step::{Counted, Message},
+};
+use crate::types::LaunchShape;
+
+/// A message gets one more lane for each such part of the room.
+const LANES_IN_ROOM: u32 = 256;
+
+/// How all members cut their messages: transfer/lanes.cuh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Lanes {
+    pub room_vectors: u32,
+    pub lane_bytes: u32,
+    pub most: u32,
+}
+
+impl Planner {
+    /// The room is the area for an epilogue's sums. No peer writes there unless this rank has
+    /// entered the call, so it is the one area that is free between collectives.
+    pub fn lanes(&self) -> Lanes {
+        let room_vectors =
+            (self.layout.sums.stride / VECTOR_BYTES as u64).min(MAX_TRANSFER_ROOM.into()) as u32;
+        let with_a_line_each =
+            room_vectors / (MAX_MESSAGES as u32 * TRANSFER_SLOTS * LINE_VECTORS as u32);
+        Lanes {
+            room_vectors,
+            lane_bytes: room_vectors * VECTOR_BYTES as u32 / LANES_IN_ROOM,
+            most: self.layout.channel_lanes.min(with_a_line_each).min(self.max_blocks),
+        }
+    }
+
+    /// For member `rank`. Messages between two ranks match in the order given.
+    ///
+    /// One launch takes at most one message each way for a member. Where that makes several, every
+    /// rank takes its messages in one order: the first for each member before the second, and nearer
+    /// members before farther ones. So the earliest that is unfinished is always under way on both sides.
+    pub fn transfer_steps(
+        &self,
+        messages: Vec<Message>,
+        counted: Counted,
+        rank: usize,
+    ) -> Vec<Step> {
+        let members = self.members();
+        let mut seen: HashMap<(usize, bool), usize> = HashMap::new();
+        let with_turn = |message: Message| {
+            let repeat =
+                *seen.entry((message.member, message.is_send)).and_modify(|n| *n += 1).or_default();
+            let (from, to) =
+                if message.is_send { (rank, message.member) } else { (message.member, rank) };
+            ((repeat, (to + members - from) % members), message)
+        };
+        let mut turns: Vec<_> = messages.into_iter().map(with_turn).collect();
+        turns.sort_by_key(|&(turn, _)| turn);
+
+        let row = Delivery::Transfer.description();
+        let threads = self.max_threads.min(row.max_threads(self.ranks));
+        let capacity = MAX_MESSAGES.min(threads as usize);
+        let mut launches: Vec<(usize, Vec<Message>)> = Vec::new();
+        for pair in turns.chunk_by(|a, b| a.0 == b.0) {
+            let ((repeat, _), own) = (pair[0].0, pair.iter().map(|&(_, message)| message));
+            match launches.last_mut() {
+                Some((last, messages))
+                    if *last == repeat && messages.len() + pair.len() <= capacity =>
+                {
+                    messages.extend(own)
+                }
+                _ => launches.push((repeat, own.collect())),
+            }
+        }
+
+        let Lanes { lane_bytes, most, .. } = self.lanes();
+        let step = |(_, messages): (usize, Vec<Message>)| {
+            // At most, since a message that leaves the domain has fewer.
+            let lanes =
+                |own: &Message| (own.place.bytes / lane_bytes as usize + 1).min(most as usize);
+            let blocks = (messages.iter().map(lanes).sum::<usize>() as u32).min(self.max_blocks);
+            let shape = LaunchShape::new(blocks, threads).shared_bytes((row.shared_bytes)(threads));
+            Step::Transfer { shape, messages, counted }
+        };
+        launches.into_iter().map(step).collect()
+    }
+}
