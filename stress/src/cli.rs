@@ -9,8 +9,8 @@ use clap::{
 use crate::{
     commands::{
         all_gather::AllGatherArgs, apply::ApplyArgs, barrier::BarrierArgs, bench::BenchArgs,
-        check::CheckArgs, diagnose::DiagnoseArgs, info::InfoArgs, report::ReportArgs, suite::Suite,
-        sweep::SweepArgs, tune::TuneArgs,
+        check::CheckArgs, diagnose::DiagnoseArgs, info::InfoArgs, report::ReportArgs,
+        status::StatusArgs, suite::Suite, sweep::SweepArgs, tune::TuneArgs,
     },
     support::{
         flags::{Common, Flags},
@@ -44,6 +44,8 @@ pub enum Command {
     Tune(Flags<TuneArgs>),
     /// Find the bad GPU, link, NIC or host
     Diagnose(Flags<DiagnoseArgs>),
+    /// Show what every rank of a running job is doing
+    Status(Flags<StatusArgs>),
     /// Turn JSON reports into one HTML page; compare them with a baseline
     Report(Flags<ReportArgs>),
     /// Run many jobs unattended, and judge each by its report
@@ -103,6 +105,7 @@ impl Command {
             | Self::Apply(Flags { common, .. })
             | Self::Tune(Flags { common, .. })
             | Self::Diagnose(Flags { common, .. })
+            | Self::Status(Flags { common, .. })
             | Self::Report(Flags { common, .. })
             | Self::Info(Flags { common, .. })
             | Self::Completions(Flags { common, .. }) => Some(common),
@@ -118,6 +121,7 @@ impl Command {
             | Self::AllGather(Flags { common, .. })
             | Self::Barrier(Flags { common, .. })
             | Self::Diagnose(Flags { common, .. })
+            | Self::Status(Flags { common, .. })
             | Self::Info(Flags { common, .. }) => (none, common),
             Self::Bench(Flags { own, common }) => (own.files(), common),
             Self::Sweep(Flags { own, common }) => (own.files(), common),
@@ -125,7 +129,8 @@ impl Command {
             Self::Report(Flags { own, common }) => (own.files(), common),
             // It updates its table, which is therefore no clash with `--tuning`.
             Self::Tune(Flags { own, common }) => (none.reads(TABLE, [own.table(common)]), common),
-            Self::Suite(_) | Self::Completions(_) => return none,
+            Self::Suite(suite) => return suite.files(),
+            Self::Completions(_) => return none,
         };
         own.reads(TABLE, [common.tuning_path()])
             .writes("--json", &common.json)

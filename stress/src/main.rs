@@ -19,7 +19,7 @@ use std::{
 use clap::Args;
 use cli::{Command, CompletionsArgs};
 use commands::{
-    all_gather, apply, barrier, bench, check, diagnose, info, report, suite, sweep, tune,
+    all_gather, apply, barrier, bench, check, diagnose, info, report, status, suite, sweep, tune,
 };
 use support::{
     console::Console,
@@ -51,6 +51,7 @@ fn dispatch(command: &Command) -> u8 {
         Command::Info(flags) => run_job("info", flags, info::run),
         Command::Diagnose(flags) => on_every_rank("diagnose", flags, diagnose::run),
         Command::Report(flags) => on_first_rank(0, || report::run(&flags.own, &flags.common)),
+        Command::Status(flags) => status::run(&flags.own, &flags.common),
         Command::Suite(which) => suite::run(which),
         // Shells run this as they start, so it must not wait for MPI.
         Command::Completions(flags) => print_completions(flags),
@@ -71,11 +72,8 @@ fn run_job<A: Args>(
 
 /// Returns the exit code.
 fn print_completions(Flags { own, common }: &Flags<CompletionsArgs>) -> u8 {
-    let (console, given) =
-        (Console::new(true), Vec::from_iter(common.given.iter().map(String::as_str)));
-    for warning in common.warnings_about(&given, "completions only prints a script") {
-        console.warn(warning);
-    }
+    let console = Console::new(true);
+    console.warn_about_other_flags(common, &[], "completions only prints a script");
     match io::stdout().write_all(&Command::completions(own.shell)) {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
             console.error(format_args!("cannot write the script: {cause}"));

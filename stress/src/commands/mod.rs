@@ -8,6 +8,7 @@ pub mod check;
 pub mod diagnose;
 pub mod info;
 pub mod report;
+pub mod status;
 pub mod suite;
 pub mod sweep;
 pub mod tune;

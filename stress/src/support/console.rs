@@ -11,7 +11,7 @@ use std::{
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
-use super::launcher::is_launched;
+use super::{flags::Common, launcher::is_launched};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -45,6 +45,14 @@ impl Console {
 
     pub fn warn(self, message: impl Display) {
         self.complain(format_args!("warning: {message}"));
+    }
+
+    /// Warns about each flag that was given and is not `used`, and returns the warnings.
+    pub fn warn_about_other_flags(self, common: &Common, used: &[&str], why: &str) -> Vec<String> {
+        let others = common.given.iter().map(String::as_str).filter(|flag| !used.contains(flag));
+        let warnings = common.warnings_about(&Vec::from_iter(others), why);
+        warnings.iter().for_each(|warning| self.warn(warning));
+        warnings
     }
 
     pub fn complain(self, line: impl Display) {

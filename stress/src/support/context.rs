@@ -428,7 +428,8 @@ impl<'a> Context<'a> {
         if self.job.rank() != 0 {
             return 0;
         }
-        self.report.as_saved().suspect_lines().iter().for_each(|line| self.console.say(line));
+        let saved = self.report.as_saved();
+        saved.suspects.iter().flat_map(|own| own.lines()).for_each(|line| self.console.say(line));
         let (suspects, seconds) = (self.report.suspects.len(), self.reporter.seconds());
         self.console
             .say(format_args!("DEGRADED: {}, after {seconds:.1} s", count(suspects, "suspect")));

@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, ErrorKind, Write},
+    os::unix::fs::MetadataExt,
     path::{self, Path, PathBuf},
 };
 
@@ -95,6 +96,12 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
         (_, Some(name)) => folder.join(name),
         (_, None) => folder.parent().unwrap_or(&folder).into(),
     })
+}
+
+/// Whether `path` leads to standard output, through whatever links.
+pub fn is_stdout(path: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    identity(path).is_some_and(|file| identity(Path::new("/dev/stdout")) == Some(file))
 }
 
 /// `a.csv` and `.json` give `a.csv.json`.

@@ -50,7 +50,8 @@ fn parse(bytes: &[u8]) -> Result<SavedReport, String> {
         }
         Some(_) => {}
     }
-    let report: SavedReport = from_json(&text)?;
+    let mut report: SavedReport = from_json(&text)?;
+    report.suspect_stragglers();
     let ranks = report.waits_us.len();
     match report.waits_us.iter().enumerate().find(|(_, row)| row.len() != ranks) {
         Some((rank, row)) => Err(format!(

@@ -76,8 +76,9 @@ impl Reporter {
                 Ok(Some(standing)) => return quote(&standing),
                 written => written.err(),
             };
-            let suspects = report.as_saved().suspect_lines();
-            let suspects = String::from_iter(suspects.iter().map(|line| format!("\n{line}")));
+            let saved = report.as_saved();
+            let lines = saved.suspects.iter().flat_map(|suspect| suspect.lines());
+            let suspects = String::from_iter(lines.map(|line| format!("\n{line}")));
             announce(status, &message, &format!("{suspects}\nTo repeat: {replay}"));
             if let (Some(unwritten), Some(_)) = (unwritten, status)
                 && unwritten.to_string() != message

@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::text::{count, one_line, ranks_text};
 
@@ -84,13 +84,27 @@ impl Suspect {
     /// "the NIC of rank 3 (host node7, ...) is slow".
     pub fn headline(&self) -> String {
         let plain = || format!("the {} of {}", self.kind, ranks_text(&self.ranks));
-        let problem = match self.problem.as_str() {
+        format!("{} {}", self.name.clone().unwrap_or_else(plain), self.predicate())
+    }
+
+    pub fn predicate(&self) -> &'static str {
+        match self.problem.as_str() {
             "corrupt" => "corrupts data",
+            "unresponsive" => "does not answer",
             "errors" => "has errors",
             "slow" => "is slow",
             _ => "is suspect",
-        };
-        format!("{} {problem}", self.name.clone().unwrap_or_else(plain))
+        }
+    }
+
+    /// With its evidence and its next step, for a console.
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        let lines = [
+            Some(format!("Suspect: {}.", self.headline())),
+            self.summary().map(|summary| format!("  {summary}")),
+            self.next_step.as_ref().map(|step| format!("  Next: {step}")),
+        ];
+        lines.into_iter().flatten().map(|line| one_line(&line))
     }
 
     pub fn summary(&self) -> Option<&str> {
@@ -107,6 +121,12 @@ pub struct Probe {
     pub gbps: Option<f64>,
     pub wrong: u64,
     pub slow: bool,
+}
+
+impl Probe {
+    pub fn is_bad(&self) -> bool {
+        self.slow || self.wrong > 0
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -138,6 +158,7 @@ pub struct Row {
 #[derive(Debug, Deserialize)]
 pub struct Rank {
     pub host: Option<String>,
+    pub domain: Option<usize>,
     pub device: Option<Device>,
 }
 
@@ -196,6 +217,16 @@ impl SavedReport {
         self.ranks.iter().filter_map(|rank| rank.host.as_deref()).collect()
     }
 
+    /// A rack is many hosts in one domain, and `--domain-size` imitates many nodes on one host.
+    pub fn nodes(&self) -> usize {
+        self.hosts().len().max(self.domains.unwrap_or(0)).max(1)
+    }
+
+    /// Whether it went wrong in a way that its suspects do not tell.
+    pub fn failed(&self) -> bool {
+        !self.passed() && (self.status != "degraded" || self.suspects.is_empty())
+    }
+
     pub fn host_of(&self, rank: usize) -> Option<&str> {
         self.ranks.get(rank)?.host.as_deref()
     }
@@ -209,16 +240,19 @@ impl SavedReport {
         })
     }
 
-    /// Each suspect with its evidence and its next step, for a console.
-    pub fn suspect_lines(&self) -> Vec<String> {
-        let lines = |suspect: &Suspect| {
-            [
-                Some(format!("Suspect: {}.", suspect.headline())),
-                suspect.summary().map(|summary| format!("  {summary}")),
-                suspect.next_step.as_ref().map(|step| format!("  Next: {step}")),
-            ]
+    /// Reports of earlier releases name stragglers, but no suspects.
+    pub fn suspect_stragglers(&mut self) {
+        let suspect = |late: &Straggler| Suspect {
+            kind: "gpu".into(),
+            problem: "slow".into(),
+            ranks: vec![late.rank],
+            host: self.host_of(late.rank).map(String::from),
+            evidence: json!({ "summary": "It was persistently late for its calls." }),
+            ..Suspect::default()
         };
-        self.suspects.iter().flat_map(lines).flatten().map(|line| one_line(&line)).collect()
+        if self.suspects.is_empty() && self.passed() {
+            self.suspects = self.stragglers.iter().map(suspect).collect();
+        }
     }
 
     /// None in the reports of earlier releases.
@@ -301,6 +335,19 @@ impl SavedReport {
     fn is_simulated(&self) -> bool {
         self.backend.as_deref() == Some("sim")
     }
+}
+
+/// The suspects of several runs, each once. Those that corrupt data come first, and then those that
+/// probes have found.
+pub fn all_suspects<'a>(
+    reports: impl IntoIterator<Item = &'a SavedReport>,
+) -> Vec<(&'a SavedReport, &'a Suspect)> {
+    let of_report = |report: &'a SavedReport| report.suspects.iter().map(move |own| (report, own));
+    let mut all = Vec::from_iter(reports.into_iter().flat_map(of_report));
+    all.sort_by_key(|(report, own)| (own.problem != "corrupt", report.probes.is_empty()));
+    let mut seen = BTreeSet::new();
+    all.retain(|&(_, own)| seen.insert((&own.kind, &own.ranks, &own.host)));
+    all
 }
 
 #[cfg(test)]

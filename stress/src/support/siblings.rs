@@ -1,7 +1,7 @@
 //! What `/proc` tells of the launcher on this host, and of the ranks that it started here.
 
 use std::{
-    fs,
+    fs, iter,
     os::unix::process::parent_id,
     time::{Duration, SystemTime},
 };
@@ -48,6 +48,11 @@ pub fn launch_time() -> Option<SystemTime> {
     // SAFETY: `sysconf` has no preconditions.
     let age = uptime - ticks / unsafe { libc::sysconf(libc::_SC_CLK_TCK) } as f64;
     SystemTime::now().checked_sub(Duration::try_from_secs_f64(age).ok()?)
+}
+
+/// The parent of `process`, that one's parent, and so on.
+pub fn ancestors(process: u32) -> impl Iterator<Item = u32> {
+    iter::successors(Some(process), |&child| stat(child)?[PARENT].parse().ok()).skip(1)
 }
 
 fn stat(process: u32) -> Option<Vec<String>> {

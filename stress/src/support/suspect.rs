@@ -30,6 +30,8 @@ pub enum Part {
 #[serde(rename_all = "snake_case")]
 pub enum Problem {
     Corrupt,
+    /// A signal never came through.
+    Unresponsive,
     /// The driver has counted errors, though no result was wrong.
     Errors,
     Slow,
@@ -118,6 +120,9 @@ fn next_step(kind: Part, problem: Problem, is_in_one_domain: bool) -> &'static s
         (Part::Gpu, _) => {
             "Drain the host, and distrust recent jobs on it. Run `dcgmi diag -r 3`, and look for Xid \
              messages in `dmesg`."
+        }
+        (Part::Link, Problem::Unresponsive) if !is_in_one_domain => {
+            "Test this pair of NICs with `ib_write_bw --use_cuda`, and then each with a third."
         }
         (Part::Link, _) if is_in_one_domain => {
             "Drain the host. Compare both GPUs in `nvidia-smi nvlink -s` and `nvidia-smi nvlink -e`, \

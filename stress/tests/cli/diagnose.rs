@@ -1,16 +1,16 @@
 //! `stress diagnose`, and the planted defects in other commands.
 
-use std::{fs, process::Command};
+use std::{env, fs, os::unix::fs::PermissionsExt, process::Command};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Folder, Run, stress};
+use crate::harness::{Folder, Run, SCRIPTS, stress};
 
 /// A delay that stands out from the time slices of a machine that other tests keep busy.
 const LATE: &str = "ms=60";
 
 /// Each suspect's kind, problem and ranks.
-fn suspects(run: &Run) -> Value {
+pub fn suspects(run: &Run) -> Value {
     let all = run.report["suspects"].as_array().unwrap_or_else(|| panic!("no report: {run}"));
     all.iter().map(|own| json!([own["kind"], own["problem"], own["ranks"]])).collect()
 }
@@ -58,6 +58,14 @@ fn a_gpu_that_corrupts_comes_before_a_slow_part() {
     let run = stress(2, &format!("diagnose {faults}"));
     run.blames("wrong_output", &[1]);
     assert_eq!(suspects(&run), json!([["gpu", "corrupt", [1]], ["gpu", "slow", [0]]]), "{run}");
+}
+
+#[test]
+fn a_link_that_does_not_answer_in_time_is_a_hang_that_names_it() {
+    // A trip crosses the link twice, and so outlasts the timeout.
+    let run = stress(2, "diagnose --timeout 8 --inject slow_link:rank=0,peer=1,ms=7900");
+    run.blames("signal_lost", &[0, 1]);
+    assert_eq!(suspects(&run), json!([["link", "unresponsive", [0, 1]]]));
 }
 
 #[test]
@@ -140,4 +148,34 @@ fn a_suspect_reaches_the_drain_list_the_metrics_and_junit() {
     ] {
         assert!(metrics.lines().any(|own| own == line), "no {line} in {metrics}");
     }
+}
+
+#[test]
+fn the_slurm_sample_drains_a_node_only_for_a_suspect_and_leaves_a_busy_one_alone() {
+    let folder = Folder::new();
+    for (name, code) in [
+        ("scontrol", r#"printf '%s\n' "$@" >>orders"#),
+        ("nvidia-smi", "cat users"),
+        ("stress", r#"exec "$STRESS" "$@" --backend sim $FAULT"#),
+    ] {
+        fs::write(folder.path(name), format!("#!/bin/sh\n{code}\n")).unwrap();
+        fs::set_permissions(folder.path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let orders = |fault: &str, users: &str| {
+        fs::write(folder.path("users"), users).unwrap();
+        let path = format!("{}:{}", folder.path(".").display(), env::var("PATH").unwrap());
+        let mut script = Command::new(format!("{SCRIPTS}/slurm-health-check"));
+        script.arg("stress").current_dir(folder.path(".")).env("PATH", path);
+        script.envs([("STRESS", env!("CARGO_BIN_EXE_stress")), ("FAULT", fault)]);
+        script.envs([("SLURMD_NODENAME", "n7"), ("SYMHEAP_HEALTH_SECONDS", "280")]);
+        assert!(script.output().unwrap().status.success());
+        fs::read_to_string(folder.path("orders")).unwrap_or_default()
+    };
+    let corrupt = "--inject bad_gpu:rank=0";
+    assert_eq!(
+        [orders("", ""), orders("--no-such-flag", ""), orders(corrupt, "4711")],
+        ["", "", ""]
+    );
+    let drain = "update\nnodename=n7\nstate=drain\nreason=symheap: the GPU of rank 0 (host ";
+    assert!(orders(corrupt, "").starts_with(drain));
 }

@@ -11,7 +11,7 @@ use std::{
 
 use quick_junit::{TestCase, TestCaseStatus};
 
-use crate::harness::Folder;
+use crate::{diagnose::check_metrics, harness::Folder};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/nightly");
 const LAUNCHER: &str = include_str!("fake_launcher.sh");
@@ -68,13 +68,13 @@ fn a_healthy_machine_passes_on_cuda_where_no_rank_is_stopped_or_killed() {
     let launches = night.read("launches");
     assert_eq!(launches.matches("--backend cuda").count(), launches.lines().count());
     assert_eq!(launches.matches("--method one_shot ").count(), 4);
-    assert_eq!(launches.matches("--inject").count(), 9);
+    assert_eq!(launches.matches("--inject").count(), 11);
     assert!(!launches.contains("--inject stop") && !launches.contains("--inject kill"));
 
     let is_skipped = |case: &TestCase| matches!(case.status, TestCaseStatus::Skipped { .. });
     let skipped = night.cases().into_iter().find(is_skipped).unwrap();
     assert_eq!(skipped.name.as_str(), "check-two_shot_multimem");
-    assert!(night.read("out/index.html").contains("All 12 runs passed"));
+    assert!(night.read("out/index.html").contains("All 13 runs passed"));
     assert!(night.read("out/self-test.html").contains("signal_lost"));
 }
 
@@ -91,6 +91,7 @@ fn every_way_to_fail_shows_and_the_run_goes_on() {
         ("self-test-slow", "stragglers="),
         ("self-test-skip", "kind=unknown"),
         ("self-test-stall", "culprits=0,2"),
+        ("self-test-slow_gpu", "suspects="),
     ]);
     fs::create_dir(night.0.path("out")).unwrap();
     let stale = r#"{"status": "pass", "backend": "sim", "world_size": 3, "calls_checked": 1}"#;
@@ -108,10 +109,33 @@ fn every_way_to_fail_shows_and_the_run_goes_on() {
         "self-test-slow: the worst straggler is null, not 1",
         r#"self-test-skip: verdict.kind is "unknown", not "call_skipped""#,
         "self-test-stall: verdict.culprits is [0,2], not [1]",
+        "self-test-slow_gpu: the GPU of rank 2 is no suspect",
     ];
     assert_eq!(night.failures(), expected);
-    assert_eq!(night.read("launches").matches("--inject").count(), 13);
-    assert!(night.read("out/index.html").contains("10 of 12 runs failed"));
+    assert_eq!(night.read("launches").matches("--inject").count(), 15);
+    assert!(night.read("out/index.html").contains("11 of 14 runs failed"));
+}
+
+#[test]
+fn a_suspect_is_told_and_drained_and_fails_the_night_only_if_asked() {
+    let nic = r#"{"kind": "nic", "problem": "slow", "ranks": [1], "host": "b"}"#;
+    let night = Night::new(&[("diagnose", &format!("code=9 status=degraded suspects='{nic}'"))]);
+    let options = "-np 2 --quick --drain-list drain --prometheus metrics";
+    assert_eq!((night.run(options), night.failures()), (0, vec![]));
+    assert_eq!(night.read("drain"), "b\n", "the planted faults drain nothing");
+    assert!(night.read("out/index.html").contains("The NIC of rank 1 on b is slow</h1>"));
+    assert!(
+        check_metrics(&night.0, "metrics").contains(r#"{run="diagnose.json",status="degraded"} 1"#)
+    );
+
+    let strict = format!("{options} --fail-on-degraded");
+    assert_eq!(night.run(&strict), 9);
+    assert_eq!(night.failures(), ["parts: the nic of rank 1 is slow"]);
+    fs::remove_file(night.0.path("diagnose.sh")).unwrap();
+    assert_eq!((night.run(&strict), night.read("drain")), (0, String::new()));
+    fs::write(night.0.path("bench.sh"), r#"stragglers='{"rank": 0}'"#).unwrap();
+    assert_eq!((night.run(&strict), night.read("drain")), (9, "a\n".into()));
+    assert_eq!(night.run("-np 2 --baseline drain --drain-list drain"), 2);
 }
 
 #[test]

@@ -4,7 +4,10 @@ use std::{fs, process::Command};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Folder, Run};
+use crate::{
+    diagnose::check_metrics,
+    harness::{Folder, Run},
+};
 
 fn report(folder: &Folder, words: &str) -> Run {
     let mut command = Command::new(env!("CARGO_BIN_EXE_stress"));
@@ -128,6 +131,66 @@ fn verdicts_waits_and_stragglers_are_shown_and_all_text_is_escaped() {
 }
 
 #[test]
+fn the_page_opens_with_the_part_and_a_host_name_stays_text_in_every_file() {
+    let (folder, host) = (Folder::new(), "<zz>\"}\\\n\u{1b}&");
+    let probe =
+        |ranks, slow| json!({"kind": "network", "ranks": ranks, "latency_us": 9, "slow": slow});
+    let mut run = timed(3, &[10.0]);
+    (run["status"], run["command"]) = ("degraded".into(), "diagnose".into());
+    run["ranks"] = json!([{"host": "a"}, {"host": host}, {"host": "c"}]);
+    run["probes"] = json!([
+        probe([0, 1], true),
+        probe([1, 2], true),
+        probe([0, 2], false),
+        probe([0, 9], true)
+    ]);
+    run["suspects"] = json!([{"kind": "nic", "problem": "slow", "ranks": [1], "host": host, "nic": host,
+        "name": host, "evidence": {"summary": host}, "next_step": host}]);
+    save(&folder, "run.json", &run);
+    let files =
+        "--html page.html --drain-list drain --prometheus metrics --junit out.xml --json out.json";
+    assert_eq!(report(&folder, &format!("run.json {files}")).code, 0);
+    let run = report(&folder, &format!("run.json {files} --fail-on-degraded"));
+    assert_eq!((run.code, run.stdout.lines().count()), (9, 5), "{run}");
+
+    let (page, read) = (page(&folder), |name| fs::read_to_string(folder.path(name)).unwrap());
+    assert!(
+        page.contains("<h1 class=\"bad\">The NIC of rank 1 on &lt;zz&gt;") && !page.contains("<zz")
+    );
+    let cells =
+        ["faulty", "sound"].map(|class| page.matches(&format!("<rect class=\"{class}")).count());
+    assert_eq!(cells, [4, 2]);
+    assert_eq!(read("drain"), "<zz>\"}\\\u{fffd}\u{fffd}&\n");
+    assert!(check_metrics(&folder, "metrics").contains("host=\"<zz>\\\"}\\\\\\n\u{fffd}&\""));
+    assert_eq!(quick_junit::Report::deserialize_from_str(&read("out.xml")).unwrap().failures, 2);
+    let summary: Value = serde_json::from_str(&read("out.json")).unwrap();
+    assert_eq!(
+        (&summary["status"], &summary["suspects"][0]["host"]),
+        (&json!("degraded"), &json!(host))
+    );
+}
+
+#[test]
+fn the_trend_has_each_row_of_each_dated_run_in_the_order_of_time() {
+    let folder = Folder::new();
+    for (name, day, time) in [("a", 20, 12.0), ("b", 2, 10.0), ("c", 11, 11.0)] {
+        let mut run = timed(8, &[time, 2.0 * time]);
+        run["started_at"] = format!("2026-03-{day:02}T02:00:00Z").into();
+        save(&folder, name, &run);
+    }
+    save(&folder, "old", &timed(8, &[99.0]));
+    let run = report(&folder, "a b c old --trend --html page.html");
+    run.prints("old: not in the trend");
+    let page = page(&folder);
+    let trend = page.split("<h2>").find(|part| part.starts_with("Trend")).unwrap();
+    assert_eq!((trend.matches("<svg").count(), trend.matches("<circle").count()), (2, 6));
+    let places =
+        ["2026-03-02 02:00:00", "10.00", "11.00", "12.00"].map(|text| trend.find(text).unwrap());
+    assert!(places.is_sorted() && !trend.contains("99.00"));
+    report(&folder, "old --trend --html page.html").is_refused("needs a report with timings");
+}
+
+#[test]
 fn only_rows_beyond_the_noise_are_regressions() {
     let folder = Folder::new();
     save(&folder, "old.json", &timed(8, &[10.0, 10.0, 10.0, 10.0]));
@@ -208,6 +271,7 @@ fn bad_files_are_named_and_reports_are_never_overwritten() {
         ("b.json --baseline a.json --html link.html", "would overwrite a report"),
         ("--html a.json b.json", "would overwrite a report"),
         ("--json a.json b.json --html page.html", "would overwrite a report"),
+        ("--drain-list a.json b.json", "would overwrite a report"),
         ("--junit a.json b.json --html page.html", "would overwrite a report"),
     ] {
         report(&folder, words).is_refused(cause);

@@ -13,13 +13,15 @@ mod sensors;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use clap::Args;
-use cluster::{Cluster, Round};
-use prober::Prober;
+use cluster::{Cluster, Probe, Round};
+use prober::{Halt, Prober};
 use readings::{Readings, Standard, Times};
 use sensors::Sensors;
 use serde_json::Map;
-use symheap::{Backend, Prices};
+use symheap::{Backend, Prices, VerdictKind};
 
 use crate::{
     oracle::alone,
@@ -82,13 +84,18 @@ fn examine(context: &mut Context, rank: &Rank, slack: f64) -> Outcome<u64> {
 
     let mut prober = Prober::new(rank, &cluster, standard.bulk_bytes, !is_shared)?;
     let (mut progress, mut rounds) = (context.console.progress(None, "rounds"), 0);
-    let readings = search::search(&cluster, standard, |round: &Round| {
+    let searched = search::search(&cluster, standard, |round: &Round| {
         context.plant_defects(rank, rounds)?;
         rounds += 1;
         progress.advance(1);
-        Ok::<_, Failure>(prober.run(round)?)
-    })?;
+        prober.run(round)
+    });
     drop(progress);
+    let readings = match searched {
+        Ok(readings) => readings,
+        Err(Halt::Unanswered(probes)) => return Err(hang(context, &probes)),
+        Err(Halt::Failed(failure)) => return Err(failure),
+    };
     let mut charges = alone::test_sums(rank, context.common.seed)?;
     charges.extend(blame::blame(&readings, &charges));
 
@@ -101,7 +108,8 @@ fn examine(context: &mut Context, rank: &Rank, slack: f64) -> Outcome<u64> {
     context.report.probes = probe_entries(&readings);
     context.report.accuse(merged(charges));
     print(context, &readings, rounds);
-    wrong_result(context).map_or(Ok(rounds), Err)
+    let wrong = verdict(context, Problem::Corrupt, "wrong_output", "corrupts data");
+    wrong.map(Failure::WrongResult).map_or(Ok(rounds), Err)
 }
 
 fn standard(prices: &Prices, slack: f64, is_shared: bool) -> Standard {
@@ -176,14 +184,31 @@ fn print(context: &Context, readings: &Readings, rounds: u64) {
     }
 }
 
-fn wrong_result(context: &Context) -> Option<Failure> {
-    let suspects = &context.report.suspects;
-    let corrupt = || suspects.iter().filter(|suspect| suspect.problem == Problem::Corrupt);
-    let message = format!("{} corrupts data", corrupt().next()?.name);
-    let mut culprits = Vec::from_iter(corrupt().flat_map(|suspect| suspect.ranks.clone()));
-    culprits.sort_unstable();
-    culprits.dedup();
-    let verdict =
-        Verdict { kind: "wrong_output", culprits, call: None, message, evidence: Map::new() };
-    Some(Failure::WrongResult(Box::new(verdict)))
+fn hang(context: &mut Context, unanswered: &[Probe]) -> Failure {
+    let charge = |probe: &Probe| Charge {
+        kind: Part::Link,
+        problem: Problem::Unresponsive,
+        ranks: probe.ends().into(),
+        summary: "A signal was not answered within the timeout, which ended the probes.".into(),
+        facts: Map::new(),
+    };
+    context.report.accuse(unanswered.iter().map(charge).collect());
+    let (kind, deed) = (VerdictKind::SignalLost.name(), "does not answer");
+    Failure::Hang(
+        verdict(context, Problem::Unresponsive, kind, deed).expect("one was just accused"),
+    )
+}
+
+/// Against the suspects that have `problem`, if any do. `deed` is said of the first.
+fn verdict(
+    context: &Context,
+    problem: Problem,
+    kind: &'static str,
+    deed: &str,
+) -> Option<Box<Verdict>> {
+    let suspects = || context.report.suspects.iter().filter(|suspect| suspect.problem == problem);
+    let message = format!("{} {deed}", suspects().next()?.name);
+    let culprits = BTreeSet::from_iter(suspects().flat_map(|suspect| suspect.ranks.clone()));
+    let culprits = culprits.into_iter().collect();
+    Some(Box::new(Verdict { kind, culprits, call: None, message, evidence: Map::new() }))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use symheap::{
-    Backend, DeviceBuffer, DeviceSlice, Event, Kernel, KernelArgs, LaunchShape, Result,
+    Backend, DeviceBuffer, DeviceSlice, Error, Event, Kernel, KernelArgs, LaunchShape, Result,
     SymmetricBuffer,
 };
 
@@ -13,7 +13,7 @@ use super::{
     readings::Reading,
 };
 use crate::{
-    support::{context::Rank, report::Reach},
+    support::{context::Rank, failure::Failure, report::Reach},
     timing::timer::micros,
 };
 
@@ -35,6 +35,20 @@ struct Side {
     empty_kernel: Duration,
     copy: Duration,
     wrong_words: u64,
+    has_given_up: bool,
+}
+
+/// Why a round has no readings.
+pub enum Halt {
+    /// These probes ran into the timeout. That fails the communicator, so no more can run.
+    Unanswered(Vec<Probe>),
+    Failed(Failure),
+}
+
+impl<E: Into<Failure>> From<E> for Halt {
+    fn from(failure: E) -> Self {
+        Self::Failed(failure.into())
+    }
 }
 
 pub struct Prober<'a> {
@@ -92,13 +106,20 @@ impl<'a> Prober<'a> {
     }
 
     /// A reading for each probe of `round`, which run side by side. Collective.
-    pub fn run(&mut self, round: &[Probe]) -> Result<Vec<Reading>> {
+    pub fn run(&mut self, round: &[Probe]) -> Result<Vec<Reading>, Halt> {
         let world = self.rank.communicator.group();
         let own = round.iter().find(|probe| probe.contains(world.rank()));
-        let side = own.map_or(Ok(Side::default()), |&probe| self.take_part(probe));
+        let side = match own.map_or(Ok(Side::default()), |&probe| self.take_part(probe)) {
+            Err(Error::Timeout(_)) => Ok(Side { has_given_up: true, ..Side::default() }),
+            side => side,
+        };
         self.rounds += 1;
         // No rank goes on before all have cleared their landing place.
         let sides = world.host_all_gather(world.vote("probe", side)?)?;
+        let is_unanswered = |probe: &Probe| probe.ranks().any(|rank| sides[rank].has_given_up);
+        if round.iter().any(is_unanswered) {
+            return Err(Halt::Unanswered(round.iter().copied().filter(is_unanswered).collect()));
+        }
         Ok(round.iter().map(|&probe| self.reading(probe, &sides)).collect())
     }
 

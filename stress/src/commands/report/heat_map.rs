@@ -1,17 +1,22 @@
 //! Who waited for whom, as inline SVG. A late rank shows as a dark column.
 
+use std::iter;
+
 use maud::{Markup, html};
 
-pub use crate::support::text::show_time;
+use crate::support::text::show_time;
 
 /// Larger jobs are binned, to keep the page small and the cells visible.
 const MOST_CELLS_A_SIDE: usize = 32;
 const MOST_LABELS_A_SIDE: usize = 8;
+/// More than any schedule has steps. A longer one is a circle, such as the two ends of a slow link.
+const LONGEST_CHAIN: usize = 16;
 const SIDE: f64 = 352.0;
 const MARGIN: f64 = 56.0;
 
 /// `waits[r][p]`, a square matrix, is the microseconds that rank r waited for rank p.
 pub fn render(waits: &[Vec<f64>]) -> Markup {
+    let waits = &traced(waits);
     let Some((most_awaited, total)) = most_awaited(waits) else { return html! {} };
     let bins = Bins::new(waits);
     let longest = bins.cells.iter().flatten().copied().fold(0.0, f64::max);
@@ -23,7 +28,7 @@ pub fn render(waits: &[Vec<f64>]) -> Markup {
                 figcaption.muted {
                     p { "0" span.ramp {} (show_time(longest)) }
                     "The ranks waited longest for rank " (most_awaited) ": " (show_time(total))
-                    " in all."
+                    " in all. A wait for a rank that was only waiting for another counts for that other."
                     @if bins.width > 1 {
                         " A cell shows the longest wait among " (bins.width) " × " (bins.width)
                         " pairs of ranks."
@@ -32,6 +37,32 @@ pub fn render(waits: &[Vec<f64>]) -> Markup {
             }
         }
     }
+}
+
+/// Charges each wait to the rank at the end of its chain.
+///
+/// A kernel records the peer whose signal it lacks. Between domains, and in a tree, that peer is
+/// often just passing on the delay of a rank that the waiter never hears from.
+fn traced(waits: &[Vec<f64>]) -> Vec<Vec<f64>> {
+    let totals = Vec::from_iter(waits.iter().map(|row| row.iter().sum::<f64>()));
+    let mostly_awaited = Vec::from_iter(
+        waits
+            .iter()
+            .zip(&totals)
+            .map(|(row, total)| row.iter().position(|&wait| wait > total / 2.0)),
+    );
+    let trace_row = |(rank, row): (usize, &Vec<f64>)| {
+        let mut traced = vec![0.0; row.len()];
+        for (peer, &wait) in row.iter().enumerate().filter(|&(_, &wait)| wait > 0.0) {
+            // A rank that waited much less than this one was late by itself.
+            let next =
+                |link: usize| mostly_awaited[link].filter(|_| totals[link] > totals[rank] / 2.0);
+            let chain = iter::successors(Some(peer), |&link| next(link).filter(|&own| own != rank));
+            traced[chain.take(LONGEST_CHAIN).last().unwrap_or(peer)] += wait;
+        }
+        traced
+    };
+    waits.iter().enumerate().map(trace_row).collect()
 }
 
 /// With the sum of the waits for it. None if nobody waited.
@@ -120,6 +151,24 @@ mod tests {
         assert_eq!(page.matches("<rect").count(), 32 * 32);
         assert!(page.contains(r#""1.00"><title>ranks 32–63 waited 3.0 s for ranks 992–999<"#));
         assert!(page.contains("longest for rank 999"));
+    }
+
+    /// Whom each rank waits for in the end, where each waits only for the one in `awaited`.
+    fn ends(awaited: &[Option<usize>]) -> Vec<Option<usize>> {
+        let row = |own: &Option<usize>| {
+            (0..awaited.len()).map(|peer| if *own == Some(peer) { 500.0 } else { 1.0 }).collect()
+        };
+        let traced = traced(&Vec::from_iter(awaited.iter().map(row)));
+        traced.iter().map(|row| row.iter().position(|&wait| wait >= 500.0)).collect()
+    }
+
+    #[test]
+    fn waits_across_domains_are_charged_to_the_late_rank_and_not_to_its_neighbours() {
+        // Three domains of two, in which rank 5 is late.
+        let on_rails = [Some(2), Some(5), Some(4), Some(1), Some(5), None];
+        assert_eq!(ends(&on_rails), [Some(5), Some(5), Some(5), Some(5), Some(5), None]);
+        let slow_link = [Some(1), Some(0), None, None];
+        assert_eq!(ends(&slow_link), slow_link);
     }
 
     #[test]

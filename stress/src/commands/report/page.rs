@@ -1,16 +1,16 @@
-//! The HTML page: what went wrong comes first, then each report. `maud` escapes all text.
+//! The HTML page: the answer comes first, then each report. `maud` escapes all text.
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
     baseline::BaselineComparison,
-    heat_map,
-    regression::{FLOOR_PERCENT, FLOOR_US, Pair},
-    scaling, timings,
+    heat_map, link_map,
+    regression::{FLOOR_PERCENT, FLOOR_US, MOST_NOISE_PERCENT, Pair},
+    scaling, suspects, timings, trend,
 };
 use crate::support::{
-    saved_report::SavedReport,
-    text::{count, printable},
+    saved_report::{SavedReport, all_suspects},
+    text::{count, printable, show_time},
     values::show_size,
 };
 
@@ -19,14 +19,25 @@ const STYLE: &str = include_str!("page.css");
 const CONTENT_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 /// With more reports than this, those with nothing to show start folded.
 const FEW_REPORTS: usize = 3;
+const NAMED_HOSTS: usize = 16;
 
-pub fn render(reports: &[SavedReport], compared: Option<&BaselineComparison>) -> String {
-    let problems = problems(reports, compared);
-    let headline = match reports.len() {
-        _ if !problems.is_empty() => problems.join("; "),
-        1 => "The run passed".into(),
-        runs => format!("All {runs} runs passed"),
+pub fn render(
+    reports: &[SavedReport],
+    compared: Option<&BaselineComparison>,
+    has_trend: bool,
+) -> String {
+    let (suspects, mut problems) = (all_suspects(reports), problems(reports, compared));
+    let is_healthy = suspects.is_empty() && problems.is_empty();
+    let (headline, details) = match (suspects.split_first(), reports.len()) {
+        (Some(((_, worst), others)), _) => {
+            problems.extend((!others.is_empty()).then(|| count(others.len(), "more suspect")));
+            (suspects::brief(worst), problems.join("; "))
+        }
+        _ if !is_healthy => (problems.join("; "), String::new()),
+        (_, 1) => ("Healthy".into(), "The run passed.".into()),
+        (_, runs) => ("Healthy".into(), format!("All {runs} runs passed.")),
     };
+    let is_unprobed = reports.iter().all(|report| report.probes.is_empty());
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -40,20 +51,29 @@ pub fn render(reports: &[SavedReport], compared: Option<&BaselineComparison>) ->
             body {
                 header {
                     p.muted { "symheap stress report" }
-                    h1.bad[!problems.is_empty()] { (headline) }
+                    h1.bad[!is_healthy] { (headline) }
+                    @if !details.is_empty() { p { (details) } }
+                    @if is_unprobed {
+                        p.muted { "No run has probed the parts one by one, as " code { "stress diagnose" } " does." }
+                    }
+                    @if compared.is_none() && reports.iter().any(|report| !report.results.is_empty()) {
+                        p.muted { "No timing was compared with a baseline." }
+                    }
                 }
-                @if reports.iter().any(|report| !report.passed()) {
+                (suspects::render(&suspects))
+                @if reports.iter().any(SavedReport::failed) {
                     h2 { "Verdicts" }
-                    @for report in reports.iter().filter(|report| !report.passed()) {
+                    @for report in reports.iter().filter(|report| report.failed()) {
                         (verdict(report))
                     }
                 }
                 @if let Some(compared) = compared { (baseline(compared)) }
+                @if has_trend { (trend::render(reports)) }
                 (scaling::render(reports))
                 h2 { "Runs" }
                 @if reports.len() > 1 { (overview(reports)) }
                 @for (number, report) in reports.iter().enumerate() {
-                    (run(number, report, reports.len() <= FEW_REPORTS))
+                    (run(number, report, !has_trend && (reports.len() <= FEW_REPORTS || is_notable(report))))
                 }
             }
         }
@@ -62,7 +82,7 @@ pub fn render(reports: &[SavedReport], compared: Option<&BaselineComparison>) ->
 }
 
 fn problems(reports: &[SavedReport], compared: Option<&BaselineComparison>) -> Vec<String> {
-    let failed = reports.iter().filter(|report| !report.passed()).count();
+    let failed = reports.iter().filter(|report| report.failed()).count();
     let regressions = compared.map_or(0, BaselineComparison::regression_count);
     let problems = [
         (failed > 0).then(|| format!("{failed} of {} failed", count(reports.len(), "run"))),
@@ -108,7 +128,7 @@ fn baseline(compared: &BaselineComparison) -> Markup {
         section.card {
             p.muted {
                 "A row's limit is its time in " (compared.baseline.name) ", plus the spread of "
-                "both runs, plus " (FLOOR_PERCENT) "% (at least " (FLOOR_US) " µs)."
+                "both runs up to " (MOST_NOISE_PERCENT) "%, plus " (FLOOR_PERCENT) "% (at least " (FLOOR_US) " µs)."
             }
             @for (report, comparison) in compared.worth_telling() {
                 p { strong { (report.name) } ": " (comparison) "." }
@@ -166,11 +186,14 @@ fn overview(reports: &[SavedReport]) -> Markup {
     }
 }
 
-fn run(number: usize, report: &SavedReport, always_open: bool) -> Markup {
-    let is_notable =
-        !report.passed() || !report.results.is_empty() || !report.stragglers.is_empty();
+fn is_notable(report: &SavedReport) -> bool {
+    let is_bare = report.results.is_empty() && report.probes.is_empty();
+    !report.passed() || !report.suspects.is_empty() || !is_bare
+}
+
+fn run(number: usize, report: &SavedReport, is_open: bool) -> Markup {
     html! {
-        details.card open[always_open || is_notable] {
+        details.card open[is_open] {
             summary { h3 { (badge(report)) (report.name) } }
             // A link to an element inside unfolds it.
             div id={ "run-" (number) } {
@@ -178,6 +201,7 @@ fn run(number: usize, report: &SavedReport, always_open: bool) -> Markup {
                 (facts(&settings(report)))
                 (timings::render(&report.results))
                 div.columns {
+                    (link_map::render(report))
                     (heat_map::render(&report.waits_us))
                     (stragglers(report))
                 }
@@ -194,7 +218,7 @@ fn settings(report: &SavedReport) -> Vec<(&'static str, String)> {
         ("job id", or_blank(report.job_id.as_ref())),
         ("back end", or_blank(report.backend.as_ref())),
         ("machine", report.describe_machine()),
-        ("hosts", Vec::from_iter(report.hosts()).join(", ")),
+        ("hosts", hosts(report)),
         ("multicast", or_blank(report.multicast.as_ref())),
         ("methods", report.methods_run.join(", ")),
         ("calls checked", or_blank(report.calls_checked)),
@@ -207,6 +231,14 @@ fn settings(report: &SavedReport) -> Vec<(&'static str, String)> {
     settings
 }
 
+fn hosts(report: &SavedReport) -> String {
+    let hosts = Vec::from_iter(report.hosts());
+    match hosts.split_at_checked(NAMED_HOSTS) {
+        Some((first, rest @ [_, ..])) => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => hosts.join(", "),
+    }
+}
+
 fn stragglers(report: &SavedReport) -> Markup {
     html! {
         @if !report.stragglers.is_empty() {
@@ -217,7 +249,7 @@ fn stragglers(report: &SavedReport) -> Markup {
                     @for straggler in &report.stragglers {
                         tr {
                             td { (report.describe_rank(straggler.rank)) }
-                            td.number { (or_blank(straggler.lateness_us.map(heat_map::show_time))) }
+                            td.number { (or_blank(straggler.lateness_us.map(show_time))) }
                         }
                     }
                 }

@@ -1,6 +1,10 @@
-//! Lines on logarithmic axes, as inline SVG. No text of a report gets in here.
+//! Lines on logarithmic axes or over time, as inline SVG. No text of a report gets in here.
 
-use std::{error::Error, ops::RangeInclusive};
+use std::{
+    error::Error,
+    ops::RangeInclusive,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use maud::{Markup, PreEscaped, html};
 use plotters::prelude::*;
@@ -9,6 +13,8 @@ use crate::support::values::show_size;
 
 const SIZE: (u32, u32) = (540, 340);
 const MOST_TICKS: usize = 9;
+const DATE_TICKS: usize = 4;
+const DAY_MS: f64 = 86_400_000.0;
 /// A logarithmic axis has no zero, and no measurement lies outside these bounds.
 const DRAWABLE: RangeInclusive<f64> = 1e-12..=1e15;
 /// Enough for every method, `auto` and every compared library.
@@ -22,6 +28,8 @@ const PALETTE: [u32; 16] = [
 pub enum Axis {
     Bytes,
     Nodes,
+    /// In milliseconds since the Unix epoch. It alone is linear.
+    Date,
 }
 
 impl Axis {
@@ -29,6 +37,7 @@ impl Axis {
         match self {
             Self::Bytes => "Message size, bytes",
             Self::Nodes => "Nodes",
+            Self::Date => "Start of the run, UTC",
         }
     }
 
@@ -36,7 +45,35 @@ impl Axis {
         match self {
             Self::Bytes => show_size(value),
             Self::Nodes => value.to_string(),
+            Self::Date => {
+                let time = UNIX_EPOCH + Duration::from_millis(value as u64);
+                humantime::format_rfc3339_seconds(time)
+                    .to_string()
+                    .replace('T', " ")
+                    .replace('Z', "")
+            }
         }
+    }
+
+    /// Where `value` lies on a linear scale.
+    fn place(self, value: f64) -> i64 {
+        (if matches!(self, Self::Date) { value } else { 1000.0 * value.log2() }) as i64
+    }
+
+    /// Values that enclose `extent`, with their labels.
+    fn ticks(self, extent: (f64, f64)) -> Vec<(f64, String)> {
+        let label = |value: f64| self.show(value as usize);
+        let Self::Date = self else {
+            return size_ticks(extent).into_iter().map(|size| (size, label(size))).collect();
+        };
+        let step = ((extent.1 - extent.0) / (DATE_TICKS - 1) as f64).max(1000.0);
+        let shown = if step >= DAY_MS {
+            0.."2026-01-31".len()
+        } else {
+            "2026-".len().."2026-01-31 02:00:00".len()
+        };
+        let times = (0..DATE_TICKS).map(|tick| extent.0 + tick as f64 * step);
+        times.map(|time| (time, label(time)[shown.clone()].into())).collect()
     }
 }
 
@@ -84,10 +121,10 @@ impl Line {
 /// None if there is no point to draw.
 pub fn draw(lines: &[Line], across: Axis) -> Option<Markup> {
     let points = || lines.iter().flat_map(|line| &line.points);
-    let sizes = size_ticks(extent(points().map(|point| point.0))?);
+    let places = across.ticks(extent(points().map(|point| point.0))?);
     let values = value_ticks(extent(points().map(|point| point.1))?);
     let mut svg = String::new();
-    draw_into(&mut svg, lines, across, sizes, values).expect("drawing into a string cannot fail");
+    draw_into(&mut svg, lines, across, &places, values).expect("drawing into a string cannot fail");
     Some(PreEscaped(svg))
 }
 
@@ -95,31 +132,36 @@ fn draw_into(
     svg: &mut String,
     lines: &[Line],
     across: Axis,
-    sizes: Vec<f64>,
+    places: &[(f64, String)],
     values: Vec<f64>,
 ) -> Result<(), Box<dyn Error>> {
     // The margin keeps the outermost ticks and points inside, whatever the rounding.
-    let axis = |ticks: Vec<f64>| {
-        (ticks[0] / 1.05..ticks[ticks.len() - 1] * 1.05).log_scale().with_key_points(ticks)
-    };
+    let upward = (values[0] / 1.05..values[values.len() - 1] * 1.05).log_scale();
+    let ticks = Vec::from_iter(places.iter().map(|&(value, _)| across.place(value)));
+    let (first, last) = (ticks[0], ticks[ticks.len() - 1]);
+    let rightward = first - (last - first) / 100..last + (last - first) / 100;
+    let label = |tick: &i64| places[ticks.partition_point(|own| own < tick)].1.clone();
     let canvas = SVGBackend::with_string(svg, SIZE).into_drawing_area();
     let mut chart = ChartBuilder::on(&canvas)
         .margin(8)
-        .margin_right(20)
+        .margin_right(if matches!(across, Axis::Date) { 52 } else { 20 })
         .x_label_area_size(42)
         .y_label_area_size(52)
-        .build_cartesian_2d(axis(sizes), axis(values))?;
+        .build_cartesian_2d(
+            rightward.with_key_points(ticks.clone()),
+            upward.with_key_points(values),
+        )?;
     (chart.configure_mesh())
         .bold_line_style(RGBColor(0xe6, 0xe9, 0xed))
         .light_line_style(TRANSPARENT)
         .axis_style(RGBColor(0xb0, 0xb7, 0xc0))
         .label_style(("sans-serif", 15, &RGBColor(0x59, 0x63, 0x6e)))
         .x_desc(across.title())
-        .x_label_formatter(&|&size| across.show(size as usize))
+        .x_label_formatter(&label)
         .y_label_formatter(&|&value| show_value(value))
         .draw()?;
     for Line { pen, points } in lines {
-        let (colour, points) = (pen.colour(), points.iter().copied());
+        let (colour, points) = (pen.colour(), points.iter().map(|&(x, y)| (across.place(x), y)));
         let stroke = colour.stroke_width(2);
         match pen.dashed {
             true => chart.draw_series(DashedLineSeries::new(points.clone(), 6, 4, stroke))?,

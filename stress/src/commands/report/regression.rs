@@ -12,6 +12,11 @@ use crate::support::{
 /// noise between runs. The larger of these two floors is allowed on top.
 pub const FLOOR_PERCENT: f64 = 5.0;
 pub const FLOOR_US: f64 = 0.1;
+/// The spreads excuse no more than this. A faulty part makes a row noisy as well as slow, and the
+/// median that is compared has already set a few bad replays aside.
+pub const MOST_NOISE_PERCENT: f64 = 25.0;
+/// A baseline serves for jobs with up to this many times more or fewer nodes.
+const NODES_FACTOR: usize = 2;
 
 /// How one report stands against the baseline.
 #[derive(Debug)]
@@ -25,6 +30,8 @@ pub enum Comparison<'a> {
         pairs: Vec<Pair<'a>>,
         only_in_report: usize,
         only_in_baseline: usize,
+        /// Of the report, and of the baseline.
+        nodes: [usize; 2],
     },
 }
 
@@ -33,14 +40,25 @@ pub enum Comparison<'a> {
 pub struct Pair<'a> {
     pub old: &'a Row,
     pub new: &'a Row,
+    /// How many times longer it may take for having more nodes; at least 1.
+    growth: f64,
 }
 
-impl Pair<'_> {
+impl<'a> Pair<'a> {
+    fn new(old: &'a Row, new: &'a Row, nodes: [usize; 2]) -> Self {
+        let [now, before] = nodes.map(|nodes| nodes as f64);
+        let by_model = new.expected_us.zip(old.expected_us).map(|(new, old)| new / old);
+        // Without a model, as the steps of a tree do.
+        let growth = by_model.filter(|ratio| ratio.is_finite()).unwrap_or(now.ln() / before.ln());
+        Self { old, new, growth: if now == before { 1.0 } else { growth.max(1.0) } }
+    }
+
     /// The longest time that is no regression.
     pub fn limit_us(&self) -> f64 {
         let spread = |row: &Row| row.spread_us.unwrap_or(0.0).max(0.0);
-        let floor = (self.old.time_us * FLOOR_PERCENT / 100.0).max(FLOOR_US);
-        self.old.time_us + spread(self.old) + spread(self.new) + floor
+        let old = self.old.time_us * self.growth;
+        let noise = (spread(self.old) + spread(self.new)).min(old * MOST_NOISE_PERCENT / 100.0);
+        old + noise + (old * FLOOR_PERCENT / 100.0).max(FLOOR_US)
     }
 
     pub fn change_percent(&self) -> f64 {
@@ -60,7 +78,7 @@ impl Pair<'_> {
 
 impl fmt::Display for Pair<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { old, new } = self;
+        let Self { old, new, .. } = self;
         write!(f, "{} at {} ({}): ", self.method(), show_size(new.bytes), new.workload())?;
         write!(f, "{:.2} us, was {:.2} ", new.time_us, old.time_us)?;
         write!(f, "({:+.1}%; the limit is {:.2})", self.change_percent(), self.limit_us())
@@ -73,19 +91,13 @@ impl<'a> Comparison<'a> {
         if new_rows.is_empty() {
             return Self::Untimed;
         }
-        // Earlier releases did not report the network, and their baselines still serve.
-        let networks = (report.network.clone().zip(baseline.network.clone()))
-            .map(|(new, old)| (("network", new), ("network", old)));
-        let differences: Vec<String> = std::iter::zip(hardware(report), hardware(baseline))
-            .chain(networks)
-            .filter(|(new, old)| new != old)
-            .map(|((name, new), (_, old))| format!("{name}: {new}, but {old} in the baseline"))
-            .collect();
+        let differences = differences(report, baseline);
         if !differences.is_empty() {
             return Self::OtherHardware(differences);
         }
+        let nodes = [report.nodes(), baseline.nodes()];
         let pairs: Vec<Pair> = (new_rows.iter())
-            .filter_map(|(key, new)| Some(Pair { old: old_rows.get(key)?, new }))
+            .filter_map(|(key, new)| Some(Pair::new(old_rows.get(key)?, new, nodes)))
             .collect();
         match pairs.len() {
             0 => Self::NoCommonRows,
@@ -93,6 +105,7 @@ impl<'a> Comparison<'a> {
                 pairs,
                 only_in_report: new_rows.len() - common,
                 only_in_baseline: old_rows.len() - common,
+                nodes,
             },
         }
     }
@@ -116,12 +129,15 @@ impl fmt::Display for Comparison<'_> {
             }
             Self::NoCommonRows => write!(
                 f,
-                "not compared: the baseline has no row of the same op, row length, method, type, \
+                "not compared: the baseline has no row of the same op, reduction, row length, method, type, \
                  size and buffers"
             ),
-            Self::Compared { pairs, only_in_report, only_in_baseline } => {
+            Self::Compared { pairs, only_in_report, only_in_baseline, nodes: [now, before] } => {
                 let regressions = count(self.regressions().len(), "regression");
                 write!(f, "{regressions} in {} compared", count(pairs.len(), "row"))?;
+                if now != before {
+                    write!(f, ", on {now} nodes where the baseline had {before}")?;
+                }
                 [(only_in_report, "this report"), (only_in_baseline, "the baseline")]
                     .into_iter()
                     .filter(|&(&rows, _)| rows > 0)
@@ -147,7 +163,34 @@ fn valid_rows(report: &SavedReport) -> BTreeMap<Key<'_>, &Row> {
     rows
 }
 
-/// What must be equal for times to be comparable. Host names may differ.
+/// What keeps the times of `report` from being compared with those of `baseline`.
+pub fn differences(report: &SavedReport, baseline: &SavedReport) -> Vec<String> {
+    // Earlier releases did not report the network, and their baselines still serve.
+    let networks = (report.network.clone().zip(baseline.network.clone()))
+        .map(|(new, old)| (("network", new), ("network", old)));
+    let has_like_nodes = has_like_nodes(report, baseline);
+    let follows_from_nodes = |name| has_like_nodes && ["world size", "domains"].contains(&name);
+    std::iter::zip(hardware(report), hardware(baseline))
+        .chain(networks)
+        .filter(|(new, old)| new != old && !follows_from_nodes(new.0))
+        .map(|((name, new), (_, old))| format!("{name}: {new}, but {old} in the baseline"))
+        .collect()
+}
+
+/// Whether one is the other with some nodes drained. A lone node has no network, so it is unlike all.
+fn has_like_nodes(one: &SavedReport, other: &SavedReport) -> bool {
+    let shape = |report: &SavedReport| {
+        let (ranks, domains) = report.world_size.zip(report.domains)?;
+        Some((ranks / report.nodes(), (domains > 1).then(|| ranks / domains)))
+    };
+    let (fewer, more) = (one.nodes().min(other.nodes()), one.nodes().max(other.nodes()));
+    fewer > 1
+        && more.div_ceil(NODES_FACTOR) <= fewer
+        && shape(one).is_some()
+        && shape(one) == shape(other)
+}
+
+/// Host names may differ.
 fn hardware(report: &SavedReport) -> [(&'static str, String); 6] {
     fn stated(value: Option<impl ToString>) -> String {
         value.map_or_else(|| "unknown".into(), |value| value.to_string())
@@ -194,6 +237,48 @@ mod tests {
                 let new = report(json!({}), json!({"time_us": time, "spread_us": new_spread}));
                 assert_eq!(Comparison::new(&new, &baseline).regressions().len(), regressions);
             }
+        }
+    }
+
+    #[test]
+    fn a_noisy_row_cannot_hide_behind_its_spread() {
+        for (old_spread, new_spread) in [(0.0, 500.0), (500.0, 0.0)] {
+            let baseline = report(json!({}), json!({"spread_us": old_spread}));
+            let regressions = [12.9, 13.1, 127.0].map(|time| {
+                let new = report(json!({}), json!({"time_us": time, "spread_us": new_spread}));
+                Comparison::new(&new, &baseline).regressions().len()
+            });
+            assert_eq!(regressions, [0, 1, 1]);
+        }
+    }
+
+    #[test]
+    fn a_baseline_survives_a_drained_node_and_its_return() {
+        let on = |nodes: usize, size: usize, row| {
+            report(json!({"world_size": nodes * size, "domains": nodes}), row)
+        };
+        let baseline = on(4, 8, json!({"expected_us": 8}));
+        let outcome = |nodes, size, time: f64, expected: Value| {
+            let new = on(nodes, size, json!({"time_us": time, "expected_us": expected}));
+            Comparison::new(&new, &baseline).to_string()
+        };
+        assert_eq!(
+            outcome(3, 8, 10.4, json!(6)),
+            "0 regressions in 1 row compared, on 3 nodes where the baseline had 4"
+        );
+        for (nodes, size, time, expected, start) in [
+            (3, 8, 10.6, json!(6), "1 regression"),
+            (5, 8, 13.0, json!(10), "0 regressions"),
+            (5, 8, 13.2, json!(10), "1 regression"),
+            (8, 8, 15.7, json!(null), "0 regressions"),
+            (8, 8, 15.8, json!(null), "1 regression"),
+            (4, 8, 13.0, json!(10), "1 regression"),
+            (1, 8, 10.0, json!(8), "not compared"),
+            (16, 8, 10.0, json!(8), "not compared"),
+            (4, 7, 10.0, json!(8), "not compared"),
+        ] {
+            let found = outcome(nodes, size, time, expected);
+            assert!(found.starts_with(start), "{nodes} x {size}, {time} us: {found}");
         }
     }
 

@@ -29,7 +29,7 @@ type Sweep<'a> = BTreeMap<usize, Vec<&'a SavedReport>>;
 pub fn render(reports: &[SavedReport]) -> Markup {
     let mut sweeps: BTreeMap<NodeKind, Sweep> = BTreeMap::new();
     for report in reports.iter().filter(|report| !report.results.is_empty()) {
-        let (Some(ranks), nodes) = (report.world_size, nodes_of(report)) else { continue };
+        let (Some(ranks), nodes) = (report.world_size, report.nodes()) else { continue };
         let (devices, backend) = (report.device_names(), report.backend.as_deref());
         let kind = NodeKind {
             ranks: ranks.div_ceil(nodes),
@@ -44,11 +44,6 @@ pub fn render(reports: &[SavedReport]) -> Markup {
         @if !sweeps.is_empty() { h2 { "Against the number of nodes" } }
         @for (kind, sweep) in &sweeps { (card(kind, sweep)) }
     }
-}
-
-/// A rack is many hosts in one domain, and `--domain-size` imitates many nodes on one host.
-fn nodes_of(report: &SavedReport) -> usize {
-    report.hosts().len().max(report.domains.unwrap_or(0)).max(1)
 }
 
 fn card(kind: &NodeKind, sweep: &Sweep) -> Markup {

@@ -1,10 +1,16 @@
-//! What `stress report` found, for `--json` and `--junit`.
+//! What `stress report` found, in the files that other programs read.
 
 use serde_json::{Value, json};
 
 use super::baseline::BaselineComparison;
 use crate::support::{
-    failure::Outcome, files, flags::Common, junit, saved_report::SavedReport, text::count,
+    drain_list,
+    failure::{Outcome, Status},
+    files,
+    flags::Common,
+    junit, metrics,
+    saved_report::{SavedReport, all_suspects},
+    text::count,
 };
 
 /// The `command` of a summary.
@@ -19,8 +25,12 @@ pub fn write(
     warnings: &[String],
 ) -> Outcome {
     let regressions: Vec<_> = compared.into_iter().flat_map(|own| own.regressions()).collect();
+    let suspects = all_suspects(reports);
     let (status, message) = match outcome {
         Err(failure) => ("setup_failed", Some(failure.to_string())),
+        Ok(code) if *code == Status::Degraded.exit_code() => {
+            ("degraded", suspects.first().map(|(_, worst)| worst.headline()))
+        }
         Ok(_) if regressions.is_empty() => ("pass", None),
         Ok(_) => {
             let lines =
@@ -39,7 +49,7 @@ pub fn write(
         })
     });
     let runs = reports.iter().map(|report| json!({ "file": report.name, "status": report.status }));
-    let summary = json!({
+    let mut summary = json!({
         "schema": 1,
         "status": status,
         "command": COMMAND,
@@ -50,10 +60,25 @@ pub fn write(
         "regressions": Value::from_iter(regressions),
     });
 
-    if let Some(path) = &common.json {
-        files::write_atomically(path, format!("{summary:#}\n").as_bytes())?;
-    }
-    let Some(path) = &common.junit else { return Ok(()) };
-    let own = serde_json::from_value(summary).expect("stress reads its own reports");
-    files::write_atomically(path, junit::render_saved(reports.iter().chain([&own])).as_bytes())
+    // Before it gets the suspects, which the reports beside it have already.
+    let own = serde_json::from_value(summary.clone()).expect("stress reads its own reports");
+    let suspects = suspects.iter().map(|(report, own)| {
+        json!({
+            "file": report.name, "kind": own.kind, "problem": own.problem, "ranks": own.ranks,
+            "host": own.host,
+        })
+    });
+    summary["suspects"] = suspects.collect();
+
+    let all = || reports.iter().chain([&own]);
+    let outputs: [(_, &dyn Fn() -> String); 4] = [
+        (&common.json, &|| format!("{summary:#}\n")),
+        (&common.junit, &|| junit::render_saved(all())),
+        (&common.prometheus, &|| metrics::render(all())),
+        (&common.drain_list, &|| drain_list::render(reports)),
+    ];
+    let asked = outputs.into_iter().filter_map(|(path, render)| Some((path.as_ref()?, render)));
+    asked
+        .map(|(path, render)| files::write_atomically(path, render().as_bytes()))
+        .fold(Ok(()), Result::and)
 }

@@ -44,23 +44,45 @@ pub fn series_names<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a str>
 
 /// `points` are rows of one workload, each with its place on the axis.
 pub fn comparison(points: &[(usize, &Row)], names: &[&str], axis: Axis) -> Markup {
-    let series = names.iter().enumerate().map(|(number, &name)| {
-        let rows = points.iter().copied().filter(|(_, row)| row.series() == name).collect();
-        Series { name, pen: Pen::new(number, REFERENCES.contains(&name)), rows }
-    });
-    let series = Vec::from_iter(series.filter(|series| !series.rows.is_empty()));
+    let series = series(points, names);
     html! {
         div.columns {
             (figure("Latency, µs", &series, axis, |_, time| Some(time)))
             (bandwidth(&series, axis))
         }
+        (legend(&series, axis))
+        (table(&series, axis))
+    }
+}
+
+/// The same in one column, without the bandwidth.
+pub fn latency_alone(title: &str, points: &[(usize, &Row)], names: &[&str], axis: Axis) -> Markup {
+    let series = series(points, names);
+    html! {
+        div {
+            (figure(title, &series, axis, |_, time| Some(time)))
+            (legend(&series, axis))
+            (table(&series, axis))
+        }
+    }
+}
+
+fn series<'a>(points: &[(usize, &'a Row)], names: &[&'a str]) -> Vec<Series<'a>> {
+    let series = names.iter().enumerate().map(|(number, &name)| {
+        let rows = points.iter().copied().filter(|(_, row)| row.series() == name).collect();
+        Series { name, pen: Pen::new(number, REFERENCES.contains(&name)), rows }
+    });
+    series.filter(|series| !series.rows.is_empty()).collect()
+}
+
+fn legend(series: &[Series], axis: Axis) -> Markup {
+    html! {
         ul.legend {
-            @for one in &series {
+            @for one in series {
                 li { (one.pen.swatch()) (one.name) }
                 @if one.shows_expected(axis) { li { (one.pen.faint().swatch()) (one.name) ", expected" } }
             }
         }
-        (table(&series, axis))
     }
 }
 

@@ -9,11 +9,11 @@ mod scale_out;
 
 use clap::Subcommand;
 
-use crate::support::{console::Console, signals};
+use crate::support::{console::Console, named_files::NamedFiles, signals};
 
 #[derive(Debug, Subcommand)]
 pub enum Suite {
-    /// Check and time every method, test the hang detector, and leave JSON, JUnit and HTML
+    /// Probe the parts, check and time every method, test the hang detector, and leave JSON, JUnit and HTML
     #[command(after_help = nightly::EXIT_CODES)]
     Nightly(nightly::NightlyArgs),
     /// Check the paths that only a cluster can run: NVLink, hardware multicast and the network
@@ -22,6 +22,15 @@ pub enum Suite {
     /// Check and time on each number of nodes, under Slurm or mpirun, and plot the results
     #[command(alias = "scale_out", after_help = scale_out::NOTES)]
     ScaleOut(scale_out::ScaleOutArgs),
+}
+
+impl Suite {
+    pub fn files(&self) -> NamedFiles {
+        match self {
+            Self::Nightly(args) => args.files(),
+            Self::Qualify(_) | Self::ScaleOut(_) => NamedFiles::default(),
+        }
+    }
 }
 
 /// Returns the exit code.

@@ -11,6 +11,10 @@ pub enum Evidence {
     /// A list of the methods that this machine can run.
     Methods,
     CheckedCalls,
+    /// Probes of the parts. They may have found a suspect, and that is no failure of the job.
+    Probes,
+    /// This rank's GPU is among the suspects.
+    SuspectGpu(usize),
     /// This rank leads the stragglers.
     Straggler(usize),
     Verdict {
@@ -29,6 +33,17 @@ pub struct Expectation {
 }
 
 impl Expectation {
+    /// What is expected of a job that has left `report`.
+    pub fn given(&self, report: Option<&SavedReport>) -> Self {
+        let has_found_a_part = report.is_some_and(|own| !own.passed() && !own.failed());
+        match self.evidence {
+            Evidence::Probes if has_found_a_part => {
+                Self { status: Status::Degraded, ..self.clone() }
+            }
+            _ => self.clone(),
+        }
+    }
+
     pub fn exit_problem(&self, code: i32) -> Option<String> {
         let expected = i32::from(self.status.exit_code());
         match self.status {
@@ -51,6 +66,12 @@ impl Expectation {
                 problems.push(lacks(report.methods_supported.is_empty(), "it lists no method"));
             }
             Evidence::CheckedCalls => {}
+            Evidence::Probes => problems.push(lacks(report.probes.is_empty(), "it probed nothing")),
+            Evidence::SuspectGpu(rank) => {
+                let is_named =
+                    report.suspects.iter().any(|own| own.kind == "gpu" && own.ranks == [*rank]);
+                problems.push((!is_named).then(|| format!("the GPU of rank {rank} is no suspect")));
+            }
             Evidence::Straggler(rank) => {
                 let worst = report.stragglers.first().map(|worst| worst.rank);
                 problems.push(differs("the worst straggler", json!(worst), json!(rank)));
@@ -67,7 +88,8 @@ impl Expectation {
                 ]);
             }
         }
-        if !matches!(self.evidence, Evidence::Methods) {
+        if !matches!(self.evidence, Evidence::Methods | Evidence::Probes | Evidence::SuspectGpu(_))
+        {
             problems.push(lacks(report.calls_checked.unwrap_or(0) == 0, "no call was checked"));
         }
         problems.into_iter().flatten().collect()
@@ -93,6 +115,7 @@ mod tests {
         let idle = serde_json::from_value(idle).unwrap();
         let problems = |evidence| expecting(Status::Pass, evidence).report_problems(&idle);
         assert_eq!(problems(Evidence::CheckedCalls), ["no call was checked"]);
+        assert_eq!(problems(Evidence::Probes), ["it probed nothing"]);
         assert_eq!(problems(Evidence::Methods), ["it lists no method"]);
     }
 

@@ -36,6 +36,10 @@ impl Matrix {
         self.job("info", "info", Status::Pass, Evidence::Methods)
     }
 
+    pub fn diagnose(&self) -> Job {
+        self.job("diagnose", "diagnose", Status::Pass, Evidence::Probes)
+    }
+
     /// Each method runs alone, so that a broken one hides no other, and then all run interleaved.
     pub fn checks(&self, methods: &[String]) -> Vec<Job> {
         let effort = match self.backend {
@@ -108,6 +112,17 @@ impl Matrix {
         jobs.push(absent("stall", &[last]).variant("graph", "--graph"));
         // A third rank must be there to wait for the two.
         jobs.extend((self.ranks > 2).then(|| absent("stall", &[0, last]).variant("two", "")));
+
+        for (defect, status) in [("bad_gpu", Status::WrongResult), ("slow_gpu", Status::Degraded)] {
+            let flags = format!("diagnose --inject {defect}:rank={last}");
+            let job = self.job(
+                &format!("self-test-{defect}"),
+                &flags,
+                status,
+                Evidence::SuspectGpu(last),
+            );
+            jobs.push(Job { is_self_test: true, ..job });
+        }
         jobs
     }
 

@@ -1,6 +1,10 @@
 //! The files of a nightly run.
 
-use std::{fs, path::Path};
+use std::{
+    ffi::OsString,
+    fs,
+    path::{self, Path, PathBuf},
+};
 
 use crate::{
     commands::suite::{
@@ -35,10 +39,26 @@ pub fn prepare(path: &Path, baseline: Option<&Path>) -> Result<Folder> {
     Ok(folder)
 }
 
+/// Clears the files that the user has named with these flags, and gives the flags that make
+/// `stress report` write them.
+pub fn prepare_exports(exports: [(&str, &Option<PathBuf>); 2]) -> Result<Vec<OsString>> {
+    let mut words = Vec::new();
+    for (flag, path) in exports.into_iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?)))
+    {
+        files::check_writable(path)?;
+        // Emptied, since a link or a pipe must stay what it is.
+        if path.is_file() && !files::is_stdout(path) {
+            files::write_atomically(path, b"")?;
+        }
+        words.extend([flag.into(), path::absolute(path).map_err(cannot("find", path))?.into()]);
+    }
+    Ok(words)
+}
+
 fn is_written_by_a_run(name: &str) -> bool {
     let job = [".failure.json", ".json", ".log"].iter().find_map(|end| name.strip_suffix(end));
     let is_job = |job: &str| {
-        ["info", "bench"].contains(&job)
+        ["info", "diagnose", "bench"].contains(&job)
             || job.starts_with("check-")
             || job.starts_with("self-test-")
     };

@@ -1,7 +1,7 @@
 //! Runs the nightly jobs one by one, and records how each ended.
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -25,8 +25,8 @@ use crate::{
     support::{
         console::Console,
         failure::REGRESSION_EXIT_CODE,
-        files,
-        saved_report::SavedReport,
+        files, report_file,
+        saved_report::{SavedReport, all_suspects},
         text::{printable, shell_line},
     },
 };
@@ -44,6 +44,13 @@ pub struct Runner<'a> {
     reports: Vec<String>,
     /// Planted faults get a page of their own, where they alarm nobody.
     self_test_reports: Vec<String>,
+}
+
+pub struct Totals {
+    /// These two count jobs.
+    pub passed: usize,
+    pub failed: usize,
+    pub suspects: usize,
 }
 
 impl<'a> Runner<'a> {
@@ -79,6 +86,7 @@ impl<'a> Runner<'a> {
         let exit = self.run_logged(name, &mut command)?;
 
         let report = self.folder.read_report(name);
+        let expectation = expectation.given(report.as_ref().ok());
         let mut problems = Vec::from_iter(match exit.ran_past_limit {
             true => Some(format!("it ran past the time limit of {} s", self.time_limit.as_secs())),
             false => expectation.exit_problem(exit.code),
@@ -93,29 +101,54 @@ impl<'a> Runner<'a> {
         let report = report.ok();
         let page = if *is_self_test { &mut self.self_test_reports } else { &mut self.reports };
         page.extend(report.is_some().then(|| format!("{name}.json")));
-        let page_shows_failure = !is_self_test && report.as_ref().is_some_and(|own| !own.passed());
+        let page_shows_failure = !is_self_test && report.as_ref().is_some_and(SavedReport::failed);
         if let Some(problem) = problem.filter(|_| !page_shows_failure) {
             self.add_failure_report(name, &problem, words)?;
         }
         Ok(report)
     }
 
-    /// `baseline` is the file that the user named, of which the folder holds a copy.
-    pub fn write_pages(&mut self, baseline: Option<&Path>) -> Result {
+    /// `baseline` is the file that the user named, of which the folder holds a copy. `exports` are
+    /// more flags for the main page's `stress report`.
+    pub fn write_pages(&mut self, baseline: Option<&Path>, exports: &[OsString]) -> Result {
         // On its own first, so that a bad baseline does not cost the page.
         let is_comparable = baseline.map_or(Ok(false), |path| self.compare_with(path))?;
         if !self.self_test_reports.is_empty() {
             let reports = self.self_test_reports.clone();
-            self.write_page("self-test-page", &reports, &["--html", SELF_TEST_PAGE])?;
+            self.write_page(
+                "self-test-page",
+                &reports,
+                ["--html", SELF_TEST_PAGE].map(OsStr::new),
+            )?;
         }
         let against: &[&str] = if is_comparable { &["--baseline", BASELINE] } else { &[] };
-        self.write_page("report", &self.reports.clone(), &[&["--html", PAGE], against].concat())
+        let flags = ["--html", PAGE].iter().chain(against).map(OsStr::new);
+        self.write_page(
+            "report",
+            &self.reports.clone(),
+            flags.chain(exports.iter().map(AsRef::as_ref)),
+        )
     }
 
-    /// Returns the numbers of jobs that passed and failed.
-    pub fn finish(self) -> Result<(usize, usize)> {
+    /// Says which parts are suspect. With `fails_on_degraded` they are a failure in the JUnit file.
+    pub fn finish(mut self, fails_on_degraded: bool) -> Result<Totals> {
+        let (passed, failed) = self.junit.totals();
+        let reports =
+            self.reports.iter().filter_map(|name| report_file::load(&self.folder.file(name)).ok());
+        let reports = Vec::from_iter(reports);
+        let suspects = all_suspects(&reports);
+        let lines = Vec::from_iter(suspects.iter().flat_map(|(_, suspect)| suspect.lines()));
+        lines.iter().for_each(|line| self.console.say(line));
+        if let Some((_, worst)) = suspects.first().filter(|_| fails_on_degraded) {
+            self.junit.fail(
+                "parts",
+                Duration::ZERO,
+                &worst.headline(),
+                lines.join("\n").as_bytes(),
+            );
+        }
         self.junit.write_finished()?;
-        Ok(self.junit.totals())
+        Ok(Totals { passed, failed, suspects: suspects.len() })
     }
 
     /// Whether the benchmark could be compared with the baseline at all.
@@ -144,7 +177,12 @@ impl<'a> Runner<'a> {
         Ok(false)
     }
 
-    fn write_page(&mut self, job: &str, reports: &[String], flags: &[&str]) -> Result {
+    fn write_page<'f>(
+        &mut self,
+        job: &str,
+        reports: &[String],
+        flags: impl IntoIterator<Item = &'f OsStr>,
+    ) -> Result {
         let mut command = self.stress_report();
         let exit = self.run_logged(job, command.args(reports).args(flags))?;
         // A regression is counted once, though the page shows it again.
