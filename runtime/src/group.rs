@@ -149,7 +149,9 @@ impl Group {
     /// The group of these `members`, which are numbered in this group, ascend, and include this
     /// rank. Collective over them alone: the other ranks may be doing anything.
     ///
-    /// Ranks that share several subgroups must form them in the same order.
+    /// Ranks that share several subgroups must form them in the same order. If the domains hold
+    /// different numbers of members, the subgroup cuts them into equal ones that are as large as
+    /// possible, so that it can have a communicator.
     ///
     /// ```
     /// # use symheap::*;
@@ -168,7 +170,7 @@ impl Group {
             Arc::clone(self.0.meetings.lock().entry(members.clone()).or_insert_with(meet));
         let lowest = context.next_channel.load(Ordering::Relaxed);
         let channel = take_channel(context, meeting.vote("form a subgroup", Ok(lowest))?)?;
-        let domains = domains_of(context, &members);
+        let domains = cut_evenly(&domains_of(context, &members));
         Self::with_domains(Arc::clone(context), self.exchange().subset(members, channel), domains)
     }
 
@@ -284,6 +286,23 @@ impl Group {
 
 fn domains_of(context: &Context, members: &[usize]) -> Vec<usize> {
     members.iter().map(|&rank| context.topology.ranks()[rank].domain).collect()
+}
+
+/// Each member's domain, once all are cut to the largest size that divides every one.
+fn cut_evenly(domains: &[usize]) -> Vec<usize> {
+    let mut sizes: HashMap<usize, usize> = HashMap::new();
+    let mut take_place = |&domain: &usize| {
+        let size = sizes.entry(domain).or_default();
+        std::mem::replace(size, *size + 1)
+    };
+    let places: Vec<usize> = domains.iter().map(&mut take_place).collect();
+    let divides_all = |&part: &usize| sizes.values().all(|size| size.is_multiple_of(part));
+    let part = (1..=domains.len()).rfind(divides_all).unwrap_or(1);
+    domains
+        .iter()
+        .zip(places)
+        .map(|(domain, place)| domain * domains.len() + place / part)
+        .collect()
 }
 
 /// Takes a channel for a new group, given the `lowest` that each of some ranks has free.

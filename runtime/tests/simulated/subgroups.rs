@@ -2,13 +2,13 @@
 
 use std::sync::Barrier;
 
-use symheap::{AllReduce, Error, Group, VerdictKind};
+use symheap::{AllReduce, Error, Group, Transfer, VerdictKind};
 
 use crate::harness::{Rank, integers, job, on_threads, simulator};
 
 const COUNT: usize = 40;
 
-/// Sums, gathers and reduce-scatters over `group`, whose members each pass their own numbers.
+/// Runs each kind of protocol over `group`, whose members each pass their own numbers.
 fn check_collectives(rank: &Rank, group: &Group) {
     let (stream, size) = (&rank.stream, group.size());
     let values = |member: usize| integers(size, member, size * COUNT);
@@ -28,6 +28,16 @@ fn check_collectives(rank: &Rank, group: &Group) {
     assert_eq!(stream.download(&output).unwrap(), firsts);
     communicator.reduce_scatter(&input, scattered, stream).unwrap();
     assert_eq!(stream.download(scattered).unwrap(), sums[group.rank() * COUNT..][..COUNT]);
+
+    let own_parts = terms.iter().flat_map(|own| &own[group.rank() * COUNT..][..COUNT]);
+    communicator.all_to_all(&input, &output, stream).unwrap();
+    assert_eq!(stream.download(&output).unwrap(), Vec::from_iter(own_parts.copied()));
+    communicator.broadcast(&input, &output, size - 1, stream).unwrap();
+    assert_eq!(stream.download(&output).unwrap(), terms[size - 1]);
+    let [next, previous] = [1, size - 1].map(|step| (group.rank() + step) % size);
+    let ring = [Transfer::send(&input, next), Transfer::recv(&output, previous)];
+    communicator.transfer(&ring, stream).unwrap();
+    assert_eq!(stream.download(&output).unwrap(), terms[previous]);
     communicator.destroy().unwrap();
 }
 
@@ -39,6 +49,19 @@ fn a_subgroup_works_while_the_other_ranks_do_nothing() {
             check_collectives(rank, &rank.world.subgroup(&[1, 2]).unwrap());
         }
         finished.wait();
+    });
+}
+
+#[test]
+fn domains_that_hold_different_numbers_of_members_are_cut_to_equal_ones() {
+    let cases: [(&[usize], _); 3] =
+        [(&[0, 1, 4], (3, 1)), (&[0, 1, 2, 3, 5, 7], (3, 2)), (&[1, 2, 4, 7], (2, 2))];
+    job(8, simulator().domain_size(4), |rank| {
+        for (members, shape) in cases.iter().filter(|(own, _)| own.contains(&rank.number)) {
+            let group = rank.world.subgroup(members).unwrap();
+            assert_eq!(group.shape(), *shape);
+            check_collectives(rank, &group);
+        }
     });
 }
 
