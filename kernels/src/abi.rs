@@ -312,8 +312,6 @@ pub const REMOTE_LANE_FACTOR: u32 = 8;
 pub const CHANNEL_BYTES: u64 = 64;
 /// The slots of a lane, in its receiver's room.
 pub const TRANSFER_SLOTS: u32 = 2;
-/// The most vectors of room that a channel's word can address.
-pub const MAX_TRANSFER_ROOM: u32 = 1 << 20;
 /// The shared memory of transfer/transfer.cuh.
 pub const TRANSFER_SHARED_BYTES: u32 = 6 << 10;
 

@@ -63,7 +63,6 @@ fn host_and_device_agree_on_every_field() {
             format!("kRemoteLaneFactor == {}", abi::REMOTE_LANE_FACTOR),
             format!("sizeof(Channel) == {}", abi::CHANNEL_BYTES),
             format!("kTransferSlots == {}", abi::TRANSFER_SLOTS),
-            format!("1 << Landing::kLengthBits == {}", abi::MAX_TRANSFER_ROOM),
             format!("sizeof(Transfers) <= {}", abi::TRANSFER_SHARED_BYTES),
             format!("kIsSend == {}", abi::Message::IS_SEND),
             format!("kIsRemote == {}", abi::Message::IS_REMOTE),

@@ -46,7 +46,7 @@ pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
 pub use collective::{
     AllReduce, BarrierMode, Communicator, CommunicatorBuilder, Counts, DelayPoint, Epilogue,
-    Gathered, Pending, Rounding, RuleSource, Scale, Session, SessionBuffer, TimeoutGuard, Transfer,
+    Gathered, Pending, RuleSource, Scale, Session, SessionBuffer, TimeoutGuard, Transfer,
 };
 pub use group::Group;
 pub use half::{bf16, f16};
@@ -57,8 +57,8 @@ pub use stream::{Event, Graph, Hold, Kernel, KernelArgs, Stream};
 pub use types::{
     Backend, Cause, DeviceInfo, Dtype, Error, Evidence, ExpiredWait, Format, LaunchShape, Link,
     MAX_HEAP_BYTES, MAX_HIDDEN, MAX_MESSAGE_BYTES, MAX_TIMEOUT, Method, Multicast, MulticastMode,
-    Network, Operation, Pattern, RankInfo, Reduction, Result, ScaleLayout, Topology, Verdict,
-    VerdictKind,
+    Network, Operation, Pattern, RankInfo, Reduction, Result, Rounding, ScaleLayout, Topology,
+    Verdict, VerdictKind,
 };
 pub use watch::{
     CallRecord, CommunicatorState, JobStatus, LocalJob, RankState, RankStatus, Straggler,

@@ -210,6 +210,7 @@ impl RuntimeBuilder {
             planter: self.proneness.map(Planter::new),
             functions: Default::default(),
             next_channel: 1.into(),
+            self_tests: Default::default(),
             watchdog,
         });
         Ok(Runtime { world: Group::new(Arc::clone(&context), world)?, context })

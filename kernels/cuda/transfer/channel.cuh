@@ -39,24 +39,23 @@ SYMHEAP_DEVICE u64 word_of(Word kind, u32 count, u64 payload = 0) {
 
 SYMHEAP_DEVICE u64 payload_of(u64 word) { return word & ((u64(1) << kPayloadBits) - 1); }
 
-// Where a receiver takes a lane's chunks: in its own slots, or straight in its operand.
+// Where in its heap a receiver takes a lane's chunks: in slots, or straight in its operand.
 struct Landing {
   static constexpr u64 kIsDirect = u64(1) << 40;
-  static constexpr u32 kLengthBits = 20;
+  static constexpr u32 kLineBytes = 8 * sizeof(Vec);
 
   u64 payload;
 
-  static SYMHEAP_DEVICE Landing in_heap(u64 offset) { return {kIsDirect | offset}; }
-  // Both count vectors of the room.
-  static SYMHEAP_DEVICE Landing in_slots(u32 first, u32 length) {
-    return {u64(first) << kLengthBits | length};
-  }
+  static SYMHEAP_DEVICE Landing in_operand(u64 offset) { return {kIsDirect | offset}; }
+  // Slots begin on a line, which leaves the low bits for their length: 2 to the `order` lines.
+  static SYMHEAP_DEVICE Landing in_slots(u64 offset, u32 order) { return {offset | order}; }
 
   SYMHEAP_DEVICE bool is_direct() const { return payload >= kIsDirect; }
-  SYMHEAP_DEVICE u64 heap_offset() const { return payload - kIsDirect; }
-  SYMHEAP_DEVICE u32 length() const { return payload % (1 << kLengthBits); }
-  SYMHEAP_DEVICE u32 slot(u32 chunk) const {
-    return u32(payload >> kLengthBits) + chunk % kTransferSlots * length();
+  SYMHEAP_DEVICE u32 slot_bytes() const { return kLineBytes << payload % 32; }
+
+  SYMHEAP_DEVICE u64 offset_of(u32 chunk) const {
+    if (is_direct()) return payload - kIsDirect;
+    return payload / kLineBytes * kLineBytes + chunk % kTransferSlots * slot_bytes();
   }
 };
 

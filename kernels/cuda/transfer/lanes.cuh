@@ -94,13 +94,17 @@ SYMHEAP_DEVICE Lane open_lane(const TransferArgs& args, Message message, u32 fir
   const u32 number = (blockIdx.x + gridDim.x - first % gridDim.x) % gridDim.x;
   if (number >= lanes) return {{}, 0, nullptr, {}, {}, {}, 0, 1, 1, true};
 
-  constexpr u64 kLine = 8 * sizeof(Vec);
+  constexpr u64 kLine = Landing::kLineBytes;
   const u64 share = ((message.bytes + lanes - 1) / lanes + kLine - 1) / kLine * kLine;
   const u64 start = least(number * share, message.bytes);
   message.data += start;
   // Longer slots would only delay a lone message's first chunk.
-  const u32 length = args.room_vectors / kTransferSlots / (count > 16 ? count : 16) / 8 * 8;
-  const Landing own = Landing::in_slots((first + number) * kTransferSlots * length, length);
+  const u32 lines =
+      least(args.room_vectors / 8 / kTransferSlots / (count > 16 ? count : 16), 4096u);
+  u32 order = 0;
+  while (lines >> order > 1) ++order;
+  const Landing own =
+      Landing::in_slots(args.room + ((first + number) * kTransferSlots * kLine << order), order);
   const u64 offset = message.data - args.heap.peers[args.rank];
   const bool is_mapped = offset < args.heap_bytes && !message.is_remote();
 
@@ -108,7 +112,7 @@ SYMHEAP_DEVICE Lane open_lane(const TransferArgs& args, Message message, u32 fir
       args.rank, u64(message.member) * args.most_lanes + number);
   const u64 tally = load_scalar<u64>(message.is_send() ? &channel->sent : &channel->received);
   return {message, least(message.bytes - start, share),
-          channel, is_mapped ? Landing::in_heap(offset) : own,
+          channel, is_mapped ? Landing::in_operand(offset) : own,
           own,     Tally::of(tally),
           number,  0,
           0,       !message.is_send()};

@@ -192,9 +192,9 @@ class Courier {
   SYMHEAP_DEVICE Move send(Lane& lane) const {
     const Message& message = lane.message;
     const u32 chunk = lane.tally.chunks + lane.moved;
-    const u32 vectors = least(lane.landing.length(), message.is_remote() ? lane.own.length() : ~0u);
-    const u32 bytes = u32(least<u64>(
-        lane.bytes_left, lane.landing.is_direct() ? kMostDirectBytes : vectors * sizeof(Vec)));
+    u32 most = lane.landing.is_direct() ? kMostDirectBytes : lane.landing.slot_bytes();
+    if (message.is_remote()) most = least(most, lane.own.slot_bytes());
+    const u32 bytes = u32(least<u64>(lane.bytes_left, most));
     Move move = {message.data,
                  nullptr,
                  bytes,
@@ -208,11 +208,9 @@ class Courier {
       move.put.from = reinterpret_cast<Vec*>(move.to);
       move.put.to = reinterpret_cast<Vec*>(slot(args_.rank, lane.landing, chunk));
       move.put.vectors = (bytes + sizeof(Vec) - 1) / sizeof(Vec);
-    } else if (lane.landing.is_direct()) {
-      move.to = args_.heap.peers[message.peer()] + lane.landing.heap_offset();
-      lane.landing.payload += bytes;
     } else {
       move.to = slot(message.peer(), lane.landing, chunk);
+      if (lane.landing.is_direct()) lane.landing.payload += bytes;
     }
     advance(lane, bytes);
     return move;
@@ -270,7 +268,7 @@ class Courier {
   }
 
   SYMHEAP_DEVICE char* slot(u32 rank, Landing landing, u32 chunk) const {
-    return reinterpret_cast<char*>(View{args_.heap, args_.room}.on(rank, landing.slot(chunk)));
+    return args_.heap.peers[rank] + landing.offset_of(chunk);
   }
 
   const TransferArgs& args_;

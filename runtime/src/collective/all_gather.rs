@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Communicator, options::LaunchOptions, pair::Pair, submit::Submission};
+use super::{Communicator, pair::Pair};
 use crate::{memory::DeviceSlice, plan::Gather, stream::Stream, types::Result};
 
 impl Communicator {
@@ -24,17 +24,8 @@ impl Communicator {
     /// The pairs must have been checked.
     pub(super) fn gather(&self, gather: Gather, pairs: &[Pair<'_>], stream: &Stream) -> Result<()> {
         let (operands, tensors) = self.describe_pairs(pairs);
-        let submission = Submission {
-            name: format_args!("all_gather"),
-            steps: &self.planner.all_gather_steps(gather, &tensors, self.group.rank())?,
-            operands: &operands,
-            epilogue: None,
-            // A kernel can start early only after another kernel.
-            options: LaunchOptions {
-                pdl: self.pdl && gather != Gather::ByCopies,
-                ..self.launch_options()
-            },
-        };
-        self.submit(&submission, stream)
+        self.plan_and_submit("all_gather", &operands, stream, |planner| {
+            planner.all_gather_steps(gather, &tensors, self.group.rank())
+        })
     }
 }

@@ -2,10 +2,10 @@
 
 use bytemuck::Pod;
 
-use super::{Communicator, submit::Submission};
+use super::Communicator;
 use crate::{
     memory::DeviceSlice,
-    plan::{Split, Step},
+    plan::Split,
     stream::Stream,
     types::{Error, Result},
 };
@@ -47,9 +47,9 @@ impl Communicator {
         }
         let operands = self.check_apart(input.as_bytes(), output.as_bytes())?;
         let shared = operands[1].shared_in(&self.group);
-        let steps =
-            self.planner.all_to_all_steps(input.bytes() / ranks, shared, self.group.rank())?;
-        self.exchange("all_to_all", &steps, &operands, stream)
+        self.plan_and_submit("all_to_all", &operands, stream, |planner| {
+            planner.all_to_all_steps(input.bytes() / ranks, shared, self.group.rank())
+        })
     }
 
     /// The same with slices of any sizes. What member i sends to j must be what j expects from i;
@@ -90,8 +90,9 @@ impl Communicator {
                 format!("this rank sends itself {}, but expects {}", sent[rank], received[rank]);
             return Err(Error::invalid("output_counts", reason));
         }
-        let steps = self.planner.all_to_all_v_steps([&sent, &received], rank)?;
-        self.exchange("all_to_all_v", &steps, &operands, stream)
+        self.plan_and_submit("all_to_all_v", &operands, stream, |planner| {
+            planner.all_to_all_v_steps([&sent, &received], rank)
+        })
     }
 
     /// Counts on the device join the `operands`, of which the second is the output.
@@ -142,16 +143,5 @@ impl Communicator {
             return Err(Error::invalid("output", "it overlaps the input"));
         }
         Ok([input, output])
-    }
-
-    fn exchange(
-        &self,
-        name: &str,
-        steps: &[Step],
-        operands: &[DeviceSlice<'_, u8>],
-        stream: &Stream,
-    ) -> Result<()> {
-        let (name, options) = (format_args!("{name}"), self.launch_options());
-        self.submit(&Submission { name, steps, operands, epilogue: None, options }, stream)
     }
 }

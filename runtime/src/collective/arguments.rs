@@ -5,7 +5,7 @@ use std::{ops::Range, time::Duration};
 use bytemuck::{Pod, Zeroable};
 use symheap_kernels::abi::{
     self, AloneArgs, BatchTail, CallArgs, EpilogueArgs, FusedTail, MAX_DOMAIN_RANKS, Phase,
-    RailFlow, Segment, TransferArgs,
+    RailFlow, Segment, TransferArgs, VECTOR_BYTES,
 };
 
 use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
@@ -49,7 +49,7 @@ impl Arguments {
 
     /// Its addresses stay null unless peers reach `memory`.
     fn push_window(&mut self, communicator: &Communicator, memory: Option<DeviceSlice<'_, u8>>) {
-        let window = self.reserve(1 + communicator.planner.ranks);
+        let window = self.reserve(1 + communicator.first.planner.ranks);
         match memory.map(|memory| memory.origin) {
             Some(Origin::Symmetric { offset, .. }) => {
                 fill(window, communicator.group.window(offset))
@@ -75,7 +75,7 @@ impl Communicator {
     ) -> Result<DeviceSlice<'a, u8>> {
         let memory = match place.memory {
             Memory::Operand(number) => of.operands[number],
-            Memory::Workspace => self.workspace.as_slice(),
+            Memory::Workspace => of.workspace.memory.as_slice(),
         };
         memory.slice(place.start..place.start + place.bytes)
     }
@@ -114,7 +114,8 @@ impl Communicator {
             Some((DelayPoint::Middle, duration)) => (Phase::Exit, duration),
             _ => (Phase::Entry, Duration::ZERO),
         };
-        let (rail, flow) = self.rails.arguments(grid.rail);
+        let layout = &of.workspace.planner.layout;
+        let (rail, flow) = self.rails.arguments(grid.rail, layout);
         arguments.push(CallArgs {
             watch: self.recorder.watch(),
             counters: self.recorder.counters(),
@@ -133,13 +134,13 @@ impl Communicator {
             drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
             completes_late: options.completes_late.into(),
             is_registered: direct.iter().flatten().any(is_registered).into(),
-            flags: self.planner.layout.flags,
-            staging: self.planner.layout.staging,
-            inbox: self.planner.layout.inbox,
+            flags: layout.flags,
+            staging: layout.staging,
+            inbox: layout.inbox,
             rail,
         });
         arguments.push(flow);
-        for memory in [Some(self.workspace.as_slice()), direct[0], direct[1]] {
+        for memory in [Some(of.workspace.memory.as_slice()), direct[0], direct[1]] {
             arguments.push_window(self, memory);
         }
         self.write_tail(arguments, call, of)
@@ -165,14 +166,14 @@ impl Communicator {
                         warp_pieces,
                         ..all
                     },
-                    statistics: self.planner.layout.statistics,
+                    statistics: of.workspace.planner.layout.statistics,
                 });
             }
             Tail::Segments { segments, needs_entry } => {
                 let mut tail = BatchTail {
                     members: self.rails.members.as_slice().address(),
                     segment_count: segments.len() as u32,
-                    domains: self.planner.domains as u32,
+                    domains: self.first.planner.domains as u32,
                     needs_entry: (*needs_entry).into(),
                     ..Zeroable::zeroed()
                 };
@@ -199,28 +200,28 @@ impl Communicator {
         of: &Submission<'_>,
         tamper: Option<Tamper>,
     ) -> Result<()> {
-        let (context, layout) = (self.group.context(), &self.planner.layout);
-        let Lanes { room_vectors, lane_bytes, most } = self.planner.lanes();
+        let (context, layout) = (self.group.context(), &self.first.planner.layout);
+        let Lanes { bytes: lane_bytes, most } = self.first.planner.lanes;
         let address = |place: Option<Place>| {
             place.map_or(Ok(0), |own| self.view(own, of).map(|view| view.address()))
         };
-        let workspace = self.workspace.heap_offset() as u64;
+        let room = self.transfer_room(messages.iter().map(|own| own.place.bytes).sum());
         let mut all = TransferArgs {
             watch: self.recorder.watch(),
             counts: [address(received)?, address(sent)?],
             refusal: self.recorder.refusal_address(),
             unit_bytes: unit_bytes.map(|bytes| bytes as u64),
             heap_bytes: context.arena.lock().capacity() as u64,
-            channels: workspace + layout.channels.offset,
-            room: workspace + layout.sums.offset,
-            room_vectors,
+            channels: self.first.memory.heap_offset() as u64 + layout.channels.offset,
+            room: room.start as u64,
+            room_vectors: (room.len() / VECTOR_BYTES).try_into().unwrap_or(u32::MAX),
             lane_bytes,
             most_lanes: most,
             rank: self.group.domain().rank() as u32,
             member: self.group.rank() as u32,
             members: self.group.size() as u32,
             // As `Peers` numbers them.
-            first_remote: (self.planner.ranks + self.planner.domains) as u32,
+            first_remote: (self.first.planner.ranks + self.first.planner.domains) as u32,
             message_count: messages.len() as u32,
             drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
             ..Zeroable::zeroed()
@@ -242,7 +243,7 @@ impl Communicator {
             };
         }
         arguments.push(all);
-        fill(arguments.reserve(1 + self.planner.ranks), self.group.window(0));
+        fill(arguments.reserve(1 + self.first.planner.ranks), self.group.window(0));
         Ok(())
     }
 

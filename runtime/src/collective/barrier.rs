@@ -1,6 +1,6 @@
 //! The barrier of all members.
 
-use super::{Communicator, submit::Submission};
+use super::Communicator;
 use crate::{stream::Stream, types::Result};
 
 /// How a barrier crosses domains. Within one, both are the same.
@@ -18,13 +18,8 @@ impl Communicator {
     /// Queues a barrier. Later work on `stream` starts only when every member's stream has reached
     /// it, and sees all that their earlier work stored or put.
     pub fn barrier(&self, mode: BarrierMode, stream: &Stream) -> Result<()> {
-        let submission = Submission {
-            name: format_args!("barrier"),
-            steps: &[self.planner.barrier_step(mode == BarrierMode::Flat)?],
-            operands: &[],
-            epilogue: None,
-            options: self.launch_options(),
-        };
-        self.submit(&submission, stream)
+        self.plan_and_submit("barrier", &[], stream, |planner| {
+            Ok(vec![planner.barrier_step(mode == BarrierMode::Flat)?])
+        })
     }
 }

@@ -2,12 +2,17 @@
 
 use std::path::PathBuf;
 
-use super::{Communicator, Rounding, rails::Rails, recorder::Recorder, self_test, tuned};
+use super::{
+    Communicator,
+    rails::Rails,
+    recorder::Recorder,
+    self_test, tuned,
+    workspace::{Growth, Workspace},
+};
 use crate::{
     context::{Arena, Token},
     group::Group,
-    memory::DeviceSlice,
-    plan::{Layout, Machine, Planner, rail::RailPreference},
+    plan::{Lanes, Layout, Machine, Planner, rail::RailPreference},
     types::{Backend, Error, MAX_HEAP_BYTES, Multicast, Result},
 };
 
@@ -16,7 +21,8 @@ use crate::{
 #[must_use]
 pub struct CommunicatorBuilder {
     group: Group,
-    scratch_bytes: usize,
+    scratch_bytes: Option<usize>,
+    is_growing: bool,
     max_sms: u32,
     deterministic: bool,
     start_epoch: u64,
@@ -35,14 +41,10 @@ impl Group {
 
 impl CommunicatorBuilder {
     fn new(group: Group) -> Self {
-        // Little on the simulator, so that ordinary tests cut messages into chunks.
-        let scratch_bytes = match group.context().backend {
-            Backend::Cuda => 96 << 20,
-            Backend::Sim => 2 * Layout::MIN_SCRATCH_BYTES,
-        };
         Self {
             group,
-            scratch_bytes,
+            scratch_bytes: None,
+            is_growing: false,
             max_sms: u32::MAX,
             deterministic: false,
             start_epoch: 0,
@@ -56,7 +58,17 @@ impl CommunicatorBuilder {
     /// The space through which data passes, in chunks if it is larger. At least 256 KiB; by default
     /// 96 MiB on a GPU.
     pub fn scratch_bytes(self, scratch_bytes: usize) -> Self {
-        Self { scratch_bytes, ..self }
+        Self { scratch_bytes: Some(scratch_bytes), ..self }
+    }
+
+    /// Starts with a workspace of under 1 MiB among eight ranks, and lets it grow towards
+    /// [`scratch_bytes`](Self::scratch_bytes) when a call would otherwise take several chunks. That
+    /// call meets the other members on the host, so they must make it eagerly too. Captured calls,
+    /// and those for which the heap has no room, make do with what there is.
+    ///
+    /// A communicator with the default size also grows, if the heap has no room for all of it.
+    pub fn growing(self) -> Self {
+        Self { is_growing: true, ..self }
     }
 
     /// Leaves the other SMs to compute kernels: no grid that waits for peers has more blocks than this.
@@ -99,29 +111,63 @@ impl CommunicatorBuilder {
         Self { rail_preference, ..self }
     }
 
-    /// The symmetric heap that the communicator will take on each rank, whatever it is used for.
+    /// The symmetric heap that the communicator will take on each rank, whatever it is used for. One
+    /// that grows takes this much at first.
     pub fn workspace_bytes(&self) -> Result<usize> {
-        self.layout().map(|layout| Arena::block_size(layout.bytes()))
+        self.check()?;
+        Ok(Arena::block_size(self.layout(self.first_scratch(self.is_growing)).bytes()))
     }
 
-    fn layout(&self) -> Result<Layout> {
-        if !(Layout::MIN_SCRATCH_BYTES..=MAX_HEAP_BYTES).contains(&self.scratch_bytes) {
-            let reason = format!("{} is not between 256 KiB and 1 TiB", self.scratch_bytes);
+    fn full_scratch(&self) -> usize {
+        // Little on the simulator, so that ordinary tests cut messages into chunks.
+        self.scratch_bytes.unwrap_or(match self.group.context().backend {
+            Backend::Cuda => 96 << 20,
+            Backend::Sim => 2 * Layout::MIN_SCRATCH_BYTES,
+        })
+    }
+
+    fn first_scratch(&self, is_growing: bool) -> usize {
+        let least = Layout::least_scratch(self.group.size()).min(self.full_scratch());
+        if is_growing { least } else { self.full_scratch() }
+    }
+
+    fn layout(&self, scratch_bytes: usize) -> Layout {
+        let (domains, ranks) = self.group.shape();
+        Layout::new(ranks, domains, scratch_bytes)
+    }
+
+    fn check(&self) -> Result<()> {
+        let scratch_bytes = self.full_scratch();
+        if !(Layout::MIN_SCRATCH_BYTES..=MAX_HEAP_BYTES).contains(&scratch_bytes) {
+            let reason = format!("{scratch_bytes} is not between 256 KiB and 1 TiB");
             return Err(Error::invalid("scratch_bytes", reason));
         }
         if self.max_sms == 0 {
             return Err(Error::invalid("max_sms", "it is zero"));
         }
-        Ok(Layout::new(self.group.domain().size(), self.group.rail()?.len(), self.scratch_bytes))
+        self.group.rail().map(drop)
+    }
+
+    /// Collective.
+    fn has_room_for(&self, layout: &Layout) -> Result<bool> {
+        let holes = self.group.context().arena.lock().free_ranges();
+        let holes = self.group.exchange().vote("find symmetric memory", Ok(holes))?;
+        Ok(Arena::first_common_fit(&holes, Arena::block_size(layout.bytes())).is_some())
     }
 
     /// Creates it. Collective; it returns only when every member's workspace is ready for signals.
     pub fn create(self) -> Result<Communicator> {
         let (group, context) = (&self.group, self.group.context());
         let _open = context.enter()?;
-        let layout = group.vote("create a communicator", self.layout())?;
-        let options = (self.scratch_bytes, self.max_sms, self.deterministic, self.start_epoch);
+        group.vote("create a communicator", self.check())?;
+        let options = (self.full_scratch(), self.max_sms, self.deterministic, self.start_epoch);
         group.exchange().agree("(scratch bytes, SM cap, deterministic, start epoch)", options)?;
+        let full = self.layout(self.full_scratch());
+        let has_room = self.has_room_for(&full)?;
+        let is_growing = self.is_growing || (self.scratch_bytes.is_none() && !has_room);
+        group.exchange().agree("whether the workspace grows", is_growing)?;
+        let first_scratch = self.first_scratch(is_growing);
+        let layout = self.layout(first_scratch);
 
         let topology = &context.topology;
         let devices = || group.members().iter().map(|&rank| &topology.ranks()[rank].device);
@@ -137,7 +183,7 @@ impl CommunicatorBuilder {
         };
         let (rules, prices, rule_source) =
             tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
-        let mut planner = Planner {
+        let planner = Planner {
             ranks: group.domain().size(),
             domains: machine.domains,
             sm,
@@ -146,45 +192,39 @@ impl CommunicatorBuilder {
             max_blocks: machine.max_blocks,
             max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
             layout,
+            lanes: Lanes::new(&layout, &full, machine.max_blocks),
             rules,
             prices,
             rail_preference: self.rail_preference,
             deterministic: self.deterministic,
         };
 
-        let workspace = group.alloc::<u8>(layout.bytes())?;
+        let mut first = Workspace::new(group, planner)?;
         let id = group.next_communicator();
         let prepare = || {
-            for (range, byte) in layout.initial_contents() {
-                let area = workspace.as_slice().slice(range)?;
-                // SAFETY: the range is within the workspace, which nothing uses yet.
-                unsafe { context.service.fill(area.address(), byte, area.bytes()) }?;
-            }
-            let recorder = Recorder::new(group, id, self.start_epoch, &workspace.token)?;
-            let rails = Rails::new(group, &layout)?;
+            let recorder = Recorder::new(group, id, self.start_epoch, &first.memory.token)?;
+            let rails = Rails::new(group)?;
             context.service.synchronize()?;
             Ok((recorder, rails))
         };
-        let staging = workspace.as_slice().slice(layout.staging.offset as usize..)?;
+        let staging = first.memory.as_slice().slice(layout.staging.offset as usize..)?;
         let prepared = group
             .vote("prepare a workspace", prepare())
-            .and_then(|prepared| Ok((prepared, test_hardware(group, staging)?)));
+            .and_then(|prepared| Ok((prepared, self_test::once(group, staging)?)));
         let ((recorder, rails), switch) = match prepared {
             Ok(prepared) => prepared,
-            Err(error) => return workspace.free().and(Err(error)),
+            Err(error) => return first.memory.free().and(Err(error)),
         };
-        planner.multicast_failure = switch.clone().and_then(Result::err);
+        first.planner.multicast_failure = switch.clone().and_then(Result::err);
         let own = group.members()[group.rank()];
         Ok(Communicator {
             group: group.clone(),
             machine,
             rule_source,
-            planner,
-            token: Token::joining(
-                recorder.tokens().into_iter().chain(rails.tokens()).chain([&workspace.token]),
-            ),
+            token: Token::joining(recorder.tokens().into_iter().chain(rails.tokens())),
             pdl: self.pdl,
-            workspace,
+            first,
+            growth: Growth::new(first_scratch, self.full_scratch(), |size| self.layout(size)),
             recorder,
             rails,
             multicast_rounding: switch.and_then(Result::ok),
@@ -196,25 +236,5 @@ impl CommunicatorBuilder {
             registrar: Default::default(),
             tamper: Default::default(),
         })
-    }
-}
-
-/// What the switch's self-test found, if there is one. A network has no substitute, so its failure is
-/// an error.
-fn test_hardware(
-    group: &Group,
-    memory: DeviceSlice<'_, u8>,
-) -> Result<Option<Result<Rounding, String>>> {
-    let context = group.context();
-    let spans_hosts = context.topology.spans_hosts(group.members());
-    if group.shape().0 > 1
-        && (spans_hosts || context.backend == Backend::Sim)
-        && let Some(why) = self_test::network(group, memory)?
-    {
-        return Err(Error::Unsupported(format!("the network failed its self-test: {why}")));
-    }
-    match group.multicast() {
-        Multicast::Hardware => self_test::multicast(group, memory).map(Some),
-        _ => Ok(None),
     }
 }

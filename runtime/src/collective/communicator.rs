@@ -6,22 +6,22 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Rounding, RuleSource, Tamper,
+    RuleSource, Tamper,
     all_reduce::{CachedPlan, Registrar},
     rails::Rails,
     recorder::Recorder,
+    workspace::{Growth, Workspace},
 };
 use crate::{
     backend::Function,
     context::Token,
     group::Group,
-    memory::SymmetricBuffer,
-    plan::{Machine, Plan, Planner, Prices, Spec},
+    plan::{Machine, Plan, Prices, Spec},
     stream::KernelArgs,
-    types::{Dtype, Method, Reduction, Result},
+    types::{Dtype, Method, Reduction, Result, Rounding},
 };
 
-/// Runs collectives over a group, in a workspace of fixed size.
+/// Runs collectives over a group, in a workspace of its own.
 ///
 /// All members must make the same calls in the same order. Calls run one after another, even when
 /// they are queued on different streams; separate communicators run concurrently.
@@ -44,11 +44,12 @@ use crate::{
 /// ```
 pub struct Communicator {
     pub(super) group: Group,
-    pub(super) planner: Planner,
-    pub(super) workspace: SymmetricBuffer<u8>,
+    /// It also serves the calls for which size does not matter.
+    pub(super) first: Workspace,
+    pub(super) growth: Growth,
     pub(crate) recorder: Arc<Recorder>,
     pub(super) rails: Rails,
-    /// A claim on the memory of those three, which every call touches.
+    /// A claim on the memory of those two, which every call touches.
     pub(super) token: Token,
     pub(super) multicast_rounding: Option<Rounding>,
     pub(super) is_watched: bool,
@@ -75,7 +76,7 @@ impl Communicator {
 
     /// The largest grid that is sure to be resident at once, on every member.
     pub fn max_blocks(&self) -> u32 {
-        self.planner.max_blocks
+        self.first.planner.max_blocks
     }
 
     /// The key under which a [`Tuning`](crate::Tuning) holds rules for this communicator.
@@ -90,17 +91,17 @@ impl Communicator {
 
     /// The cost model's prices: those of the tuning table, or else built-in estimates.
     pub fn prices(&self) -> &Prices {
-        &self.planner.prices
+        &self.first.planner.prices
     }
 
     /// What `auto` does, by ascending size: the largest message of each range, and its plan.
     pub fn auto_plans(&self, dtype: Dtype, symmetric: bool) -> Result<Vec<(usize, Plan)>> {
-        self.planner.auto_plans(dtype, symmetric)
+        self.workspace().planner.auto_plans(dtype, symmetric)
     }
 
     /// Why hardware multicast failed its self-test, so that `auto` avoids it; nothing if it did not.
     pub fn multicast_failure(&self) -> Option<&str> {
-        self.planner.multicast_failure.as_deref()
+        self.first.planner.multicast_failure.as_deref()
     }
 
     /// How the switch rounded 16-bit sums in its self-test; nothing without working hardware multicast.
@@ -110,7 +111,8 @@ impl Communicator {
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.
     pub fn why_unsupported(&self, method: Method) -> Option<String> {
-        self.planner
+        self.first
+            .planner
             .kernels(method, Reduction::Sum, Dtype::Bf16)
             .err()
             .map(|reason| reason.to_string())
@@ -123,7 +125,8 @@ impl Communicator {
             return Ok(());
         }
         self.announce_closing();
-        self.workspace.free()?;
+        self.first.memory.free()?;
+        self.growth.free(&self.group)?;
         self.recorder.poison()?;
         self.registrar.close()
     }

@@ -27,6 +27,7 @@ mod submit;
 mod timeouts;
 mod transfer;
 mod tuned;
+mod workspace;
 
 pub use all_reduce::{AllReduce, Epilogue, Scale};
 pub use all_to_all::Counts;
@@ -34,7 +35,6 @@ pub use barrier::BarrierMode;
 pub use builder::CommunicatorBuilder;
 pub use communicator::Communicator;
 pub use options::{DelayPoint, Tamper};
-pub use self_test::Rounding;
 pub use session::{Gathered, Pending, Session, SessionBuffer};
 pub use timeouts::TimeoutGuard;
 pub use transfer::Transfer;

@@ -29,7 +29,7 @@ impl Communicator {
             let mut specs = Vec::new();
             for (&method, &dtype) in methods.iter().flat_map(|m| dtypes.iter().map(move |d| (m, d)))
             {
-                for kernel in self.planner.kernels(method, Reduction::Sum, dtype)? {
+                for kernel in self.first.planner.kernels(method, Reduction::Sum, dtype)? {
                     specs.push(sum(kernel));
                     for quantizer in patterns.iter().filter_map(|pattern| pattern.quantizer()) {
                         let epilogue = EpilogueSpec { quantizer, ragged: false };
@@ -58,7 +58,7 @@ impl Communicator {
     /// Compiles and loads the kernels of the barrier, all-gather, and reduce-scatter of `dtypes`.
     /// Collective. Otherwise each is compiled on first use.
     pub fn prepare_collectives(&self, dtypes: &[Dtype]) -> Result<()> {
-        let all = Collective::all(dtypes, self.planner.domains > 1);
+        let all = Collective::all(dtypes, self.first.planner.domains > 1);
         self.load_together(Ok(all
             .into_iter()
             .map(|own| Spec::Collective(own, Reduction::Sum))
@@ -73,7 +73,7 @@ impl Communicator {
         reduction: Reduction,
         dtype: Dtype,
     ) -> Result<()> {
-        let crosses = self.planner.domains > 1;
+        let crosses = self.first.planner.domains > 1;
         let of_kinds = |kinds: &[Collective], reduction| {
             let usable = kinds.iter().filter(|own| own.description().domains.admits(crosses));
             usable.map(|&own| Spec::Collective(own, reduction)).collect()
@@ -83,10 +83,12 @@ impl Communicator {
         let transfer = Spec::Delivery(Delivery::Transfer);
         let specs = || {
             Ok(match operation {
-                Operation::AllReduce => (self.planner.kernels(Method::Auto, reduction, dtype)?)
-                    .into_iter()
-                    .map(|kernel| Spec::AllReduce(kernel, reduction))
-                    .collect(),
+                Operation::AllReduce => {
+                    (self.first.planner.kernels(Method::Auto, reduction, dtype)?)
+                        .into_iter()
+                        .map(|kernel| Spec::AllReduce(kernel, reduction))
+                        .collect()
+                }
                 Operation::AllGather => {
                     of_kinds(&[Collective::GatherByPush, Collective::GatherByPull], Reduction::Sum)
                 }
@@ -118,7 +120,7 @@ impl Communicator {
         if let Some(&function) = kernels.get(&spec) {
             return Ok(function);
         }
-        let (ranks, domains) = (self.planner.ranks, self.planner.domains);
+        let (ranks, domains) = (self.first.planner.ranks, self.first.planner.domains);
         let program = match spec {
             Spec::AllReduce(spec, reduction) => spec.program_for(reduction, domains),
             Spec::Epilogue(spec, dtype) => spec.program(dtype),

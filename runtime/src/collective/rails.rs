@@ -69,7 +69,6 @@ struct Uploaded {
 }
 
 pub(super) struct Rails {
-    layout: Layout,
     schedules: Vec<Uploaded>,
     steps: DeviceBuffer<RailStep>,
     sums: DeviceBuffer<RailSum>,
@@ -78,7 +77,7 @@ pub(super) struct Rails {
 }
 
 impl Rails {
-    pub fn new(group: &Group, layout: &Layout) -> Result<Self> {
+    pub fn new(group: &Group) -> Result<Self> {
         let (context, peers) = (group.context(), Peers::of(group)?);
         let (mut steps, mut sums) = (Vec::new(), Vec::new());
         let add = |algorithm| {
@@ -105,7 +104,6 @@ impl Rails {
         let own = domain_of(group.rank());
         members.sort_by_key(|&rank| domain_of(rank as usize).wrapping_sub(own));
         Ok(Self {
-            layout: *layout,
             schedules,
             steps: DeviceBuffer::holding(context, &steps)?,
             sums: DeviceBuffer::holding(context, &sums)?,
@@ -117,7 +115,7 @@ impl Rails {
         [&self.steps.token, &self.sums.token, &self.members.token]
     }
 
-    pub fn arguments(&self, plan: Option<RailPlan>) -> (RailArgs, RailFlow) {
+    pub fn arguments(&self, plan: Option<RailPlan>, layout: &Layout) -> (RailArgs, RailFlow) {
         let Some(RailPlan { algorithm, profile, chunks, slots, share, .. }) = plan else {
             return Zeroable::zeroed();
         };
@@ -131,8 +129,8 @@ impl Rails {
             rotation: own.rotation,
             result: own.result,
             scratch: share.into(),
-            flags: self.layout.rail_flags,
-            buffers: self.layout.rail_buffers,
+            flags: layout.rail_flags,
+            buffers: layout.rail_buffers,
         };
         let is_packets = algorithm.arrival == Arrival::Packets;
         let flow = RailFlow {
@@ -143,7 +141,7 @@ impl Rails {
             is_packets: is_packets.into(),
             places: profile.places,
             landings: if is_packets { profile.inbox_places } else { profile.places },
-            inbox: if is_packets { self.layout.rail_inbox } else { self.layout.rail_buffers },
+            inbox: if is_packets { layout.rail_inbox } else { layout.rail_buffers },
         };
         (arguments, flow)
     }

@@ -1,6 +1,6 @@
 //! The reduce-scatter.
 
-use super::{Communicator, pair::Pair, submit::Submission};
+use super::{Communicator, pair::Pair};
 use crate::{
     memory::Tensor,
     stream::Stream,
@@ -51,13 +51,8 @@ impl Communicator {
         stream: &Stream,
     ) -> Result<()> {
         let (operands, tensors) = self.describe_pairs(pairs);
-        let submission = Submission {
-            name: format_args!("reduce_scatter"),
-            steps: &self.planner.reduce_scatter_steps(reduction, dtype, &tensors)?,
-            operands: &operands,
-            epilogue: None,
-            options: self.launch_options(),
-        };
-        self.submit(&submission, stream)
+        self.plan_and_submit("reduce_scatter", &operands, stream, |planner| {
+            planner.reduce_scatter_steps(reduction, dtype, &tensors)
+        })
     }
 }

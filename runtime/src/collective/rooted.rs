@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Communicator, operands::sharing_of, submit::Submission};
+use super::{Communicator, operands::sharing_of};
 use crate::{
     memory::{DeviceSlice, Tensor},
     plan::Rooted,
@@ -72,13 +72,9 @@ impl Communicator {
             root,
             root_in_domain: self.rank_in_domain(root),
         };
-        let submission = Submission {
-            name: format_args!("{}", if arithmetic.is_some() { "reduce" } else { "broadcast" }),
-            steps: &[self.planner.rooted_step(&request)?],
-            operands: &[input.as_bytes(), output.as_bytes()],
-            epilogue: None,
-            options: self.launch_options(),
-        };
-        self.submit(&submission, stream)
+        let name = if arithmetic.is_some() { "reduce" } else { "broadcast" };
+        self.plan_and_submit(name, &[input.as_bytes(), output.as_bytes()], stream, |planner| {
+            Ok(vec![planner.rooted_step(&request)?])
+        })
     }
 }

@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use half::{bf16, f16};
-use serde::{Deserialize, Serialize};
 use symheap_kernels::{
     Program,
     abi::{VECTOR_BYTES, WARP_LANES},
@@ -14,23 +13,12 @@ use crate::{
     group::Group,
     memory::DeviceSlice,
     stream::KernelArgs,
-    types::{LaunchShape, Result},
+    types::{Backend, Error, LaunchShape, Multicast, Result, Rounding},
 };
 
 /// A NaN with a payload, -0, a subnormal and an ordinary value: a store must keep every bit.
 const PATTERN: [u32; 4] = [0xffff_fffe, 0x8000_0000, 0x0000_0001, 0x3f80_0000];
 const PUT_TIME: Duration = Duration::from_secs(5);
-
-/// How a switch brings a sum back to a 16-bit type. NVIDIA does not say, so the bounds admit either.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Rounding {
-    /// To the nearest value.
-    Nearest,
-    /// Toward zero, in at least one type and on at least one rank.
-    Truncated,
-}
 
 /// The first element of each 16-bit type's terms, by its byte: the bits of a power of two whose
 /// neighbour above is 2 away, and of 1.5. Their sum is the neighbour if it is rounded.
@@ -39,12 +27,43 @@ const ROUNDING_PROBES: [(usize, [u16; 2]); 2] = [
     (512, [f16::from_f32_const(2048.0).to_bits(), f16::from_f32_const(1.5).to_bits()]),
 ];
 
-/// How the switch rounds, or what went wrong on the first rank where something did. `memory` is
-/// symmetric. Collective.
-pub(super) fn multicast(
+/// What the switch's self-test found, if there is one. A network has no substitute, so its failure is
+/// an error. Collective. A rank tries its network once in a job, and each of its multicast groups.
+pub(super) fn once(
     group: &Group,
     memory: DeviceSlice<'_, u8>,
-) -> Result<Result<Rounding, String>> {
+) -> Result<Option<Result<Rounding, String>>> {
+    let (context, domain) = (group.context(), group.domain().members());
+    let known = &context.self_tests;
+    let crosses = group.shape().0 > 1
+        && (context.backend == Backend::Sim || context.topology.spans_hosts(group.members()));
+    let has_switch = group.multicast() == Multicast::Hardware;
+    if !crosses && !has_switch {
+        return Ok(None);
+    }
+    let network_works = known.lock().network_works;
+    let own = (network_works, known.lock().switches.get(domain).cloned());
+    let all = group.exchange().vote("recall its self-tests", Ok(own))?;
+    if crosses && !all.iter().all(|(works, _)| *works) {
+        if let Some(why) = network(group, memory)? {
+            return Err(Error::Unsupported(format!("the network failed its self-test: {why}")));
+        }
+        known.lock().network_works = true;
+    }
+    let recalled: Option<Vec<_>> = all.into_iter().map(|(_, switch)| switch).collect();
+    // The worst counts, as in the test itself.
+    let found = match recalled.and_then(|all| all.into_iter().max()) {
+        _ if !has_switch => return Ok(None),
+        Some(worst) => worst,
+        None => multicast(group, memory)?,
+    };
+    known.lock().switches.insert(domain.into(), found.clone());
+    Ok(Some(found))
+}
+
+/// How the switch rounds, or what went wrong on the first rank where something did. `memory` is
+/// symmetric. Collective.
+fn multicast(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Result<Rounding, String>> {
     const PLACES: [usize; 5] = [0, 96, 192, 288, 384];
     let (rank, ranks) = (group.domain().rank(), group.domain().size());
     // Whole numbers whose sums are exact in every type.
@@ -92,7 +111,7 @@ pub(super) fn multicast(
 }
 
 /// What went wrong with a put along the rail, on the first rank where something did. Collective.
-pub(super) fn network(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
+fn network(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
     const BYTES: usize = 64 * VECTOR_BYTES;
     let rail = group.rail()?;
     let own = rail.iter().position(|&rank| rank == group.rank()).unwrap_or(0);

@@ -6,11 +6,12 @@ use symheap_kernels::{Delivery, abi::EpilogueArgs};
 
 use super::{
     Communicator, DelayPoint, Epilogue, Tamper, arguments::Arguments, options::LaunchOptions,
+    workspace::Workspace,
 };
 use crate::{
     context::Token,
     memory::{DeviceSlice, Tensor},
-    plan::{Call, Spec, Step},
+    plan::{Call, Planner, Spec, Step},
     stream::{Access, Stream},
     types::{Error, LaunchShape, Result},
 };
@@ -23,6 +24,7 @@ static IS_PROFILED: LazyLock<bool> =
 pub(super) struct Submission<'a> {
     /// For profilers.
     pub name: fmt::Arguments<'a>,
+    pub workspace: &'a Workspace,
     pub steps: &'a [Step],
     pub operands: &'a [DeviceSlice<'a, u8>],
     /// With the tensor that takes the sum plus the residual, which is one of the operands.
@@ -57,18 +59,31 @@ impl Communicator {
         let meets_peers = calls > 0 || steps.iter().any(|own| matches!(own, Step::Transfer { .. }));
         let _turn =
             meets_peers.then(|| self.recorder.order.take_turn(&access, calls)).transpose()?;
-        access.keep(submission.tokens().chain(meets_peers.then_some(&self.token)));
+        let of_peers = [&self.token, &submission.workspace.memory.token];
+        access.keep(submission.tokens().chain(of_peers.into_iter().filter(|_| meets_peers)));
         steps.iter().try_for_each(|step| self.queue(step, submission, &access))
+    }
+
+    /// For the calls that have neither an epilogue nor options of their own.
+    pub(super) fn plan_and_submit(
+        &self,
+        name: &str,
+        operands: &[DeviceSlice<'_, u8>],
+        stream: &Stream,
+        plan: impl Fn(&Planner) -> Result<Vec<Step>>,
+    ) -> Result<()> {
+        let (workspace, steps) = self.plan_in_workspace(stream, plan)?;
+        // A kernel can start early only after another kernel.
+        let pdl = self.pdl && !steps.iter().any(|step| matches!(step, Step::Copy { .. }));
+        let (name, options) = (format_args!("{name}"), LaunchOptions { pdl, ..Default::default() });
+        let submission =
+            Submission { name, workspace, steps: &steps, operands, epilogue: None, options };
+        self.submit(&submission, stream)
     }
 
     /// Makes later work on `stream` wait for the communicator's calls so far, on any stream.
     pub(super) fn follow_earlier_calls(&self, stream: &Stream) -> Result<()> {
         self.recorder.order.take_turn(&self.admit(stream)?, 0).map(drop)
-    }
-
-    /// For the calls that have no options of their own.
-    pub(super) fn launch_options(&self) -> LaunchOptions {
-        LaunchOptions { pdl: self.pdl, ..LaunchOptions::default() }
     }
 
     fn admit<'s>(&self, stream: &'s Stream) -> Result<Access<'s>> {
@@ -138,7 +153,7 @@ impl Communicator {
         access: &Access<'_>,
     ) -> Result<()> {
         let function = self.function(spec)?;
-        let shape = LaunchShape { pdl: shape.pdl && self.planner.sm >= 90, ..shape };
+        let shape = LaunchShape { pdl: shape.pdl && self.first.planner.sm >= 90, ..shape };
         debug_assert_eq!(size_of_val(arguments.words()), function.argument_bytes);
         // SAFETY: the kernel stays within its step's places, which are in bounds and kept. Peers
         // that disagree about them never get past the kernel's barrier.

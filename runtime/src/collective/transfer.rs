@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Communicator, submit::Submission};
+use super::Communicator;
 use crate::{
     memory::DeviceSlice,
     plan::{Counted, Message, Place},
@@ -95,15 +95,11 @@ impl Communicator {
             member: own.peer,
             is_send: own.is_send,
         };
-        let messages = transfers.iter().enumerate().map(message).collect();
-        let submission = Submission {
-            name: format_args!("transfer"),
-            steps: &self.planner.transfer_steps(messages, Counted::default(), rank),
-            operands: &Vec::from_iter(transfers.iter().map(|own| own.data)),
-            epilogue: None,
-            options: self.launch_options(),
-        };
-        self.submit(&submission, stream)
+        let operands: Vec<_> = transfers.iter().map(|own| own.data).collect();
+        self.plan_and_submit("transfer", &operands, stream, |planner| {
+            let messages = transfers.iter().enumerate().map(message).collect();
+            Ok(planner.transfer_steps(messages, Counted::default(), rank))
+        })
     }
 }
 

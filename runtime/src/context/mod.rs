@@ -24,7 +24,7 @@ use symheap_kernels::{Cache, Program};
 use crate::{
     backend::{Device, Function, Heap, Queue},
     process::Interrupt,
-    types::{Backend, MulticastMode, Result, Topology},
+    types::{Backend, MulticastMode, Result, SelfTests, Topology},
     watch::Watchdog,
 };
 
@@ -48,6 +48,7 @@ pub(crate) struct Context {
     pub functions: Mutex<HashMap<(String, String), Function>>,
     /// The lowest bootstrap channel that none of this rank's groups uses.
     pub next_channel: AtomicU16,
+    pub self_tests: Mutex<SelfTests>,
     pub lifetimes: Arc<Lifetimes>,
     pub watchdog: Watchdog,
 }

@@ -43,6 +43,11 @@ impl Layout {
     /// The least scratch space that gives every protocol room for one block of 72 ranks.
     pub const MIN_SCRATCH_BYTES: usize = 256 << 10;
 
+    /// The same for a group of any size, where a gather needs room for a line of each member's.
+    pub fn least_scratch(members: usize) -> usize {
+        Self::MIN_SCRATCH_BYTES.max(members << 11)
+    }
+
     /// `ranks` is the size of a domain.
     pub fn new(ranks: usize, domains: usize, scratch_bytes: usize) -> Self {
         let has_rails = u64::from(domains > 1);

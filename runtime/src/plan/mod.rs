@@ -59,6 +59,7 @@ pub(crate) struct Planner {
     pub max_blocks: u32,
     pub max_threads: u32,
     pub layout: Layout,
+    pub lanes: Lanes,
     pub rules: Rules,
     pub prices: Prices,
     pub rail_preference: rail::RailPreference,

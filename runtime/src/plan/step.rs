@@ -34,6 +34,20 @@ pub(crate) enum Step {
 }
 
 impl Step {
+    /// Into how many parts the workspace's size cuts the data of `steps`.
+    pub fn rounds_of(steps: &[Self]) -> u64 {
+        let rounds = steps.iter().map(|step| match step {
+            // Each tensor of a batch has a round of its own anyway.
+            Self::Call(Call { grid, tail: Tail::Segments { segments, .. }, .. }) => {
+                u64::from(grid.rounds).div_ceil(segments.len() as u64)
+            }
+            Self::Call(call) => call.grid.rounds.into(),
+            _ => 1,
+        });
+        let epilogues = steps.iter().filter(|step| matches!(step, Self::Epilogue { .. })).count();
+        rounds.max().unwrap_or(1) * epilogues.max(1) as u64
+    }
+
     pub fn kernel(&self) -> Option<Spec> {
         match *self {
             Self::Call(Call { spec, .. }) | Self::Epilogue { spec, .. } => Some(spec),

@@ -11,6 +11,7 @@ use crate::types::{Dtype, Error, MAX_MESSAGE_BYTES, Method, Pattern, Reduction};
 pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Planner {
     let layout = Layout::new(ranks, 1, scratch_bytes);
     Planner {
+        lanes: Lanes { bytes: 1024, most: 1 },
         ranks,
         domains: 1,
         sm: 90,

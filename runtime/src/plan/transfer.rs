@@ -4,42 +4,40 @@ use std::collections::HashMap;
 
 use symheap_kernels::{
     Delivery,
-    abi::{MAX_MESSAGES, MAX_TRANSFER_ROOM, TRANSFER_SLOTS, VECTOR_BYTES},
+    abi::{MAX_MESSAGES, TRANSFER_SLOTS, VECTOR_BYTES},
 };
 
 use super::{
-    Planner, Step,
+    Layout, Planner, Step,
     grid::LINE_VECTORS,
     step::{Counted, Message},
 };
 use crate::types::LaunchShape;
 
-/// A message gets one more lane for each such part of the room.
-const LANES_IN_ROOM: u32 = 256;
+/// A message gets one more lane for each such part of the room, up to this size.
+const LANES_IN_ROOM: u64 = 256;
+const MOST_LANE_BYTES: u64 = 32 << 10;
 
 /// How all members cut their messages: transfer/lanes.cuh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Lanes {
-    pub room_vectors: u32,
-    pub lane_bytes: u32,
+    pub bytes: u32,
     pub most: u32,
 }
 
-impl Planner {
-    /// The room is the area for an epilogue's sums. No peer writes there unless this rank has
-    /// entered the call, so it is the one area that is free between collectives.
-    pub fn lanes(&self) -> Lanes {
-        let room_vectors =
-            (self.layout.sums.stride / VECTOR_BYTES as u64).min(MAX_TRANSFER_ROOM.into()) as u32;
-        let with_a_line_each =
-            room_vectors / (MAX_MESSAGES as u32 * TRANSFER_SLOTS * LINE_VECTORS as u32);
-        Lanes {
-            room_vectors,
-            lane_bytes: room_vectors * VECTOR_BYTES as u32 / LANES_IN_ROOM,
-            most: self.layout.channel_lanes.min(with_a_line_each).min(self.max_blocks),
+impl Lanes {
+    /// For a communicator whose workspace has the `first` layout, and may grow to the `full` one.
+    pub fn new(first: &Layout, full: &Layout, max_blocks: u32) -> Self {
+        let least_slots = MAX_MESSAGES as u64 * u64::from(TRANSFER_SLOTS) * LINE_VECTORS;
+        let with_a_line_each = first.sums.stride / VECTOR_BYTES as u64 / least_slots;
+        Self {
+            bytes: (full.sums.stride / LANES_IN_ROOM).min(MOST_LANE_BYTES) as u32,
+            most: with_a_line_each.min(first.channel_lanes.min(max_blocks).into()) as u32,
         }
     }
+}
 
+impl Planner {
     /// For member `rank`. Messages between two ranks match in the order given.
     ///
     /// One launch takes at most one message each way for a member. Where that makes several, every
@@ -79,7 +77,7 @@ impl Planner {
             }
         }
 
-        let Lanes { lane_bytes, most, .. } = self.lanes();
+        let Lanes { bytes: lane_bytes, most } = self.lanes;
         let step = |(_, messages): (usize, Vec<Message>)| {
             // At most, since a message that leaves the domain has fewer.
             let lanes =

@@ -6,6 +6,7 @@ mod disagreements;
 mod domains;
 mod epilogue;
 mod failures;
+mod growth;
 mod harness;
 mod hazards;
 mod hostile;

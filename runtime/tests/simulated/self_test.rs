@@ -24,6 +24,8 @@ fn a_switch_that_gives_wrong_answers_is_avoided_by_auto_and_refused_by_name() {
         job(5, simulator().simulated_device(broken(from, to)), |rank| {
             let why = rank.communicator.multicast_failure().unwrap();
             assert_eq!(why, format!("on rank 0, a multicast {part} gave a wrong answer"));
+            let second = rank.world.communicator().create().unwrap();
+            assert_eq!(second.multicast_failure(), Some(why));
             let buffer = rank.world.alloc::<f32>(100).unwrap();
             let call = AllReduce::in_place(&buffer);
             let named = rank.communicator.supports(&call.method(Method::TwoShotMultimem));
@@ -73,4 +75,13 @@ fn a_network_that_loses_or_shortens_puts_gives_no_communicator() {
             runtime.destroy().unwrap();
         });
     }
+}
+
+#[test]
+fn the_network_is_tried_once_in_a_job() {
+    job(2, simulator().domain_size(1), |rank| {
+        let create = || rank.world.communicator().create().map(drop);
+        let traffic = rank.runtime.count_traffic(create).unwrap().unwrap();
+        assert_eq!(traffic.network.messages, 0);
+    });
 }

@@ -11,9 +11,9 @@ pub use epilogue::{Epilogue, Scale};
 pub(super) use registrar::Registrar;
 use symheap_kernels::abi::VECTOR_BYTES;
 
-use super::{Communicator, submit::Submission};
+use super::{Communicator, submit::Submission, workspace::Workspace};
 use crate::{
-    plan::{Plan, Request, Step},
+    plan::{Plan, Planner, Request, Step},
     stream::Stream,
     types::{Error, Result},
 };
@@ -21,18 +21,29 @@ use crate::{
 /// All of a call that does not depend on its operands' addresses.
 pub(super) struct CachedPlan {
     request: Request,
+    /// Tells a communicator's workspaces apart.
+    workspace_bytes: usize,
     plan: Plan,
     steps: Vec<Step>,
+}
+
+struct SharedPlan(Arc<CachedPlan>);
+
+impl AsRef<[Step]> for SharedPlan {
+    fn as_ref(&self) -> &[Step] {
+        &self.0.steps
+    }
 }
 
 impl Communicator {
     /// How `call` would run, or why it would not. Local, and the same on all ranks.
     pub fn supports(&self, call: &AllReduce<'_>) -> Result<Plan> {
-        self.planner.plan(&call.request(&self.group)?)
+        self.workspace().planner.plan(&call.request(&self.group)?)
     }
 
-    /// Queues an all-reduce on `stream`. It waits for nothing and allocates no device memory, so it
-    /// can be captured in a graph. A call that returns an error queues nothing.
+    /// Queues an all-reduce on `stream`. Unless the communicator [grows](crate::CommunicatorBuilder::growing)
+    /// for it, it waits for nothing and allocates no device memory. It can be captured in a graph. A
+    /// call that returns an error queues nothing.
     pub fn all_reduce(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
         if self.registrar.is_active() {
             self.register_and_reduce(call, stream)
@@ -47,35 +58,45 @@ impl Communicator {
         let Request { fusion, dtype, count, .. } = call.request(&self.group)?;
         let mut fusion = fusion.ok_or_else(|| Error::invalid("call", "it has no epilogue"))?;
         fusion.spec.ragged |= !call.input.as_bytes().address().is_multiple_of(VECTOR_BYTES as u64);
-        let step = self.planner.epilogue_step(fusion, dtype, count);
-        self.submit_for(call, format_args!("epilogue_alone"), &[step], stream)
+        let step = self.first.planner.epilogue_step(fusion, dtype, count);
+        self.submit_for(call, format_args!("epilogue_alone"), &self.first, &[step], stream)
     }
 
     fn reduce_as_given(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
-        let cached = self.plan_for(call.request(&self.group)?)?;
-        self.submit_for(call, format_args!("all_reduce {}", cached.plan), &cached.steps, stream)?;
-        Ok(cached.plan)
+        let request = call.request(&self.group)?;
+        let (workspace, SharedPlan(cached)) =
+            self.plan_in_workspace(stream, |planner| self.plan_for(request, planner))?;
+        let name = format_args!("all_reduce {}", cached.plan);
+        self.submit_for(call, name, workspace, &cached.steps, stream).map(|()| cached.plan)
     }
 
-    fn plan_for(&self, request: Request) -> Result<Arc<CachedPlan>> {
-        let mut last = self.last_plan.lock();
-        if let Some(cached) = last.as_ref().filter(|cached| cached.request == request) {
-            return Ok(Arc::clone(cached));
+    fn plan_for(&self, request: Request, planner: &Planner) -> Result<SharedPlan> {
+        let (mut last, workspace_bytes) = (self.last_plan.lock(), planner.layout.bytes());
+        let is_it = |own: &&Arc<CachedPlan>| {
+            (own.request, own.workspace_bytes) == (request, workspace_bytes)
+        };
+        if let Some(cached) = last.as_ref().filter(is_it) {
+            return Ok(SharedPlan(Arc::clone(cached)));
         }
-        let plan = self.planner.plan(&request)?;
-        let steps = self.planner.all_reduce_steps(&request, &plan)?;
-        Ok(Arc::clone(last.insert(Arc::new(CachedPlan { request, plan, steps }))))
+        let plan = planner.plan(&request)?;
+        let steps = planner.all_reduce_steps(&request, &plan)?;
+        let cached = Arc::new(CachedPlan { request, workspace_bytes, plan, steps });
+        Ok(SharedPlan(Arc::clone(last.insert(cached))))
     }
 
     fn submit_for(
         &self,
         call: &AllReduce<'_>,
         name: fmt::Arguments<'_>,
+        workspace: &Workspace,
         steps: &[Step],
         stream: &Stream,
     ) -> Result<()> {
         let operands = &[call.input.as_bytes(), call.output.as_bytes()];
         let epilogue = call.epilogue.as_ref().map(|epilogue| (epilogue, call.output));
-        self.submit(&Submission { name, steps, operands, epilogue, options: call.options }, stream)
+        self.submit(
+            &Submission { name, workspace, steps, operands, epilogue, options: call.options },
+            stream,
+        )
     }
 }

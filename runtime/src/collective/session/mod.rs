@@ -92,7 +92,8 @@ impl<'b> Session<'b> {
             pairs.push(Pair { all, own: input.as_bytes() });
             results.push(Gathered { all: all.cast()?, ranks: self.ranks() });
         }
-        let is_copied = self.is_large(&pairs) && self.buffer.communicator.planner.domains == 1;
+        let is_copied =
+            self.is_large(&pairs) && self.buffer.communicator.first.planner.domains == 1;
         let gather = if is_copied { Gather::ByCopies } else { Gather::InSession };
         self.queue(&pairs, results, |stream| {
             self.buffer.communicator.gather(gather, &pairs, stream)
