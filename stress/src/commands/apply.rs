@@ -8,6 +8,7 @@ use symheap::{Dtype, Format, Method, Pattern, Plan, ScaleLayout};
 
 use crate::{
     oracle::{
+        collective::{CollectiveArgs, Kind},
         device::Oracle,
         epilogue::{self, EpilogueConfig},
         host::Inputs,
@@ -29,14 +30,16 @@ const GATHER_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Args)]
 pub struct ApplyArgs {
-    /// Holds `input` of shape [ranks, ...], in BF16, F16 or F32. A fused pattern takes `input`
+    /// Holds `input` of shape [ranks, ...], in a float or integer type. A fused pattern takes `input`
     /// [ranks, tokens, hidden], `residual` [tokens, hidden] and `gamma` [hidden]
     #[arg(long, value_name = "IN.safetensors")]
     input: PathBuf,
     /// Gets what the pattern writes, each with a leading axis of ranks
     #[arg(long, value_name = "OUT.safetensors")]
     output: PathBuf,
-    /// What to compute
+    #[command(flatten)]
+    collectives: CollectiveArgs,
+    /// What an all-reduce writes
     #[arg(long, default_value = "kAllReduce", value_name = "P")]
     pattern: Pattern,
     /// If false, ordered methods round after each addition
@@ -96,31 +99,57 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
     let [MethodChoice::One(method)] = context.common.method[..] else {
         return Err(Failure::Usage("apply runs one method, so --method must name just one".into()));
     };
+    let [collective] = args.collectives.list(context)?[..] else {
+        return Err(Failure::Usage(
+            "apply runs one call, so --collective and --op must each name just one".into(),
+        ));
+    };
     let file = TensorFile::open(&args.input)?;
     let tensor = file.tensor("input")?;
     let inputs = split_by_rank(&tensor, context.job.size()).map_err(|why| file.bad(why))?;
+    let shape = output_shape(collective.kind, &tensor.shape).map_err(|why| file.bad(why))?;
+    if args.pattern != Pattern::AllReduce && !collective.is_plain_sum(tensor.dtype) {
+        return Err(Failure::Usage(format!(
+            "a fused --pattern follows all_reduce sum of bf16, fp16 or fp32, not {collective} of {}",
+            tensor.dtype
+        )));
+    }
     let epilogue = read_epilogue(args, &file, &tensor)?;
     if context.job.rank() == 0 {
         files::check_writable(&args.output)?;
     }
 
-    let (count, dtype, setting) =
-        (inputs.count(), tensor.dtype, epilogue.as_ref().map(|own| own.setting));
-    let rank = context.start(Trial::footprint(count, dtype, setting), 0)?;
+    let (ranks, dtype, setting) =
+        (context.job.size(), tensor.dtype, epilogue.as_ref().map(|own| own.setting));
+    let count = inputs.count() / collective.kind.slices(ranks)[0];
+    let footprint = Trial::footprint(count * collective.kind.most_slices(ranks), dtype, setting);
+    let rank = context.start(footprint, 0)?;
     let Rank { communicator, stream, .. } = &rank;
-    context.choose_methods(communicator)?;
+    let is_all_reduce = collective.kind == Kind::AllReduce;
+    if is_all_reduce {
+        context.choose_methods(communicator)?;
+    }
     args.warn_about_unused(context, method, dtype);
     let world = communicator.group();
-    let memory = world.alloc::<u8>(Trial::footprint(count, dtype, setting))?;
-    let mut trial =
-        Trial::allocate(&mut BumpAllocator::new(memory.as_slice()), count, dtype, setting, 0)?;
+    let memory = world.alloc::<u8>(footprint)?;
+    let mut memory = BumpAllocator::new(memory.as_slice());
+    let mut trial = match setting {
+        Some(_) => Trial::allocate(&mut memory, count, dtype, setting, 0)?,
+        None => Trial::allocate_for(&mut memory, collective, (count, dtype), ranks)?,
+    };
     trial.fused.iter_mut().for_each(|fused| fused.is_generated = false);
     let call = trial.call().method(method).fp32_acc(args.fp32_acc);
-    communicator.supports(&call)?;
-    communicator.prepare_calls(&[call])?;
+    if is_all_reduce {
+        communicator.supports(&call)?;
+        communicator.prepare_calls(&[call])?;
+    } else {
+        communicator.prepare_operation(collective.kind.operation(), collective.reduction, dtype)?;
+    }
 
     let oracle = setting.map(|_| Oracle::new(&rank)).transpose()?;
     let upload = || {
+        // A reduce writes only the root's.
+        stream.fill(trial.output.as_bytes(), 0)?;
         if let (Some(oracle), Some(fused), Some(own)) = (&oracle, trial.fused, &epilogue) {
             oracle.generate(&[trial])?;
             stream.upload(fused.residual.as_bytes(), own.residual)?;
@@ -129,14 +158,17 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
         stream.upload(trial.input.as_bytes(), inputs.ranks[world.rank()])
     };
     world.vote("upload its input", upload())?;
-    let plan = communicator.all_reduce(&call, stream)?;
+    let plan = match is_all_reduce {
+        true => Some(communicator.all_reduce(&call, stream)?),
+        false => trial.issue(&rank).map(|()| None)?,
+    };
     communicator.synchronize(stream)?;
-    context.record(&plan, communicator);
+    plan.iter().for_each(|plan| context.record(plan, communicator));
 
     // A wrong output is written too: someone will want to look at it.
-    let written = write_outputs(&rank, &trial, &tensor.shape, &args.output)?;
+    let written = write_outputs(&rank, &trial, &shape, &args.output)?;
     let residual = epilogue.map(|own| own.residual);
-    written.and(check(&rank, oracle.as_ref(), &trial, (&inputs, residual), &plan))?;
+    written.and(check(&rank, oracle.as_ref(), &trial, (&inputs, residual), plan))?;
     context.report.calls_checked = 1;
     context.console.say(format_args!("Wrote {}.", args.output.display()));
     Ok(())
@@ -221,6 +253,24 @@ fn split_by_rank<'a>(tensor: &HostTensor<'a>, ranks: usize) -> Result<Inputs<'a>
     Ok(Inputs { dtype: tensor.dtype, ranks: slices.collect() })
 }
 
+/// For an input of this shape, whose first axis counts the ranks.
+fn output_shape(kind: Kind, input: &[usize]) -> Result<Vec<usize>, String> {
+    let (ranks, mut shape) = (input[0], input.to_vec());
+    let is_sliced = kind.slices(ranks)[0] > 1;
+    if is_sliced && !input.get(1).is_some_and(|length| length.is_multiple_of(ranks)) {
+        let name = kind.name();
+        return Err(format!(
+            "`input` has shape {input:?}, but {name} cuts its second axis into {ranks}"
+        ));
+    }
+    match kind {
+        Kind::AllGather => shape.insert(1, ranks),
+        Kind::ReduceScatter if is_sliced => shape[1] /= ranks,
+        _ => {}
+    }
+    Ok(shape)
+}
+
 fn gather_on_rank_0(rank: &Rank, own: &[u8]) -> Outcome<Vec<u8>> {
     let world = rank.communicator.group();
     let mut all = vec![0; if world.rank() == 0 { own.len() * world.size() } else { 0 }];
@@ -240,13 +290,20 @@ fn check(
     oracle: Option<&Oracle>,
     trial: &Trial,
     (inputs, residual): (&Inputs, Option<&[u8]>),
-    plan: &Plan,
+    plan: Option<Plan>,
 ) -> Outcome {
     let (world, output) =
         (rank.communicator.group(), rank.stream.download(trial.output.as_bytes())?);
-    let tolerance = Tolerance::of(plan, inputs.dtype, world.size());
-    let mut first_wrong =
-        inputs.wrong_in(&output, residual, tolerance).next().map(|index| index as u64);
+    let (collective, dtype) = (trial.collective, inputs.dtype);
+    let tolerance = plan.map_or_else(
+        || Tolerance::of_other(collective, dtype, world),
+        |plan| Tolerance::of(&plan, dtype, world.size()),
+    );
+    let first_wrong = match trial.is_plain_sum() {
+        true => inputs.wrong_in(&output, residual, tolerance).next(),
+        false => inputs.first_wrong(collective, world.rank(), &output, tolerance),
+    };
+    let mut first_wrong = first_wrong.map(|index| index as u64);
     if let Some(oracle) = oracle {
         let finding = oracle.verify(&[*trial])?[0];
         first_wrong = first_wrong.or((finding.wrong > 0).then_some(finding.first_wrong));
@@ -256,7 +313,8 @@ fn check(
     let by_rank = world.host_all_gather(first_wrong)?;
     let Some(&first) = by_rank.iter().flatten().next() else { return Ok(()) };
     let culprits: Vec<usize> = (0..world.size()).filter(|&rank| by_rank[rank].is_some()).collect();
-    let (method, (output, index)) = (plan.method(), epilogue::place(first));
+    let (method, (output, index)) =
+        (plan.map_or(collective.kind.name(), |own| own.method().name()), epilogue::place(first));
     let output = if oracle.is_some() { output } else { "output" };
     let message =
         format!("{method} is wrong on rank(s) {culprits:?}, first in {output} at index {index}");

@@ -66,7 +66,7 @@ pub fn run(args: &TuneArgs, context: &mut Context) -> Outcome {
     let max_bytes = args.max_nbytes.unwrap_or(default_bytes).max(SMALLEST_BYTES);
     let sizes: Vec<usize> =
         (0..).map(|n| SMALLEST_BYTES << n).take_while(|&size| size <= max_bytes).collect();
-    let &[dtype] = &context.common.dtypes()[..] else {
+    let &[dtype] = &context.common.float_dtypes("tune")?[..] else {
         return Err(Failure::Usage(
             "a table holds for all types, so --dtype must name just one".into(),
         ));
@@ -162,7 +162,7 @@ fn contest(
     let mut time = |(method, blocks): Candidate| -> Outcome<_> {
         let (plan, timing) =
             bench.measure(context, trials, Variant { blocks, ..Variant::of(method) })?;
-        samples.extend(blocks.is_none().then_some((*plan.work(), timing.median)));
+        samples.extend(plan.filter(|_| blocks.is_none()).map(|plan| (*plan.work(), timing.median)));
         Ok(((method, blocks), timing.median))
     };
     let mut times =

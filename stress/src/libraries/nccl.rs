@@ -6,10 +6,13 @@ use std::{
     ptr,
 };
 
-use symheap::{Backend, DeviceSlice, Dtype, Error, Result, Tensor, testing::locate};
+use symheap::{Backend, DeviceSlice, Dtype, Error, Reduction, Result, Tensor, testing::locate};
 
 use super::library::Library;
-use crate::support::context::Rank;
+use crate::{
+    oracle::{collective::Kind, trial::Trial},
+    support::context::Rank,
+};
 
 type Handle = *mut c_void;
 
@@ -169,10 +172,27 @@ fn share_the_gpu(rank: &Rank, version: c_int) {
 /// `ncclDataType_t`; without a type, bytes.
 fn data_type(dtype: Option<Dtype>) -> c_int {
     match dtype {
-        None => 1,
+        Some(Dtype::Int8) => 0,
+        Some(Dtype::Int32) => 2,
+        Some(Dtype::Uint32) => 3,
+        Some(Dtype::Int64) => 4,
+        Some(Dtype::Uint64) => 5,
         Some(Dtype::Fp16) => 6,
+        Some(Dtype::Fp32) => 7,
+        Some(Dtype::Fp64) => 8,
         Some(Dtype::Bf16) => 9,
-        Some(_) => 7,
+        _ => 1,
+    }
+}
+
+/// `ncclRedOp_t`.
+fn operator(reduction: Reduction) -> c_int {
+    match reduction {
+        Reduction::Prod => 1,
+        Reduction::Max => 2,
+        Reduction::Min => 3,
+        Reduction::Avg => 4,
+        _ => SUM,
     }
 }
 
@@ -202,7 +222,80 @@ impl Nccl<'_> {
     }
 }
 
+impl Nccl<'_> {
+    /// For each of `slices`, a send and a receive of `bytes`, as (address, peer). All are one group.
+    fn exchange(
+        &self,
+        bytes: usize,
+        slices: impl Iterator<Item = [(u64, usize); 2]>,
+    ) -> Result<()> {
+        let (library, stream, of_bytes) =
+            (self.library, self.rank.stream.as_raw(), data_type(None));
+        // SAFETY: the types are those of nccl.h, and the caller's addresses each have that many bytes.
+        unsafe {
+            call!(library, ncclGroupStart())?;
+            for [(from, receiver), (to, sender)] in slices {
+                call!(library, ncclSend(
+                    from => u64, bytes => usize, of_bytes => c_int, receiver as c_int => c_int,
+                    self.communicator => Handle, stream => Handle
+                ))?;
+                call!(library, ncclRecv(
+                    to => u64, bytes => usize, of_bytes => c_int, sender as c_int => c_int,
+                    self.communicator => Handle, stream => Handle
+                ))?;
+            }
+            call!(library, ncclGroupEnd())
+        }
+    }
+}
+
 impl Library for Nccl<'_> {
+    fn has_every_collective(&self) -> bool {
+        true
+    }
+
+    fn issue(&self, trial: &Trial) -> Result<()> {
+        let (library, communicator, stream) =
+            (self.library, self.communicator, self.rank.stream.as_raw());
+        let [from, to] = [trial.input, trial.output].map(|tensor| tensor.as_bytes().address());
+        let (count, dtype) = (trial.count, data_type(Some(trial.input.dtype())));
+        let (operator, root) =
+            (operator(trial.collective.reduction), trial.collective.root as c_int);
+        let (world, bytes) = (self.rank.communicator.group(), count * trial.input.dtype().size());
+        let (rank, ranks) = (world.rank(), world.size());
+        // SAFETY: the types are those of nccl.h, and a trial's operands have the slices of its kind.
+        unsafe {
+            match trial.collective.kind {
+                Kind::AllReduce => {
+                    let status =
+                        (self.all_reduce)(from, to, count, dtype, operator, communicator, stream);
+                    check(library, "ncclAllReduce", status)
+                }
+                Kind::AllGather => self.all_gather(trial.input.as_bytes(), trial.output.as_bytes()),
+                Kind::ReduceScatter => call!(library, ncclReduceScatter(
+                    from => u64, to => u64, count => usize, dtype => c_int, operator => c_int,
+                    communicator => Handle, stream => Handle
+                )),
+                Kind::Broadcast => call!(library, ncclBroadcast(
+                    from => u64, to => u64, count => usize, dtype => c_int, root => c_int,
+                    communicator => Handle, stream => Handle
+                )),
+                Kind::Reduce => call!(library, ncclReduce(
+                    from => u64, to => u64, count => usize, dtype => c_int, operator => c_int,
+                    root => c_int, communicator => Handle, stream => Handle
+                )),
+                Kind::SendRecv => {
+                    let ring = [(from, (rank + 1) % ranks), (to, (rank + ranks - 1) % ranks)];
+                    self.exchange(bytes, [ring].into_iter())
+                }
+                Kind::AllToAll | Kind::AllToAllV => {
+                    let with = |peer| [from, to].map(|start| (start + (peer * bytes) as u64, peer));
+                    self.exchange(bytes, (0..ranks).map(with))
+                }
+            }
+        }
+    }
+
     fn all_reduce(&self, input: Tensor, output: Tensor) -> Result<()> {
         let (from, to) = (input.as_bytes().address(), output.as_bytes().address());
         let (count, stream) = (input.count().min(output.count()), self.rank.stream.as_raw());

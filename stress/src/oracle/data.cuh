@@ -23,7 +23,7 @@ struct Task {
   double slack;  // the error allowed for each unit of the terms' magnitudes; negative if none is
   u32 rank;
   u32 data;
-  u32 fraction_bits;  // tells the three types apart
+  u32 fraction_bits;  // tells the floats apart
   u16 is_stepwise;
   u16 is_fused;
 };

@@ -8,6 +8,7 @@ use symheap::{DeviceBuffer, DeviceSlice, Kernel, KernelArgs, Result, Tensor};
 use super::{
     epilogue::EpilogueConfig,
     fused::FusedOracle,
+    general::GeneralOracle,
     task::{Finding, Task, grid, source},
     trial::{BumpAllocator, GUARD_BYTES, Trial, between_guards},
 };
@@ -22,8 +23,9 @@ pub struct Oracle<'a> {
     verify: Kernel,
     tasks: DeviceBuffer<Task>,
     findings: DeviceBuffer<Finding>,
-    /// Compiled on first use.
+    /// These two are compiled on first use.
     fused: OnceCell<Result<FusedOracle<'a>>>,
+    general: OnceCell<Result<GeneralOracle<'a>>>,
 }
 
 impl<'a> Oracle<'a> {
@@ -39,6 +41,7 @@ impl<'a> Oracle<'a> {
                 tasks: rank.runtime.alloc(MAX_TRIALS)?,
                 findings: rank.runtime.alloc(MAX_TRIALS)?,
                 fused: OnceCell::new(),
+                general: OnceCell::new(),
             })
         };
         world.vote("prepare the oracle", create())
@@ -46,24 +49,28 @@ impl<'a> Oracle<'a> {
 
     /// Queues filling the inputs and poisoning the outputs.
     pub fn generate(&self, trials: &[Trial]) -> Result<()> {
-        let tasks = self.own_tasks(trials);
-        self.launch(&self.generate, &tasks)?;
-        for (at, fused) in
-            trials.iter().enumerate().filter_map(|(at, t)| Some((at, t.fused.as_ref()?)))
-        {
-            self.fused()?.generate(tasks[at], fused, self.finding(at)?)?;
+        self.launch(&self.generate, &self.plain_tasks(trials))?;
+        for (at, trial) in trials.iter().enumerate() {
+            let (task, finding) = (self.own_task(trial), self.finding(at)?);
+            match &trial.fused {
+                Some(fused) => self.fused()?.generate(task, fused, finding)?,
+                None if trial.is_plain_sum() => {}
+                None => self.general()?.generate(trial, task, finding)?,
+            }
         }
         Ok(())
     }
 
     /// Checks this rank's outputs, once the stream has produced them. Must follow [`Self::generate`].
     pub fn verify(&self, trials: &[Trial]) -> Result<Vec<Finding>> {
-        let tasks = self.own_tasks(trials);
-        self.launch(&self.verify, &tasks)?;
-        for (at, fused) in
-            trials.iter().enumerate().filter_map(|(at, t)| Some((at, t.fused.as_ref()?)))
-        {
-            self.fused()?.verify(&trials[at], tasks[at], fused, self.finding(at)?)?;
+        self.launch(&self.verify, &self.plain_tasks(trials))?;
+        for (at, trial) in trials.iter().enumerate() {
+            let (task, finding) = (self.own_task(trial), self.finding(at)?);
+            match &trial.fused {
+                Some(fused) => self.fused()?.verify(trial, task, fused, finding)?,
+                None if trial.is_plain_sum() => {}
+                None => self.general()?.verify(trial, task, finding)?,
+            }
         }
         self.rank.stream.download(self.findings.as_slice().slice(..trials.len())?)
     }
@@ -78,6 +85,10 @@ impl<'a> Oracle<'a> {
 
     fn fused(&self) -> Result<&FusedOracle<'a>> {
         self.fused.get_or_init(|| FusedOracle::new(self.rank)).as_ref().map_err(Clone::clone)
+    }
+
+    fn general(&self) -> Result<&GeneralOracle<'a>> {
+        self.general.get_or_init(|| GeneralOracle::new(self.rank)).as_ref().map_err(Clone::clone)
     }
 
     fn finding(&self, at: usize) -> Result<DeviceSlice<'_, Finding>> {
@@ -96,8 +107,13 @@ impl<'a> Oracle<'a> {
         let buffer =
             self.rank.runtime.alloc::<u8>(indices.len() * dtype.size() + 2 * GUARD_BYTES)?;
         let part = between_guards(buffer.as_slice())?.typed(dtype)?;
-        let task = Task::of(&Trial { input: part, output: part, ..*trial }, rank);
-        self.launch(&self.generate, &[Task { first: indices.start as u64, ..task }])?;
+        let part_of =
+            Trial { input: part, output: part, count: part.count(), splits: None, ..*trial };
+        let task = Task { first: indices.start as u64, ..Task::of(&part_of, rank) };
+        match trial.is_plain_sum() {
+            true => self.launch(&self.generate, &[task])?,
+            false => self.general()?.generate(&part_of, task, self.finding(0)?)?,
+        }
         self.rank.stream.download(part.as_bytes())
     }
 
@@ -125,8 +141,16 @@ impl<'a> Oracle<'a> {
         Ok([download(fused.residual)?, download(fused.gamma)?])
     }
 
-    fn own_tasks(&self, trials: &[Trial]) -> Vec<Task> {
-        trials.iter().map(|trial| Task::of(trial, self.rank.communicator.group().rank())).collect()
+    fn own_task(&self, trial: &Trial) -> Task {
+        Task::of(trial, self.rank.communicator.group().rank())
+    }
+
+    /// For sums.cu, which passes over a task that has no type.
+    fn plain_tasks(&self, trials: &[Trial]) -> Vec<Task> {
+        let task = |trial: &Trial| {
+            if trial.is_plain_sum() { self.own_task(trial) } else { Zeroable::zeroed() }
+        };
+        trials.iter().map(task).collect()
     }
 
     fn launch(&self, kernel: &Kernel, tasks: &[Task]) -> Result<()> {

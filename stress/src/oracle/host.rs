@@ -4,7 +4,10 @@ use approx::abs_diff_eq;
 use half::{bf16, f16};
 use symheap::Dtype;
 
-use super::tolerance::{Tolerance, roundoff};
+use super::{
+    reference,
+    tolerance::{Tolerance, roundoff},
+};
 
 /// The inputs of all ranks, as little-endian bytes.
 pub struct Inputs<'a> {
@@ -83,10 +86,8 @@ impl Inputs<'_> {
     }
 }
 
-pub fn bits_at(dtype: Dtype, bytes: &[u8], index: usize) -> u32 {
-    let mut word = [0; 4];
-    word[..dtype.size()].copy_from_slice(&bytes[index * dtype.size()..][..dtype.size()]);
-    u32::from_le_bytes(word)
+fn bits_at(dtype: Dtype, bytes: &[u8], index: usize) -> u32 {
+    reference::bits_at(dtype, bytes, index) as u32
 }
 
 pub fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
@@ -100,7 +101,7 @@ pub fn from_floats(dtype: Dtype, values: impl IntoIterator<Item = f32>) -> Vec<u
     values.into_iter().flat_map(bytes).collect()
 }
 
-pub fn decode(dtype: Dtype, bits: u32) -> f32 {
+fn decode(dtype: Dtype, bits: u32) -> f32 {
     match dtype {
         Dtype::Bf16 => bf16::from_bits(bits as u16).to_f32(),
         Dtype::Fp16 => f16::from_bits(bits as u16).to_f32(),

@@ -6,10 +6,12 @@ use serde_json::json;
 use symheap::{Method, Multicast};
 
 use super::{
+    collective::{Collective, Kind},
     device::Oracle,
     epilogue,
-    host::{self, Inputs},
+    host::Inputs,
     origin::Origin,
+    reference,
     task::Finding,
     tolerance::Tolerance,
     trial::Trial,
@@ -93,8 +95,18 @@ impl WrongCall<'_> {
         let setting = trial.fused.map(|fused| fused.setting);
         let rows = setting
             .map_or(String::new(), |own| format!(", {}, rows of {}", own.pattern, own.hidden));
+        let collective = trial.collective;
+        (facts["collective"], facts["reduction"]) = (
+            collective.kind.name().into(),
+            json!(collective.kind.reduces().then_some(collective.reduction)),
+        );
+        let what = match collective.kind {
+            _ if trial.is_plain_sum() => method.to_string(),
+            Kind::AllReduce => format!("{collective} by {method}"),
+            _ => collective.to_string(),
+        };
         let mut message = format!(
-            "call {call} ({method}, {count} x {dtype}{rows}, seed {seed}) is wrong on rank(s) {culprits:?}: "
+            "call {call} ({what}, {count} x {dtype}{rows}, seed {seed}) is wrong on rank(s) {culprits:?}: "
         );
         let (output, index) =
             epilogue::place(if finding.wrong > 0 { finding.first_wrong } else { 0 });
@@ -109,16 +121,15 @@ impl WrongCall<'_> {
         } else if finding.wrong > 0 {
             let element =
                 trial.output.as_bytes().slice(index * dtype.size()..)?.slice(..dtype.size())?;
-            let own = host::bits_at(dtype, &oracle.rank.stream.download(element)?, 0);
+            let own = reference::bits_at(dtype, &oracle.rank.stream.download(element)?, 0);
             let actual = world.host_all_gather(own)?[rank];
-            let terms = oracle.inputs(trial, index..index + 1)?;
-            let expected = Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() }
-                .ordered_sum(0, trial.tolerance() == Tolerance::Stepwise);
-            let show = |bits| format!("{:?} ({bits:#x})", host::decode(dtype, bits));
+            let expected = expected_at(oracle, trial, rank, index)?;
+            let show = |bits| reference::show(dtype, bits);
+            let instead =
+                expected.map_or(String::new(), |bits| format!(" expected {},", show(bits)));
             message += &format!(
-                "{} element(s) on rank {rank}; at index {index} expected {}, found {}",
+                "{} element(s) on rank {rank}; at index {index}{instead} found {}",
                 finding.wrong,
-                show(expected),
                 show(actual)
             );
             (facts["index"], facts["expected"], facts["actual"]) =
@@ -136,10 +147,16 @@ impl WrongCall<'_> {
         let culprits = origin.makers().unwrap_or(culprits);
         context.report.accuse(origin.charges);
 
-        let saved = (world.rank() == 0).then(|| save_inputs(oracle, context, trial, index, call));
+        let saved = (world.rank() == 0 && collective.kind != Kind::AllToAllV)
+            .then(|| save_inputs(oracle, context, trial, index, call));
         match saved {
             Some(Ok(path)) => {
-                message += &format!("\nInputs for `stress apply`: {}", path.display());
+                let flags = if trial.is_plain_sum() {
+                    String::new()
+                } else {
+                    format!(" {}", collective.flags())
+                };
+                message += &format!("\nInputs for `stress apply{flags}`: {}", path.display());
                 facts["inputs"] = path.to_string_lossy().into();
             }
             Some(Err(cause)) => message += &format!("\nThe inputs were not saved: {cause}"),
@@ -149,6 +166,23 @@ impl WrongCall<'_> {
         world.vote("save the inputs", Ok(()))?;
         Ok(Failure::wrong_output(culprits, call, message, evidence(&facts)))
     }
+}
+
+/// What an ordered method gives `rank` at `index`; none unless that is a reduction of all inputs.
+fn expected_at(oracle: &Oracle, trial: &Trial, rank: usize, index: usize) -> Outcome<Option<u64>> {
+    let (dtype, collective) = (trial.input.dtype(), trial.collective);
+    let index = match collective.kind {
+        Kind::AllReduce => index,
+        Kind::Reduce if rank == collective.root => index,
+        Kind::ReduceScatter => rank * trial.count + index,
+        _ => return Ok(None),
+    };
+    let terms = oracle.inputs(trial, index..index + 1)?;
+    let terms = Inputs { dtype, ranks: terms.iter().map(Vec::as_slice).collect() };
+    Ok(Some(match trial.tolerance() {
+        Tolerance::Stepwise => terms.ordered_sum(0, true).into(),
+        _ => terms.result(Collective { kind: Kind::AllReduce, ..collective }, rank, 0),
+    }))
 }
 
 /// Beside the JSON report, or else in the working folder.
@@ -163,11 +197,16 @@ fn save_inputs(
     let setting = trial.fused.map(|fused| fused.setting);
     let (ranks, row) =
         (oracle.rank.communicator.group().size(), setting.map_or(1, |own| own.hidden));
-    let all_rows = trial.input.count() / row;
-    let rows = all_rows.min((SAVED_BYTES / ranks / dtype.size() / row).max(1));
-    let first = (index / row).saturating_sub(rows / 2).min(all_rows - rows);
+    let (all_rows, slices) = (trial.count / row, trial.collective.kind.slices(ranks)[0]);
+    let rows = all_rows.min((SAVED_BYTES / ranks / slices / dtype.size() / row).max(1));
+    let first = (index % trial.count.max(1) / row).saturating_sub(rows / 2).min(all_rows - rows);
     let indices = first * row..(first + rows) * row;
-    let inputs = oracle.inputs(trial, indices.clone())?.concat();
+    // The same stretch of every slice.
+    let mut inputs = Vec::new();
+    for (rank, slice) in (0..ranks).flat_map(|rank| (0..slices).map(move |slice| (rank, slice))) {
+        let skipped = slice * trial.count;
+        inputs.extend(oracle.input(trial, rank, skipped + indices.start..skipped + indices.end)?);
+    }
     let of_epilogue = setting.map(|own| oracle.epilogue_inputs(trial, own, indices)).transpose()?;
     let entry = |name, shape: &[usize], bytes| Entry {
         name,
@@ -176,7 +215,7 @@ fn save_inputs(
         bytes,
     };
     let entries = match &of_epilogue {
-        None => vec![entry("input", &[ranks, rows], &inputs[..])],
+        None => vec![entry("input", &[ranks, slices * rows], &inputs[..])],
         Some([residual, gamma]) => vec![
             entry("input", &[ranks, rows, row], &inputs[..]),
             entry("residual", &[rows, row], residual),

@@ -43,7 +43,7 @@ impl Task {
         Self {
             input: trial.input.as_bytes().address(),
             output: trial.output.as_bytes().address(),
-            count: trial.input.count().min(trial.output.count()) as u64,
+            count: trial.count as u64,
             first: 0,
             key: trial.key,
             slack: if let Tolerance::Bounded { slack } = trial.tolerance() { slack } else { -1.0 },

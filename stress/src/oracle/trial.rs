@@ -2,12 +2,15 @@
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use symheap::{AllReduce, DeviceSlice, Dtype, Result, Tensor};
+use symheap::{AllReduce, Counts, DeviceSlice, Dtype, Reduction, Result, Tensor, Transfer};
 
 use super::{
+    collective::{Collective, Kind},
     epilogue::{EpilogueConfig, Fused, Operand},
+    splits::Splits,
     tolerance::Tolerance,
 };
+use crate::support::context::Rank;
 
 /// Poisoned bytes on each side of an output.
 pub const GUARD_BYTES: usize = 32;
@@ -30,9 +33,14 @@ pub enum Data {
 /// Its outputs must lie between guards.
 #[derive(Clone, Copy)]
 pub struct Trial<'a> {
+    pub collective: Collective,
+    /// The elements of one slice.
+    pub count: usize,
     pub input: Tensor<'a>,
     pub output: Tensor<'a>,
     pub fused: Option<Fused<'a>>,
+    /// Those of an `all_to_all_v`.
+    pub splits: Option<Splits<'a>>,
     /// With the rank and the index, it fixes every element.
     pub key: u64,
     pub data: Data,
@@ -62,16 +70,91 @@ impl<'a> Trial<'a> {
         let (input, output) = (tensor()?, tensor()?);
         let fuse = |setting| Fused::new(setting, input, |_, bytes| memory.take(bytes, 0));
         let fused = setting.map(fuse).transpose()?;
-        Ok(Self { input, output, fused, key, data: Data::Random, tolerance: Tolerance::Exact })
+        Ok(Self { fused, key, ..Self::new(Collective::SUM, count, [input, output]) })
+    }
+
+    /// Random data in these operands, which have slices of `count`.
+    pub fn new(collective: Collective, count: usize, [input, output]: [Tensor<'a>; 2]) -> Self {
+        let (data, tolerance) = (Data::Random, Tolerance::Exact);
+        Self {
+            collective,
+            count,
+            input,
+            output,
+            fused: None,
+            splits: None,
+            key: 0,
+            data,
+            tolerance,
+        }
+    }
+
+    /// The same, in aligned operands of its own. They take at most the footprint of the larger's count.
+    pub fn allocate_for(
+        memory: &mut BumpAllocator<'a>,
+        collective: Collective,
+        (count, dtype): (usize, Dtype),
+        ranks: usize,
+    ) -> Result<Self> {
+        let [input, output] = (collective.kind.slices(ranks))
+            .map(|slices| memory.take(slices * count * dtype.size(), 0)?.typed(dtype));
+        Ok(Self::new(collective, count, [input?, output?]))
+    }
+
+    pub fn is_plain_sum(&self) -> bool {
+        self.collective.is_plain_sum(self.input.dtype())
+    }
+
+    /// Those of the larger operand.
+    pub fn bytes(&self) -> usize {
+        self.input.as_bytes().len().max(self.output.as_bytes().len())
+    }
+
+    /// Queues its collective. An all-reduce is as [`call`](Self::call) gives it.
+    pub fn issue(&self, Rank { communicator, stream, .. }: &Rank) -> Result<()> {
+        let Self { input, output, collective: Collective { kind, reduction, root }, .. } = *self;
+        let (from, to, group) = (input.as_bytes(), output.as_bytes(), communicator.group());
+        let (rank, ranks, size) = (group.rank(), group.size(), input.dtype().size());
+        match (kind, self.splits) {
+            (Kind::AllReduce, _) => communicator.all_reduce(&self.call(), stream).map(drop),
+            (Kind::AllGather, _) => communicator.all_gather(from, to, stream),
+            (Kind::ReduceScatter, _) => {
+                communicator.reduce_scatter_with(input, output, reduction, stream)
+            }
+            (Kind::Broadcast, _) => communicator.broadcast(from, to, root, stream),
+            (Kind::Reduce, _) => communicator.reduce(input, output, root, reduction, stream),
+            (Kind::SendRecv, _) => {
+                let [next, previous] = [1, ranks - 1].map(|step| (rank + step) % ranks);
+                communicator
+                    .transfer(&[Transfer::send(from, next), Transfer::recv(to, previous)], stream)
+            }
+            (Kind::AllToAll | Kind::AllToAllV, None) => communicator.all_to_all(from, to, stream),
+            (_, Some(splits @ Splits { host_key: None, .. })) => {
+                let [sent, received] = splits.on_device()?.map(|own| Counts::DeviceRows(own, size));
+                communicator.all_to_all_v(from, sent, to, received, stream)
+            }
+            (_, Some(splits)) => {
+                let in_bytes = |counts: Vec<usize>| Vec::from_iter(counts.iter().map(|n| n * size));
+                let [sent, received, _] = splits.table(self.key, rank, self.count).map(in_bytes);
+                communicator.all_to_all_v(
+                    from,
+                    Counts::Host(&sent),
+                    to,
+                    Counts::Host(&received),
+                    stream,
+                )
+            }
+        }
     }
 
     pub fn call(&self) -> AllReduce<'a> {
-        let call = AllReduce::new(self.input, self.output);
+        let call = AllReduce::new(self.input, self.output).reduction(self.collective.reduction);
         self.fused.map_or(call, |fused| call.epilogue(fused.epilogue()))
     }
 
     pub fn tolerance(&self) -> Tolerance {
-        if self.data == Data::Integers { Tolerance::Exact } else { self.tolerance }
+        let is_sum = self.collective.reduction == Reduction::Sum;
+        if self.data == Data::Integers && is_sum { Tolerance::Exact } else { self.tolerance }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, rc::Rc, sync::Arc, time::Duration};
 
 use symheap::{
-    Backend, Communicator, Dtype, Error, Group, Method, Multicast, Network, Plan, Rounding,
-    RuleSource, Runtime, Stream, testing::SimulatedDevice,
+    Backend, Communicator, Error, Group, Method, Multicast, Network, Plan, Rounding, RuleSource,
+    Runtime, Stream, testing::SimulatedDevice,
 };
 
 use super::{
@@ -253,17 +253,6 @@ impl<'a> Context<'a> {
             }
             transport => format!(". Domains talk over {transport}."),
         }
-    }
-
-    /// The methods that `--method` names, with their kernels ready. Collective.
-    pub fn prepare_methods(
-        &mut self,
-        communicator: &Communicator,
-        dtypes: &[Dtype],
-    ) -> Outcome<Vec<Method>> {
-        let methods = self.choose_methods(communicator)?;
-        communicator.prepare(&methods, dtypes)?;
-        Ok(methods)
     }
 
     /// The methods that `--method` names.

@@ -34,8 +34,16 @@ pub struct Common {
     /// Methods by name, auto, or all that this machine can run; `stress info` lists them
     #[arg(long, default_value = "auto", value_delimiter = ',', value_name = "M,...")]
     pub method: Vec<MethodChoice>,
-    /// bf16, fp16 (half), fp32 (float) or all
-    #[arg(short, long, alias = "datatype", default_value = "bf16", value_parser = values::dtype, value_delimiter = ',', value_name = "T,...")]
+    /// bf16, fp16 (half), fp32 (float) or all; in check and bench also fp64 (double), int8, uint8,
+    /// int32 (int), uint32, int64 and uint64
+    #[arg(
+        short,
+        long,
+        alias = "datatype",
+        default_value = "bf16",
+        value_delimiter = ',',
+        value_name = "T,..."
+    )]
     dtype: Vec<DtypeChoice>,
     /// auto picks only methods whose bits do not depend on the message size
     #[arg(long)]
@@ -106,13 +114,32 @@ impl Common {
         given.map(|flag| format!("--{flag} has no effect: {why}")).collect()
     }
 
+    /// The types that `--dtype` names, where `all` stands for those that every method takes.
     pub fn dtypes(&self) -> Vec<Dtype> {
-        let named = |dtype: &Dtype| {
-            self.dtype
-                .iter()
-                .any(|&choice| [DtypeChoice::All, DtypeChoice::One(*dtype)].contains(&choice))
-        };
-        Dtype::ALL.iter().copied().filter(named).collect()
+        let mut dtypes = self.every_dtype();
+        dtypes.retain(|&dtype| Dtype::ALL.contains(&dtype) || self.names(dtype));
+        dtypes
+    }
+
+    /// The same, where it stands for every type.
+    pub fn every_dtype(&self) -> Vec<Dtype> {
+        let has_all = self.dtype.contains(&DtypeChoice::All);
+        Dtype::EVERY.iter().copied().filter(|&dtype| has_all || self.names(dtype)).collect()
+    }
+
+    pub fn names(&self, dtype: Dtype) -> bool {
+        self.dtype.contains(&DtypeChoice::One(dtype))
+    }
+
+    /// For `what`, which takes no other types than every method does.
+    pub fn float_dtypes(&self, what: &str) -> Outcome<Vec<Dtype>> {
+        let dtypes = self.dtypes();
+        match dtypes.iter().find(|dtype| !Dtype::ALL.contains(dtype)) {
+            Some(other) => {
+                Err(Failure::Usage(format!("{what} takes bf16, fp16 or fp32, not {other}")))
+            }
+            None => Ok(dtypes),
+        }
     }
 }
 

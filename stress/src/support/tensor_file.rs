@@ -11,10 +11,17 @@ use super::{
     files,
 };
 
-const TYPES: [(Dtype, safetensors::Dtype); 3] = [
+const TYPES: [(Dtype, safetensors::Dtype); 10] = [
     (Dtype::Bf16, safetensors::Dtype::BF16),
     (Dtype::Fp16, safetensors::Dtype::F16),
     (Dtype::Fp32, safetensors::Dtype::F32),
+    (Dtype::Fp64, safetensors::Dtype::F64),
+    (Dtype::Int8, safetensors::Dtype::I8),
+    (Dtype::Uint8, safetensors::Dtype::U8),
+    (Dtype::Int32, safetensors::Dtype::I32),
+    (Dtype::Uint32, safetensors::Dtype::U32),
+    (Dtype::Int64, safetensors::Dtype::I64),
+    (Dtype::Uint64, safetensors::Dtype::U64),
 ];
 
 /// A file that is mapped, so that each rank reads only what it needs.
@@ -55,7 +62,8 @@ impl<'a> TensorFile<'a> {
         })?;
         let (dtype, _) =
             TYPES.into_iter().find(|&(_, stored)| stored == view.dtype()).ok_or_else(|| {
-                self.bad(format!("`{name}` is {}, but must be BF16, F16 or F32", view.dtype()))
+                let known = TYPES.map(|(_, stored)| stored.to_string()).join(", ");
+                self.bad(format!("`{name}` is {}, but must be one of {known}", view.dtype()))
             })?;
         Ok(HostTensor { dtype, shape: view.shape().into(), bytes: view.data() })
     }

@@ -66,30 +66,27 @@ pub fn boolean(text: &str) -> Result<bool, String> {
     }
 }
 
-/// Also by nccl-tests' names.
-pub fn dtype(text: &str) -> Result<DtypeChoice, String> {
-    match text.trim().to_ascii_lowercase().as_str() {
-        "half" => Ok(Choice::One(Dtype::Fp16)),
-        "float" => Ok(Choice::One(Dtype::Fp32)),
-        _ => text.parse(),
-    }
-}
-
 pub fn hidden_size(text: &str) -> Result<usize, String> {
     (text.trim().parse().ok().filter(|hidden| (1..=MAX_HIDDEN).contains(hidden)))
         .ok_or_else(|| format!("the hidden size must be from 1 to {MAX_HIDDEN}, not {text}"))
 }
 
-/// The patterns that `choices` name, in their order, without repeats.
-pub fn patterns(choices: &[Choice<Pattern>]) -> Vec<Pattern> {
-    let mut patterns = Vec::new();
+/// Those of `all` that `choices` name, in their order, without repeats.
+pub fn chosen<T: Copy + PartialEq>(
+    choices: &[Choice<T>],
+    all: impl IntoIterator<Item = T>,
+) -> Vec<T> {
+    let (all, mut chosen): (Vec<T>, Vec<T>) = (all.into_iter().collect(), Vec::new());
     for choice in choices {
-        let is_new = |own: &Pattern| {
-            [Choice::All, Choice::One(*own)].contains(choice) && !patterns.contains(own)
-        };
-        patterns.extend(Pattern::all().filter(is_new).collect::<Vec<_>>());
+        let is_new =
+            |own: &&T| [Choice::All, Choice::One(**own)].contains(choice) && !chosen.contains(own);
+        chosen.extend(all.iter().filter(is_new).collect::<Vec<_>>());
     }
-    patterns
+    chosen
+}
+
+pub fn patterns(choices: &[Choice<Pattern>]) -> Vec<Pattern> {
+    chosen(choices, Pattern::all())
 }
 
 /// None means `auto`.

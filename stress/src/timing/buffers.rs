@@ -5,6 +5,7 @@ use symheap::{DeviceBuffer, DeviceSlice, Dtype, Error, Result, SymmetricBuffer};
 
 use crate::{
     oracle::{
+        collective::Collective,
         epilogue::EpilogueConfig,
         trial::{BumpAllocator, Trial, data_key},
     },
@@ -71,18 +72,27 @@ impl BufferKind {
 /// What is timed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Workload {
+    pub collective: Collective,
+    /// The elements of one slice, and the slices of the larger operand.
     pub count: usize,
+    pub slices: usize,
     pub dtype: Dtype,
     pub setting: Option<EpilogueConfig>,
 }
 
 impl Workload {
     pub fn plain(bytes: usize, dtype: Dtype) -> Self {
-        Self { count: bytes / dtype.size(), dtype, setting: None }
+        Self {
+            collective: Collective::SUM,
+            count: bytes / dtype.size(),
+            slices: 1,
+            dtype,
+            setting: None,
+        }
     }
 
     pub fn bytes(&self) -> usize {
-        self.count * self.dtype.size()
+        self.slices * self.count * self.dtype.size()
     }
 
     fn rotation(&self) -> usize {
@@ -93,15 +103,22 @@ impl Workload {
     }
 
     pub fn pool_bytes(&self) -> usize {
-        self.rotation() * Trial::footprint(self.count, self.dtype, self.setting)
+        self.rotation() * Trial::footprint(self.slices * self.count, self.dtype, self.setting)
     }
 
     /// Trials of random data.
     pub fn trials<'a>(&self, pool: DeviceSlice<'a, u8>, seed: u64) -> Result<Vec<Trial<'a>>> {
         let mut memory = BumpAllocator::new(pool);
         let keys = (0..self.rotation()).map(|at| data_key(seed, (self.bytes() + at) as u64));
-        keys.map(|key| Trial::allocate(&mut memory, self.count, self.dtype, self.setting, key))
-            .collect()
+        let Self { collective, count, slices, dtype, setting } = *self;
+        let trial = |key| match setting {
+            Some(_) => Trial::allocate(&mut memory, count, dtype, setting, key),
+            None => Ok(Trial {
+                key,
+                ..Trial::allocate_for(&mut memory, collective, (count, dtype), slices)?
+            }),
+        };
+        keys.map(trial).collect()
     }
 }
 

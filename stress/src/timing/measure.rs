@@ -4,7 +4,7 @@ use symheap::{AllReduce, Method, Plan, Result, testing::Traffic};
 
 use super::timer::{Repeats, Timer, Timing};
 use crate::{
-    oracle::{device::Oracle, judge::judge, tolerance::Tolerance, trial::Trial},
+    oracle::{collective::Kind, device::Oracle, judge::judge, tolerance::Tolerance, trial::Trial},
     support::{
         context::{Context, Rank},
         failure::Outcome,
@@ -40,7 +40,14 @@ impl Variant {
         self.blocks.map_or(call, |blocks| call.blocks(blocks))
     }
 
-    pub fn issue(&self, Rank { communicator, stream, .. }: &Rank, trial: &Trial) -> Result<()> {
+    pub fn issue(
+        &self,
+        rank @ Rank { communicator, stream, .. }: &Rank,
+        trial: &Trial,
+    ) -> Result<()> {
+        if trial.collective.kind != Kind::AllReduce {
+            return trial.issue(rank);
+        }
         communicator.all_reduce(&self.call(trial), stream)?;
         if !self.is_unfused {
             return Ok(());
@@ -71,22 +78,22 @@ impl<'a> Bench<'a> {
         let (plan, trials) = self.prepare(std::slice::from_ref(trial), variant)?;
         self.oracle.generate(&trials)?;
         variant.issue(self.oracle.rank, &trials[0])?;
-        self.judge(context, &trials, &plan)
+        self.judge(context, &trials, plan)
     }
 
-    /// Collective.
+    /// With the plan, if it is an all-reduce. Collective.
     pub fn measure(
         &self,
         context: &mut Context,
         trials: &[Trial],
         variant: Variant,
-    ) -> Outcome<(Plan, Timing)> {
+    ) -> Outcome<(Option<Plan>, Timing)> {
         context.plant_defects(self.oracle.rank, context.report.calls_checked)?;
         let (plan, trials) = self.prepare(trials, variant)?;
         let issue = |trial: &Trial| variant.issue(self.oracle.rank, trial);
         let timing =
             self.timer.time(&self.oracle, variant.method.name(), self.repeats, &trials, issue)?;
-        self.judge(context, &trials, &plan).map(|()| (plan, timing))
+        self.judge(context, &trials, plan).map(|()| (plan, timing))
     }
 
     /// The trials that will run, with what to expect of them.
@@ -94,18 +101,30 @@ impl<'a> Bench<'a> {
         &self,
         trials: &[Trial<'t>],
         variant: Variant,
-    ) -> Outcome<(Plan, Vec<Trial<'t>>)> {
+    ) -> Outcome<(Option<Plan>, Vec<Trial<'t>>)> {
         let (communicator, call) = (&self.oracle.rank.communicator, variant.call(&trials[0]));
-        communicator.prepare_calls(&[call])?;
-        let plan = communicator.supports(&call)?;
-        let tolerance = Tolerance::of(&plan, trials[0].input.dtype(), communicator.group().size());
+        let (collective, dtype, world) =
+            (trials[0].collective, trials[0].input.dtype(), communicator.group());
+        let (plan, tolerance) = if collective.kind == Kind::AllReduce {
+            communicator.prepare_calls(&[call])?;
+            let plan = communicator.supports(&call)?;
+            (Some(plan), Tolerance::of(&plan, dtype, world.size()))
+        } else {
+            communicator.prepare_operation(
+                collective.kind.operation(),
+                collective.reduction,
+                dtype,
+            )?;
+            (None, Tolerance::of_other(collective, dtype, world))
+        };
         let used = trials.iter().take(self.repeats.calls as usize);
         Ok((plan, used.map(|&trial| Trial { tolerance, ..trial }).collect()))
     }
 
-    fn judge(&self, context: &mut Context, trials: &[Trial], plan: &Plan) -> Outcome {
-        context.record(plan, &self.oracle.rank.communicator);
-        let first = context.report.calls_checked;
-        judge(&self.oracle, context, trials, &vec![plan.method(); trials.len()], first)
+    fn judge(&self, context: &mut Context, trials: &[Trial], plan: Option<Plan>) -> Outcome {
+        plan.iter().for_each(|plan| context.record(plan, &self.oracle.rank.communicator));
+        let (first, method) =
+            (context.report.calls_checked, plan.map_or(Method::Auto, |own| own.method()));
+        judge(&self.oracle, context, trials, &vec![method; trials.len()], first)
     }
 }

@@ -117,7 +117,7 @@ impl<'a> Timer<'a> {
         issue: impl Fn(&Trial) -> Result<()>,
     ) -> Outcome<Timing> {
         // Poisons the outputs again, so that what is checked is what was timed.
-        let (prepare, bytes) = (|| oracle.generate(trials), trials[0].input.as_bytes().len());
+        let (prepare, bytes) = (|| oracle.generate(trials), trials[0].bytes());
         self.time_calls((name, bytes), repeats, prepare, |call| issue(&trials[call % trials.len()]))
     }
 

@@ -36,6 +36,36 @@ fn every_rank_gets_the_sum_in_the_inputs_shape() {
 }
 
 #[test]
+fn each_collective_gives_the_documented_shape_and_elements() {
+    let folder = Folder::new();
+    let input: [i32; 4] = [-1, 2, -4, 8];
+    fs::write(
+        folder.path("in"),
+        encode("input", Dtype::I32, &[2, 2], bytemuck::cast_slice(&input)),
+    )
+    .unwrap();
+    let cases: [(&str, &[usize], &[i32]); 7] = [
+        ("all_reduce -o avg", &[2, 2], &[-2, 5, -2, 5]),
+        ("all_gather", &[2, 2, 2], &[-1, 2, -4, 8, -1, 2, -4, 8]),
+        ("reduce_scatter --op max", &[2, 1], &[-1, 8]),
+        ("broadcast -r 1", &[2, 2], &[-4, 8, -4, 8]),
+        ("reduce --root 1 --op prod --domain-size 1", &[2, 2], &[0, 0, 4, 16]),
+        ("alltoall", &[2, 2], &[-1, -4, 2, 8]),
+        ("send_recv", &[2, 2], &[-4, 8, -1, 2]),
+    ];
+    for (flags, shape, output) in cases {
+        folder
+            .stress(2, &format!("apply --input in --output out --collective {flags}"))
+            .ends(0, "pass");
+        assert_eq!(
+            read(&folder.path("out")),
+            (shape.into(), bytemuck::cast_slice(output).into()),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
 fn a_bad_file_gets_one_message_and_leaves_no_output() {
     let good = encode("input", Dtype::F32, &[2, 2], &[0; 16]);
     for (contents, flags, cause) in [
@@ -43,7 +73,15 @@ fn a_bad_file_gets_one_message_and_leaves_no_output() {
         (b"rank,value\n0,1\n".into(), "", "not a whole safetensors file"),
         (good[..good.len() - 1].into(), "", "not a whole safetensors file"),
         (encode("x", Dtype::F32, &[2, 2], &[0; 16]), "", "no tensor called `input`"),
-        (encode("input", Dtype::I32, &[2, 2], &[0; 16]), "", "I32"),
+        (encode("input", Dtype::I16, &[2, 4], &[0; 16]), "", "I16"),
+        (
+            encode("input", Dtype::U8, &[2, 3], &[0; 6]),
+            "--collective all_to_all",
+            "second axis into 2",
+        ),
+        (good.clone(), "--collective all", "just one"),
+        (good.clone(), "--collective all_to_all_v", "only check"),
+        (good.clone(), "--op max --pattern kARResidualRMSNorm", "not all_reduce max"),
         (encode("input", Dtype::F32, &[4], &[0; 16]), "", "number of ranks, 2"),
         (encode("input", Dtype::F32, &[], &[0; 4]), "", "number of ranks, 2"),
         (good.clone(), "--input missing", "cannot read missing"),

@@ -83,3 +83,23 @@ fn a_command_line_of_triton_distributed_runs() {
     assert_eq!(sizes(run.ends(0, "pass")), [96, 960]);
     assert_eq!(folder.files(), ["report.json", "stress-trace.json"]);
 }
+
+#[test]
+fn each_collective_has_its_bus_factor_and_its_reduction() {
+    let run =
+        stress(3, "bench --collective all -o avg -d int64 --sizes 6K -n 2 -w 1 --compare copy,mpi");
+    let rows = run.ends(0, "pass")["results"].as_array().unwrap();
+    let ours = rows.iter().filter(|row| row["method"] != "copy").map(|row| {
+        let thirds = 3.0 * row["busbw"].as_f64().unwrap() / row["algbw"].as_f64().unwrap();
+        assert_eq!(row["bytes"], 6 << 10);
+        format!(
+            "{} {} {thirds:.0}",
+            row["op"].as_str().unwrap(),
+            row["reduction"].as_str().unwrap_or("-")
+        )
+    });
+    let expected = "all_reduce avg 4, all_gather - 2, reduce_scatter avg 2, broadcast - 3, reduce avg 3, \
+                    all_to_all - 2, send_recv - 3";
+    assert_eq!((Vec::from_iter(ours).join(", "), rows.len()), (expected.into(), 14));
+    run.prints("reduce_scatter avg 6K int64");
+}

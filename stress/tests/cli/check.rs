@@ -141,3 +141,73 @@ fn several_faults_are_all_planted_also_on_one_rank_or_at_one_call() {
     let slow = "--inject slow:rank=1,call=0,ms=600";
     stress(2, &format!("--timeout 1 {slow} {slow}")).is_refused("would be a hang");
 }
+
+const FEW: &str = "--iters 1 --verify-shapes 4 --verify-hang 4 --max-nbytes 96K";
+
+#[test]
+fn every_collective_passes_in_graphs_with_stragglers_in_one_domain_and_in_two() {
+    for (ranks, flags) in
+        [(3, "-o avg -d bf16,int64 -r 2"), (4, "-o prod -d double --domain-size 2 -r 3")]
+    {
+        let late = "--graph --simulate-straggler --straggler-max-ms 1";
+        let run = stress(ranks, &format!("--collective all {flags} {FEW} {late}"));
+        let types = if ranks == 3 { 2 } else { 1 };
+        assert_eq!(run.ends(0, "pass")["calls_checked"], 8 * types * 8 * 3);
+    }
+}
+
+#[test]
+fn all_passes_over_what_a_method_cannot_do_but_a_named_combination_is_unsupported() {
+    let run = stress(2, &format!("--method one_shot_ll --dtype all --op min {FEW}"));
+    assert_eq!(run.ends(0, "pass")["calls_checked"], 3 * 8);
+    let run = stress(2, "--method one_shot_ll --dtype int");
+    run.ends(5, "unsupported");
+    assert!(run.stderr.contains("one_shot_ll cannot do sum of int32"), "{run}");
+    stress(2, "--method two_shot_multimem --dtype all --op max").ends(5, "unsupported");
+    for (flags, cause) in [
+        ("--collective gather", "all_to_all_v"),
+        ("--op xor", "prod"),
+        ("--collective reduce --root 2", "the last is 1"),
+        ("--collective reduce --pattern all", "not reduce sum"),
+        ("--pattern all --dtype int8", "not int8"),
+        ("--op max --reference mpi", "--reference"),
+        ("tune --dtype int8", "not int8"),
+    ] {
+        stress(2, flags).is_refused(cause);
+    }
+}
+
+#[test]
+fn the_oracle_of_each_collective_can_fail_and_its_inputs_are_saved() {
+    let faults = ["corrupt", "stale", "swap_shards", "drop_rank"].into_iter().cycle();
+    let collectives =
+        "all_reduce all_gather reduce_scatter broadcast reduce all_to_all send_recv all_to_all_v";
+    for (collective, fault) in collectives.split(' ').zip(faults) {
+        let folder = Folder::new();
+        let flags = format!("--collective {collective} -o avg -d int64");
+        let run = folder.stress(3, &format!("{flags} {FEW} --inject {fault}:rank=1,call=1"));
+        run.blames("wrong_output", &[1]);
+        if let Some(inputs) = run.report["verdict"]["evidence"]["inputs"].as_str() {
+            folder
+                .stress(3, &format!("apply {flags} --input {inputs} --output out"))
+                .ends(0, "pass");
+        } else {
+            assert_eq!(collective, "all_to_all_v");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_passes_other_sizes_to_any_collective_is_named() {
+    for collective in ["all_gather", "broadcast", "all_to_all", "send_recv", "all_to_all_v"] {
+        let run =
+            stress(3, &format!("--collective {collective} {FEW} --inject mismatch:rank=1,call=2"));
+        let culprits = run.ends(4, "call_mismatch")["verdict"]["culprits"].as_array().unwrap();
+        // Of a send and its receive, nothing tells which side is wrong.
+        assert!(
+            culprits.contains(&1.into())
+                && culprits.len() <= 1 + usize::from(collective == "send_recv"),
+            "{run}"
+        );
+    }
+}

@@ -8,7 +8,7 @@ fn bad_flags_get_one_message_and_exit_code_2() {
         ("--frobnicate", "--frobnicate"),
         ("frobnicate", "frobnicate"),
         ("--method ring", "two_shot_multimem"),
-        ("--dtype int8", "bf16"),
+        ("--dtype int16", "bf16"),
         ("--max_nbytes 4X", "such as 4096"),
         ("--max-nbytes 17G", "16 GiB"),
         ("--timeout 0", "1 ms"),

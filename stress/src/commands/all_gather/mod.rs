@@ -60,7 +60,7 @@ pub struct AllGatherArgs {
 
 impl AllGatherArgs {
     fn schedule(&self, context: &Context) -> Outcome<Schedule> {
-        let (dtypes, ranks) = (context.common.dtypes(), context.job.size());
+        let (dtypes, ranks) = (context.common.float_dtypes("all-gather")?, context.job.size());
         let default = if context.backend == Backend::Sim { [2, 8, 256] } else { [32, 64, 2048] };
         let shape = if self.shape.is_empty() { &default[..] } else { &self.shape };
         let bytes =

@@ -3,7 +3,7 @@
 use std::{rc::Rc, time::Duration};
 
 use clap::ValueEnum;
-use symheap::{DeviceSlice, Dtype, Error, Result};
+use symheap::{DeviceSlice, Error, Result};
 
 use super::copy::CopyFloor;
 use crate::{
@@ -98,26 +98,28 @@ impl Rival<'_> {
     pub fn measure(
         &self,
         bench: &Bench,
+        workload: &Workload,
         ours: &[Trial],
         seed: u64,
     ) -> Outcome<Option<(Timing, u64)>> {
         let (library, pool) = match &self.runner {
             None => return Ok(None),
             Some(Runner::Copy(floor)) => return Ok(Some((floor.time(bench, ours)?, 0))),
+            Some(Runner::Library(own, _))
+                if !ours[0].is_plain_sum() && !own.has_every_collective() =>
+            {
+                return Ok(None);
+            }
             Some(Runner::Library(library, pool)) => (library, pool),
         };
         let world = bench.oracle.rank.communicator.group();
-        let (bytes, dtype): (usize, Dtype) =
-            (ours[0].input.as_bytes().len(), ours[0].input.dtype());
-        let trials =
-            pool.map_or(Ok(ours.into()), |pool| Workload::plain(bytes, dtype).trials(pool, seed))?;
-        // Other libraries may round after every addition.
-        let tolerance = Tolerance::bounded(dtype, world.size(), world.size() as u32);
+        let trials = pool.map_or(Ok(ours.into()), |pool| workload.trials(pool, seed))?;
+        let tolerance = Tolerance::of_library(workload.collective, workload.dtype, world.size());
         let data = ours[0].data;
         let trials: Vec<_> =
             trials.into_iter().map(|trial| Trial { tolerance, data, ..trial }).collect();
 
-        let issue = |trial: &Trial| library.all_reduce(trial.input, trial.output);
+        let issue = |trial: &Trial| library.issue(trial);
         let calls =
             bench.timer.calls_within(RUN_BUDGET, || issue(&trials[0]))?.min(bench.repeats.calls);
         let eager = bench.repeats.eager || !library.can_be_captured();

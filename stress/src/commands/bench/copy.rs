@@ -1,9 +1,9 @@
-//! The copy floor: all ranks copy their message at once. No all-reduce can move fewer bytes.
+//! The copy floor: all ranks copy their message at once. No collective can move fewer bytes.
 
-use symheap::{Kernel, KernelArgs, LaunchShape, Result};
+use symheap::{DeviceSlice, Kernel, KernelArgs, LaunchShape, Result};
 
 use crate::{
-    oracle::trial::Trial,
+    oracle::{collective::Kind, trial::Trial},
     support::{context::Rank, failure::Outcome},
     timing::{measure::Bench, timer::Timing},
 };
@@ -29,9 +29,10 @@ impl<'a> CopyFloor<'a> {
     pub fn time(&self, bench: &Bench, trials: &[Trial]) -> Outcome<Timing> {
         let (stream, Bench { oracle, timer, repeats }) = (&self.rank.stream, bench);
         let by_driver = timer.time(oracle, "copy by the driver", *repeats, trials, |t| {
-            stream.copy(t.output.as_bytes(), t.input.as_bytes())
+            let [to, from] = ends_of(t)?;
+            stream.copy(to, from)
         })?;
-        if !trials[0].input.as_bytes().len().is_multiple_of(VECTOR_BYTES) {
+        if !ends_of(&trials[0])?[0].len().is_multiple_of(VECTOR_BYTES) {
             return Ok(by_driver);
         }
         let by_kernel =
@@ -40,7 +41,7 @@ impl<'a> CopyFloor<'a> {
     }
 
     fn launch(&self, trial: &Trial) -> Result<()> {
-        let (to, from) = (trial.output.as_bytes(), trial.input.as_bytes());
+        let [to, from] = ends_of(trial)?;
         let vectors = (from.len() / VECTOR_BYTES) as u64;
         let max_blocks = self.rank.communicator.max_blocks();
         let blocks = vectors.div_ceil(THREADS.into()).clamp(1, max_blocks.into()) as u32;
@@ -50,4 +51,16 @@ impl<'a> CopyFloor<'a> {
         // SAFETY: the arguments are `CopyArgs`, and both operands are aligned and this long.
         unsafe { self.kernel.launch(&self.rank.stream, shape, &arguments) }
     }
+}
+
+/// Where the floor's copy goes, and where it comes from. Where a rank needs to read or else to write
+/// only a small part of the message, that is one half of the message and the other.
+fn ends_of<'a>(trial: &Trial<'a>) -> Result<[DeviceSlice<'a, u8>; 2]> {
+    let message = match trial.collective.kind {
+        Kind::AllGather | Kind::Broadcast => trial.output.as_bytes(),
+        Kind::ReduceScatter | Kind::Reduce => trial.input.as_bytes(),
+        _ => return Ok([trial.output.as_bytes(), trial.input.as_bytes()]),
+    };
+    let half = message.len() / 2;
+    Ok([message.slice(half..2 * half)?, message.slice(..half)?])
 }

@@ -11,8 +11,6 @@ pub struct ForeignFlags {
     ngpus: Option<u32>,
     #[arg(short = 't', long, hide = true, value_parser = one_gpu, value_name = "N")]
     nthreads: Option<u32>,
-    #[arg(short, long, hide = true, value_parser = ["sum"], ignore_case = true)]
-    op: Option<String>,
     // Triton-distributed's script has one set of flags, of which these are for its stress test.
     #[arg(long, hide = true)]
     verify_shapes: Option<u32>,

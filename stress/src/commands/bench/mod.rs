@@ -15,7 +15,10 @@ use symheap::Method;
 use table::{Table, UNFUSED};
 
 use crate::{
-    oracle::trial::{Data, Trial},
+    oracle::{
+        collective::{Collective, CollectiveArgs, Kind},
+        trial::{Data, Trial},
+    },
     support::{
         context::Context,
         failure::{Failure, Outcome, evidence},
@@ -36,6 +39,8 @@ use crate::{
 pub struct BenchArgs {
     #[command(flatten)]
     workloads: workloads::WorkloadArgs,
+    #[command(flatten)]
+    collectives: CollectiveArgs,
     /// Calls in each timed graph
     #[arg(short = 'n', long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     iters: u32,
@@ -76,15 +81,18 @@ impl BenchArgs {
 }
 
 pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
-    let workloads =
-        (args.workloads.list(context.backend, &context.common.dtypes(), context.job.size()))
-            .map_err(Failure::Usage)?;
+    let (collectives, is_fused) = (args.collectives.list(context)?, args.workloads.is_fused());
+    let dtypes = match is_fused {
+        true => CollectiveArgs::check_takes_epilogue(&collectives, context)?,
+        false => context.common.every_dtype(),
+    };
+    let workloads = args.workloads.list(context.backend, &collectives, &dtypes, context.job.size());
+    let workloads = workloads.map_err(Failure::Usage)?;
     args.faults.arm(context)?;
     foreign_flags::warn_about_unused(context);
     if args.workloads.sizes.has_factor() {
         context.warn_if_given(&["stepbytes"], "-f multiplies the sizes");
     }
-    let is_fused = workloads.iter().any(|workload| workload.setting.is_some());
     if is_fused && !args.compare.is_empty() {
         return Err(Failure::Usage(
             "--compare times plain sums, so it cannot go with a fused --pattern".into(),
@@ -99,9 +107,9 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     profile.map_or(Ok(()), files::check_writable)?;
 
     let rank = context.start(if kind == BufferKind::Symmetric { pool_bytes } else { 0 }, 0)?;
-    let methods = match is_fused {
+    let methods = match collectives.iter().any(|own| own.kind == Kind::AllReduce) {
         true => context.choose_methods(&rank.communicator)?,
-        false => context.prepare_methods(&rank.communicator, &context.common.dtypes())?,
+        false => vec![Method::Auto],
     };
     if !is_fused && !methods.contains(&Method::Auto) {
         context.warn_about_auto_flags();
@@ -109,6 +117,22 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let unfused = Variant { is_unfused: true, ..Variant::of(Method::Auto) };
     let variants: Vec<_> =
         methods.iter().copied().map(Variant::of).chain(is_fused.then_some(unfused)).collect();
+    // For each workload, the variants that run it.
+    let mut lines = Vec::new();
+    for workload @ &Workload { collective, dtype, setting, .. } in &workloads {
+        let runs = |&variant: &Variant| match variant.is_unfused {
+            true => Ok(setting.map(|_| variant)),
+            false => {
+                (args.collectives.runs(context, &methods, (variant.method, collective, dtype)))
+                    .map(|runs| runs.then_some(variant))
+            }
+        };
+        lines.push((workload, variants.iter().map(runs).collect::<Outcome<Vec<_>>>()?));
+    }
+    lines.retain(|(_, variants)| variants.iter().any(Option::is_some));
+    if lines.is_empty() {
+        return Err(CollectiveArgs::nothing_runs());
+    }
     let repeats = Repeats { calls: args.iters, warmup_calls: args.warmup_iters, eager: args.eager };
     let bench = Bench::new(&rank, repeats)?;
     let world = rank.communicator.group();
@@ -122,16 +146,18 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let mut table = Table { columns: columns.collect(), methods: methods.len(), lines: Vec::new() };
 
     kind.with_pool(&rank, pool_bytes, |pool| {
-        let mut progress = context.console.progress(Some(workloads.len() as u64), "sizes");
-        for workload in &workloads {
+        let mut progress = context.console.progress(Some(lines.len() as u64), "sizes");
+        for (workload, variants) in &lines {
             let mut trials = workload.trials(pool, context.common.seed)?;
             if args.debug {
                 trials.iter_mut().for_each(|trial| trial.data = Data::Constant);
             }
-            check_single_calls(&bench, context, &trials, &variants, args.check)?;
-            let line = measure_line(&bench, context, &trials, &variants, &rivals, kind)?;
+            check_single_calls(&bench, context, &trials, variants, args.check)?;
+            let line = measure_line(&bench, context, (workload, &trials), variants, &rivals, kind)?;
             if args.eager && table.lines.is_empty() {
-                context.report.host_cost = Some(host_cost(&bench, &trials[0], variants[0])?);
+                let cost =
+                    variants.iter().flatten().next().map(|&own| host_cost(&bench, &trials[0], own));
+                context.report.host_cost = cost.transpose()?;
             }
             context.report.results.extend(line.iter().flatten().cloned());
             context.write_report()?;
@@ -161,12 +187,11 @@ fn check_single_calls(
     bench: &Bench,
     context: &mut Context,
     trials: &[Trial],
-    variants: &[Variant],
+    variants: &[Option<Variant>],
     calls: u32,
 ) -> Outcome {
     for trial in trials.iter().cycle().take(calls as usize) {
-        let mut applicable = variants.iter().filter(|own| !own.is_unfused || trial.fused.is_some());
-        applicable.try_for_each(|&variant| bench.check(context, trial, variant))?;
+        variants.iter().flatten().try_for_each(|&variant| bench.check(context, trial, variant))?;
     }
     Ok(())
 }
@@ -175,8 +200,8 @@ fn check_single_calls(
 fn measure_line(
     bench: &Bench,
     context: &mut Context,
-    trials: &[Trial],
-    variants: &[Variant],
+    (workload, trials): (&Workload, &[Trial]),
+    variants: &[Option<Variant>],
     rivals: &[Rival],
     kind: BufferKind,
 ) -> Outcome<Vec<Option<Row>>> {
@@ -184,38 +209,41 @@ fn measure_line(
     let row = |method: &str, timing| row(&trials[0], method, timing, ranks, kind);
     let mut line = Vec::new();
     for &variant in variants {
-        if variant.is_unfused && trials[0].fused.is_none() {
+        let Some(variant) = variant else {
             line.push(None);
             continue;
-        }
+        };
         let (plan, timing) = bench.measure(context, trials, variant)?;
-        let name = if variant.is_unfused { UNFUSED } else { plan.method().name() };
-        let expected = bench.oracle.rank.communicator.prices().time(plan.work());
+        let method = plan.map_or(Method::Auto, |plan| plan.method());
+        let name = if variant.is_unfused { UNFUSED } else { method.name() };
+        let prices = bench.oracle.rank.communicator.prices();
         line.push(Some(Row {
             // That pair is two calls.
-            expected_us: (!variant.is_unfused).then(|| micros(expected)),
-            auto: variant.method == Method::Auto && !variant.is_unfused,
+            expected_us: plan
+                .filter(|_| !variant.is_unfused)
+                .map(|own| micros(prices.time(own.work()))),
+            auto: (variant.method == Method::Auto || plan.is_none()) && !variant.is_unfused,
             traffic: bench.traffic(&trials[0], variant)?,
             ..row(name, timing)
         }));
     }
     for rival in rivals {
-        let measure = || rival.measure(bench, trials, context.common.seed);
+        let measure = || rival.measure(bench, workload, trials, context.common.seed);
         let measured = bench.oracle.rank.communicator.group().watched(rival.name, measure)?;
         line.push(measured.map(|(timing, wrong)| Row { wrong, ..row(rival.name, timing) }));
     }
     Ok(line)
 }
 
-/// The report's row for an all-reduce.
 fn row(trial: &Trial, method: &str, timing: Timing, ranks: usize, kind: BufferKind) -> Row {
     let setting = trial.fused.map(|fused| fused.setting);
-    let bus_share = 2.0 * (ranks - 1) as f64 / ranks as f64;
+    let Collective { kind: collective, reduction, .. } = trial.collective;
     Row {
-        op: setting.map_or("all_reduce", |setting| setting.pattern.name()),
+        op: setting.map_or(collective.name(), |setting| setting.pattern.name()),
+        reduction: collective.reduces().then_some(reduction.name()),
         hidden: setting.map(|setting| setting.hidden),
         buffers: kind.name(),
-        ..timing.row(method, trial.input.dtype(), trial.input.as_bytes().len(), bus_share)
+        ..timing.row(method, trial.input.dtype(), trial.bytes(), collective.bus_share(ranks))
     }
 }
 

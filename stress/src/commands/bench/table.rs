@@ -25,7 +25,7 @@ impl Table {
 
         let text = |line: &Vec<Option<Row>>| {
             let ours = || line[..self.methods].iter().flatten();
-            let best = fastest(ours()).expect("our methods always run");
+            let best = fastest(ours()).expect("a line has a row of ours");
             let mut cells = self.cells(line, |row| format!("{:.2}", row.time_us));
             cells.push(format!("{:.1}", best.busbw));
             if has_nccl {
@@ -50,7 +50,12 @@ impl Table {
 
     /// The columns before the size.
     fn shape(&self) -> &'static [&'static str] {
-        if self.columns.contains(&UNFUSED) { &["pattern", "tokens", "hidden"] } else { &[] }
+        let is_sum = |row: &Row| (row.op, row.reduction) == ("all_reduce", Some("sum"));
+        match self.columns.contains(&UNFUSED) {
+            true => &["pattern", "tokens", "hidden"],
+            false if self.lines.iter().flatten().flatten().all(is_sum) => &[],
+            false => &["collective", "op"],
+        }
     }
 
     fn header(&self) -> Vec<String> {
@@ -60,11 +65,14 @@ impl Table {
 
     /// What was timed, and then `show` of each column.
     fn cells(&self, line: &[Option<Row>], show: impl Fn(&Row) -> String) -> Vec<String> {
-        let Row { op, hidden, bytes, dtype, .. } =
-            *line[0].as_ref().expect("our methods always run");
+        let Row { op, reduction, hidden, bytes, dtype, .. } =
+            *line.iter().flatten().next().expect("a line has a row of ours");
         let mut cells = match hidden {
             Some(hidden) => {
                 vec![op.into(), (bytes / dtype.size() / hidden).to_string(), hidden.to_string()]
+            }
+            None if self.shape().len() == 2 => {
+                vec![op.into(), reduction.unwrap_or_default().into()]
             }
             None => vec![String::new(); self.shape().len()],
         };

@@ -1,11 +1,11 @@
-//! What `bench` times: each size, type and pattern.
+//! What `bench` times: each collective, size, type and pattern.
 
 use clap::{Args, value_parser};
 use symheap::{Backend, Dtype, Pattern};
 
 use super::sizes::SizeArgs;
 use crate::{
-    oracle::epilogue::EpilogueConfig,
+    oracle::{collective::Collective, epilogue::EpilogueConfig},
     support::values::{self, Choice, MAX_BYTES},
     timing::buffers::Workload,
 };
@@ -29,15 +29,24 @@ pub struct WorkloadArgs {
 }
 
 impl WorkloadArgs {
+    pub fn is_fused(&self) -> bool {
+        values::patterns(&self.pattern).iter().any(|&pattern| pattern != Pattern::AllReduce)
+    }
+
     pub fn list(
         &self,
         backend: Backend,
+        collectives: &[Collective],
         dtypes: &[Dtype],
         ranks: usize,
     ) -> Result<Vec<Workload>, String> {
         let (sizes, mut workloads) = (self.sizes.list(backend)?, Vec::new());
         let patterns = values::patterns(&self.pattern);
-        for (&pattern, &dtype) in patterns.iter().flat_map(|p| dtypes.iter().map(move |d| (p, d))) {
+        let pairs = collectives.iter().flat_map(|&c| patterns.iter().map(move |&p| (c, p)));
+        for ((collective, pattern), dtype) in
+            pairs.flat_map(|own| dtypes.iter().map(move |&d| (own, d)))
+        {
+            let slices = collective.kind.most_slices(ranks);
             for &hidden in &self.hidden_dim {
                 let setting = EpilogueConfig::of(pattern, hidden);
                 if let Some(format) = setting.and_then(|setting| setting.format) {
@@ -52,7 +61,9 @@ impl WorkloadArgs {
                         self.token_nums.iter().map(|&tokens| tokens as usize * hidden).collect()
                     }
                 };
-                for workload in counts.into_iter().map(|count| Workload { count, dtype, setting }) {
+                let workload =
+                    |count| Workload { collective, count: count / slices, slices, dtype, setting };
+                for workload in counts.into_iter().map(workload) {
                     if workload.bytes() > MAX_BYTES {
                         return Err(
                             "--token-nums makes a message larger than the limit of 16 GiB".into()

@@ -1,9 +1,9 @@
-//! The planted faults that need to know an all-reduce's operands.
+//! The planted faults that need to know a call's operands.
 
-use symheap::{AllReduce, Result, Tensor};
+use symheap::{Result, Tensor};
 
 use crate::{
-    oracle::{device::Oracle, host::Inputs, trial::Trial},
+    oracle::{collective::Kind as CollectiveKind, device::Oracle, host::Inputs, trial::Trial},
     support::faults::{Fault, Kind, flip_last_byte},
 };
 
@@ -17,32 +17,66 @@ pub fn spoil(fault: Fault, oracle: &Oracle, trial: &Trial) -> Result<()> {
     if let Some(other) = other.filter(|_| fault.kind == Kind::Corrupt) {
         return flip_last_byte(stream, other);
     }
-    let sums = |trial: &Trial, dropped: usize| -> Result<Vec<u8>> {
-        let mut inputs = oracle.inputs(trial, 0..count)?;
+    let rank = oracle.rank.communicator.group().rank();
+    let results = |trial: &Trial, dropped: usize| -> Result<Vec<u8>> {
+        let mut inputs = oracle.inputs(trial, 0..trial.input.count())?;
         inputs.iter_mut().rev().take(dropped).for_each(|input| input.fill(0));
-        Ok(Inputs { dtype, ranks: inputs.iter().map(Vec::as_slice).collect() }.ordered_sums())
+        let inputs = Inputs { dtype, ranks: inputs.iter().map(Vec::as_slice).collect() };
+        let element = |index| inputs.result(trial.collective, rank, index).to_le_bytes();
+        Ok((0..count).flat_map(|index| element(index).into_iter().take(dtype.size())).collect())
     };
-    let mut bytes = stream.download(output)?;
+    let sound = stream.download(output)?;
+    let mut bytes = sound.clone();
     match fault.kind {
-        // The top bit of the exponent, since a bounded method may differ in the lowest ones.
-        Kind::Corrupt => bytes[(count / 2 + 1) * dtype.size() - 1] ^= 0x40,
         Kind::SwapShards => bytes.rotate_left(count / 2 * dtype.size()),
-        Kind::DropRank => bytes = sums(trial, 1)?,
-        Kind::Stale => bytes = sums(&Trial { key: !trial.key, ..*trial }, 0)?,
+        Kind::DropRank => bytes = results(trial, 1)?,
+        Kind::Stale => bytes = results(&Trial { key: !trial.key, ..*trial }, 0)?,
         _ => {}
+    }
+    // Also where the fault itself changes nothing, as when a broadcast loses a rank's input. It is
+    // the top bit of a float's exponent, since a bounded method may differ in the lowest ones.
+    if bytes == sound {
+        bytes[(count / 2 + 1) * dtype.size() - 1] ^= 0x40;
     }
     stream.upload(output, &bytes)
 }
 
-/// By an element, or with an epilogue by a row.
-pub fn shortened<'a>(call: AllReduce<'a>, trial: &Trial<'a>) -> Result<AllReduce<'a>> {
-    let row = trial.fused.map_or(1, |fused| fused.setting.hidden);
+/// By an element of each slice, or with an epilogue by a row.
+pub fn shortened<'a>(trial: &Trial<'a>) -> Result<Trial<'a>> {
+    let count = trial.count - trial.fused.map_or(1, |fused| fused.setting.hidden);
     let cut = |tensor: Tensor<'a>| {
-        let (bytes, dtype) = (tensor.as_bytes(), tensor.dtype());
-        bytes.slice(..bytes.len() - row * dtype.size())?.typed(dtype)
+        let bytes = tensor.count() / trial.count * count * tensor.dtype().size();
+        tensor.as_bytes().slice(..bytes)?.typed(tensor.dtype())
     };
-    let call = call.with_operands(cut(call.input())?, cut(call.output())?);
-    let Some(mut fused) = trial.fused else { return Ok(call) };
-    (fused.residual, fused.norm_out) = (cut(fused.residual)?, cut(fused.norm_out)?);
-    Ok(call.epilogue(fused.epilogue()))
+    let (mut short, is_in_place) = (*trial, overlap(trial.input, trial.output));
+    (short.count, short.input, short.output) = (count, cut(trial.input)?, cut(trial.output)?);
+    // In place, the own slice moves with its size.
+    let within = |all: Tensor<'a>, own: Tensor<'a>| {
+        let rank =
+            (own.as_bytes().address() - all.as_bytes().address()) as usize / own.as_bytes().len();
+        let bytes = count * own.dtype().size();
+        all.as_bytes().slice(rank * bytes..(rank + 1) * bytes)?.as_ordinary().typed(own.dtype())
+    };
+    match trial.collective.kind {
+        CollectiveKind::AllGather if is_in_place => {
+            short.input = within(trial.output, trial.input)?
+        }
+        CollectiveKind::ReduceScatter if is_in_place => {
+            short.output = within(trial.input, trial.output)?
+        }
+        // Counts on the device would not change, so it becomes an all-to-all without any.
+        CollectiveKind::AllToAllV => short.splits = None,
+        _ => {}
+    }
+    if let Some(fused) = &mut short.fused {
+        (fused.residual, fused.norm_out) = (cut(fused.residual)?, cut(fused.norm_out)?);
+    }
+    Ok(short)
+}
+
+fn overlap(a: Tensor, b: Tensor) -> bool {
+    let range = |own: Tensor| {
+        own.as_bytes().address()..own.as_bytes().address() + own.as_bytes().len() as u64
+    };
+    range(a).contains(&range(b).start) || range(b).contains(&range(a).start)
 }

@@ -1,4 +1,4 @@
-//! `stress check`: all-reduce under random sizes and stragglers.
+//! `stress check`: collectives under random sizes and stragglers.
 
 mod batch;
 mod epilogues;
@@ -16,11 +16,15 @@ use batch::Runner;
 use clap::{Args, value_parser};
 use pools::Pools;
 use reference::Reference;
-use schedule::{Case, Schedule};
-use symheap::{Backend, Method, Pattern};
+use schedule::{Case, Schedule, Subject};
+use symheap::{Backend, Communicator, Dtype, Method, Pattern};
 
 use crate::{
-    oracle::{device::Oracle, trial::Data},
+    oracle::{
+        collective::{Collective, CollectiveArgs, Kind},
+        device::Oracle,
+        trial::Data,
+    },
     support::{
         context::{Context, REPLAYS},
         failure::{Failure, Outcome, evidence},
@@ -34,10 +38,12 @@ const VICTIM_COUNT: usize = 64;
 
 #[derive(Debug, Args)]
 pub struct CheckArgs {
+    #[command(flatten)]
+    collectives: CollectiveArgs,
     /// Rounds
     #[arg(long, default_value_t = 10, value_parser = value_parser!(u64).range(1..=1_000_000_000), value_name = "N")]
     iters: u64,
-    /// Calls checked one by one in each round, for each method and type
+    /// Calls checked one by one in each round, for each collective, reduction, method and type
     #[arg(long, default_value_t = 25, value_parser = value_parser!(u32).range(..=100_000), value_name = "N")]
     verify_shapes: u32,
     /// Calls queued on a held stream in each round, then run back to back and checked
@@ -87,12 +93,17 @@ pub struct CheckArgs {
 
 pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
     let default_bytes = if context.backend == Backend::Sim { 256 << 10 } else { 4 << 20 };
+    let (collectives, patterns) =
+        (args.collectives.list(context)?, values::patterns(&args.pattern));
+    let dtypes = match patterns.is_empty() {
+        true => context.common.every_dtype(),
+        false => CollectiveArgs::check_takes_epilogue(&collectives, context)?,
+    };
     let mut schedule = Schedule {
         seed: context.common.seed,
         ranks: context.job.size(),
-        methods: Vec::new(),
-        dtypes: context.common.dtypes(),
-        patterns: values::patterns(&args.pattern),
+        subjects: args.subjects(context, &[Method::Auto], &collectives, &dtypes)?,
+        patterns,
         max_bytes: args.max_nbytes.unwrap_or(default_bytes),
         granule: args.alignment.map(|n| n as usize * context.job.size()),
         max_delay: args.simulate_straggler.then_some(args.straggler_max_ms),
@@ -105,16 +116,20 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
 
     let pool_bytes = Pools::bytes_for(schedule.max_bytes, !schedule.patterns.is_empty());
     let rank = context.start(pool_bytes, args.start_epoch)?;
-    schedule.methods = match schedule.patterns.is_empty() {
-        true => context.prepare_methods(&rank.communicator, &schedule.dtypes)?,
-        false => context.choose_methods(&rank.communicator)?,
+    let methods = match collectives.iter().any(|own| own.kind == Kind::AllReduce) {
+        true => context.choose_methods(&rank.communicator)?,
+        false => vec![Method::Auto],
     };
-    if !schedule.methods.contains(&Method::Auto) {
+    schedule.subjects = args.subjects(context, &methods, &collectives, &dtypes)?;
+    if schedule.patterns.is_empty() {
+        prepare(&rank.communicator, &methods, &schedule.subjects)?;
+    }
+    if !methods.contains(&Method::Auto) {
         context.warn_about_auto_flags();
     }
     let replays = if args.graph { REPLAYS } else { 1 };
     let cases_a_round = u64::from(args.verify_shapes + args.verify_hang)
-        * (schedule.methods.len() * schedule.dtypes.len() * schedule.patterns.len().max(1)) as u64;
+        * (schedule.subjects.len() * schedule.patterns.len().max(1)) as u64;
     let total = args.duration.is_none().then_some(args.iters * replays * cases_a_round);
     faults.check_are_planted(context, total.unwrap_or(u64::MAX))?;
 
@@ -173,6 +188,21 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
     faults.check_are_planted(context, runner.next_call)
 }
 
+/// Compiles all kernels but those of all-reduces other than plain sums, which each batch sees to.
+/// Collective.
+fn prepare(communicator: &Communicator, methods: &[Method], subjects: &[Subject]) -> Outcome {
+    let is_summed = |dtype: &Dtype| {
+        subjects.iter().any(|&(_, collective, own)| own == *dtype && collective.is_plain_sum(own))
+    };
+    communicator.prepare(methods, &Vec::from_iter(Dtype::ALL.iter().copied().filter(is_summed)))?;
+    for &(_, Collective { kind, reduction, .. }, dtype) in subjects {
+        if kind != Kind::AllReduce {
+            communicator.prepare_operation(kind.operation(), reduction, dtype)?;
+        }
+    }
+    Ok(())
+}
+
 /// Collective.
 fn check_conversions(oracle: &Oracle, context: &Context) -> Outcome {
     let world = oracle.rank.communicator.group();
@@ -199,6 +229,25 @@ fn expose_faults(case: &mut Case, schedule: &Schedule) {
 }
 
 impl CheckArgs {
+    fn subjects(
+        &self,
+        context: &Context,
+        methods: &[Method],
+        collectives: &[Collective],
+        dtypes: &[Dtype],
+    ) -> Outcome<Vec<Subject>> {
+        let mut subjects = Vec::new();
+        for (&method, &collective) in
+            methods.iter().flat_map(|m| collectives.iter().map(move |c| (m, c)))
+        {
+            for subject in dtypes.iter().map(|&dtype| (method, collective, dtype)) {
+                subjects
+                    .extend(self.collectives.runs(context, methods, subject)?.then_some(subject));
+            }
+        }
+        if subjects.is_empty() { Err(CollectiveArgs::nothing_runs()) } else { Ok(subjects) }
+    }
+
     fn warn_about_unused(&self, context: &mut Context) {
         context.warn_if_given(&["warmup-iters", "profile"], "check times nothing, but bench does");
         if !self.simulate_straggler {
@@ -218,8 +267,13 @@ impl CheckArgs {
                 "--verify-shapes and --verify-hang are both 0, so nothing would be checked".into(),
             );
         }
-        let room =
-            schedule.dtypes.iter().map(|&dtype| schedule.largest_count(dtype)).min().unwrap_or(0);
+        let counts =
+            schedule.subjects.iter().map(|&(_, own, dtype)| schedule.largest_count(own, dtype));
+        let room = counts.min().unwrap_or(0);
+        let is_plain = |&(_, collective, dtype): &Subject| collective.is_plain_sum(dtype);
+        if self.reference.is_some() && !schedule.subjects.iter().any(is_plain) {
+            return Err("--reference checks only all_reduce sums of bf16, fp16 and fp32".into());
+        }
         let max_bytes = show_size(schedule.max_bytes);
         if let Some(granule) = schedule.granule.filter(|_| room == 0) {
             return Err(format!(

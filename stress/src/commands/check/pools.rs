@@ -1,13 +1,14 @@
 //! Memory for a batch of calls. Each has operands of its own, so all can be checked afterwards.
 
-use symheap::{DeviceBuffer, Result, SymmetricBuffer};
+use symheap::{DeviceBuffer, DeviceSlice, Result, SymmetricBuffer};
 
 use super::schedule::{Case, Place};
 use crate::{
     oracle::{
+        collective::Kind,
         device::MAX_TRIALS,
         epilogue::{Fused, Operand},
-        tolerance::Tolerance,
+        splits::Splits,
         trial::{BumpAllocator, Trial},
     },
     support::context::Rank,
@@ -19,6 +20,7 @@ pub struct Pools {
     symmetric: SymmetricBuffer<u8>,
     ordinary: DeviceBuffer<u8>,
     rank: usize,
+    ranks: usize,
 }
 
 impl Pools {
@@ -34,7 +36,12 @@ impl Pools {
     pub fn new(rank: &Rank, bytes: usize) -> Result<Self> {
         let world = rank.communicator.group();
         let ordinary = world.vote("allocate its buffers", rank.runtime.alloc(bytes))?;
-        Ok(Self { symmetric: world.alloc(bytes)?, ordinary, rank: world.rank() })
+        Ok(Self {
+            symmetric: world.alloc(bytes)?,
+            ordinary,
+            rank: world.rank(),
+            ranks: world.size(),
+        })
     }
 
     /// Trials for as many of `cases` as fit together, from the first on.
@@ -42,15 +49,14 @@ impl Pools {
         let mut pools =
             [self.ordinary.as_slice(), self.symmetric.as_slice()].map(BumpAllocator::new);
         let mut trials = Vec::new();
-        // An epilogue's oracle launches kernels of its own.
-        let most = if cases.iter().any(|case| case.epilogue.is_some()) {
-            MAX_TRIALS / 4
-        } else {
-            MAX_TRIALS
-        };
+        // The oracles of the others launch kernels for each trial, and some calls are several.
+        let is_plain =
+            |case: &Case| case.epilogue.is_none() && case.collective.is_plain_sum(case.dtype);
+        let most = if !cases.iter().all(is_plain) { MAX_TRIALS / 4 } else { MAX_TRIALS };
         for case in cases.iter().take(most) {
-            let needed =
-                Trial::footprint(case.count, case.dtype, case.epilogue.map(|own| own.setting));
+            let count = case.count * case.collective.kind.most_slices(self.ranks);
+            let needed = Trial::footprint(count, case.dtype, case.epilogue.map(|own| own.setting))
+                + BumpAllocator::footprint(Splits::bytes_for(self.ranks));
             if pools.iter().any(|pool| pool.room() < needed) {
                 break;
             }
@@ -60,14 +66,34 @@ impl Pools {
     }
 
     fn trial<'a>(&self, case: &Case, pools: &mut [BumpAllocator<'a>; 2]) -> Result<Trial<'a>> {
-        let Case { count, dtype, data, .. } = *case;
+        let Case { collective, count, dtype, data, .. } = *case;
         let mut take = |Place { symmetric, skew }, bytes, unit| {
             let skew = if symmetric { skew } else { skew * (self.rank + 1) };
             pools[usize::from(symmetric)].take(bytes, skew * unit % VECTOR_BYTES)
         };
-        let mut tensor = |place| take(place, count * dtype.size(), dtype.size());
-        let input = tensor(case.input)?;
-        let output = case.output.map_or(Ok(input), tensor)?;
+        let slice = count * dtype.size();
+        let [of_input, of_output] = collective.kind.slices(self.ranks).map(|slices| slices * slice);
+        let (input, output) = match case.output {
+            Some(place) => {
+                (take(case.input, of_input, dtype.size())?, take(place, of_output, dtype.size())?)
+            }
+            None => {
+                let all = take(case.input, of_input.max(of_output), dtype.size())?;
+                // A slice of its own is another range on each rank.
+                let own =
+                    || all.slice(self.rank * slice..)?.slice(..slice).map(DeviceSlice::as_ordinary);
+                match collective.kind {
+                    Kind::AllGather => (own()?, all),
+                    Kind::ReduceScatter => (all, own()?),
+                    _ => (all, all),
+                }
+            }
+        };
+        let splits = (collective.kind == Kind::AllToAllV).then(|| {
+            let memory =
+                take(Place { symmetric: false, skew: 0 }, Splits::bytes_for(self.ranks), 1)?;
+            memory.cast().map(|memory| Splits { memory, host_key: case.host_counts })
+        });
         let fused = case.epilogue.map(|own| {
             let place = |skew| Place { symmetric: false, skew };
             Fused::new(own.setting, input.typed(dtype)?, |operand, bytes| match operand {
@@ -78,8 +104,7 @@ impl Pools {
                 _ => take(place(own.skew), bytes, dtype.size()),
             })
         });
-        let (input, output, fused) =
-            (input.typed(dtype)?, output.typed(dtype)?, fused.transpose()?);
-        Ok(Trial { input, output, fused, key: 0, data, tolerance: Tolerance::Exact })
+        let trial = Trial::new(collective, count, [input.typed(dtype)?, output.typed(dtype)?]);
+        Ok(Trial { fused: fused.transpose()?, splits: splits.transpose()?, data, ..trial })
     }
 }

@@ -10,13 +10,18 @@ use rand_chacha::ChaCha8Rng;
 use symheap::{DelayPoint, Dtype, Method, Pattern};
 
 use super::epilogues::EpilogueCase;
-use crate::oracle::trial::Data;
+use crate::oracle::{
+    collective::{Collective, Kind},
+    trial::Data,
+};
 
-/// One all-reduce.
+/// One call.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Case {
+    pub collective: Collective,
     pub method: Method,
     pub dtype: Dtype,
+    /// Of one slice.
     pub count: usize,
     pub data: Data,
     pub input: Place,
@@ -26,6 +31,8 @@ pub struct Case {
     pub completes_late: bool,
     pub fp32_acc: bool,
     pub epilogue: Option<EpilogueCase>,
+    /// For an `all_to_all_v` whose counts are on the host.
+    pub host_counts: Option<u64>,
     pub straggler: Option<(usize, DelayPoint, Duration)>,
 }
 
@@ -44,11 +51,13 @@ pub struct Place {
     pub skew: usize,
 }
 
+/// What gets cases of its own.
+pub type Subject = (Method, Collective, Dtype);
+
 pub struct Schedule {
     pub seed: u64,
     pub ranks: usize,
-    pub methods: Vec<Method>,
-    pub dtypes: Vec<Dtype>,
+    pub subjects: Vec<Subject>,
     /// Empty for plain sums with their default options.
     pub patterns: Vec<Pattern>,
     pub max_bytes: usize,
@@ -59,16 +68,14 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// `each` cases for every method, type and pattern, shuffled together. Only queued ones have stragglers.
+    /// `each` cases for every subject and pattern, shuffled together. Only queued ones have stragglers.
     pub fn draw(&self, round: u64, each: usize, queued: bool) -> Vec<Case> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
         random.set_stream(2 * round + u64::from(queued));
         let mut cases = Vec::new();
-        for (&method, &dtype) in
-            self.methods.iter().flat_map(|m| self.dtypes.iter().map(move |d| (m, d)))
-        {
+        for &subject in &self.subjects {
             let mut case = |pattern: Option<Pattern>| {
-                let case = self.case(&mut random, method, dtype, queued);
+                let case = self.case(&mut random, subject, queued);
                 pattern.map_or(case, |pattern| self.with_pattern(&mut random, case, pattern))
             };
             let patterns = self
@@ -85,19 +92,25 @@ impl Schedule {
             && !queued
             && let Some(first) = cases.first_mut()
         {
-            first.count = self.largest_count(first.dtype) / first.row() * first.row();
+            first.count =
+                self.largest_count(first.collective, first.dtype) / first.row() * first.row();
         }
         cases.shuffle(&mut random);
         cases
     }
 
-    pub fn largest_count(&self, dtype: Dtype) -> usize {
+    pub fn largest_count(&self, collective: Collective, dtype: Dtype) -> usize {
         let granule = self.granule.unwrap_or(1);
-        self.max_bytes / dtype.size() / granule * granule
+        self.max_bytes / collective.kind.most_slices(self.ranks) / dtype.size() / granule * granule
     }
 
-    fn case(&self, random: &mut ChaCha8Rng, method: Method, dtype: Dtype, queued: bool) -> Case {
-        let count = self.count(random, dtype);
+    fn case(
+        &self,
+        random: &mut ChaCha8Rng,
+        (method, collective, dtype): Subject,
+        queued: bool,
+    ) -> Case {
+        let count = self.count(random, self.largest_count(collective, dtype));
         let data =
             [Data::Random, Data::Random, Data::Integers, Data::Special][random.random_range(0..4)];
         let symmetric = random.random_bool(0.5);
@@ -106,12 +119,16 @@ impl Schedule {
             symmetric: symmetric ^ random.random_bool(0.1),
             skew: if random.random_bool(0.15) { random.random_range(1..8) } else { 0 },
         };
-        let (input, output) = (place(random), random.random_bool(0.7).then(|| place(random)));
+        let (input, output) = (
+            place(random),
+            (random.random_bool(0.7) || !collective.kind.works_in_place()).then(|| place(random)),
+        );
         // Drawn even when unused, so that stragglers leave the other draws as they are.
         let points = [DelayPoint::Launch, DelayPoint::Entry, DelayPoint::Middle];
         let (rank, point) = (random.random_range(0..self.ranks), points[random.random_range(0..3)]);
         let share: f64 = random.random();
         Case {
+            collective,
             method,
             dtype,
             count,
@@ -122,6 +139,8 @@ impl Schedule {
             completes_late: false,
             fp32_acc: true,
             epilogue: None,
+            host_counts: (collective.kind == Kind::AllToAllV && random.random())
+                .then(|| random.random()),
             straggler: self
                 .max_delay
                 .filter(|_| queued)
@@ -130,7 +149,7 @@ impl Schedule {
     }
 
     fn with_pattern(&self, random: &mut ChaCha8Rng, mut case: Case, pattern: Pattern) -> Case {
-        let most = self.largest_count(case.dtype);
+        let most = self.largest_count(case.collective, case.dtype);
         (case.completes_late, case.fp32_acc) = (random.random(), random.random_bool(0.75));
         case.epilogue = EpilogueCase::draw(random, pattern, most);
         if case.epilogue.is_some() {
@@ -146,9 +165,9 @@ impl Schedule {
     }
 
     /// Every scale is as likely as any other, with extra weight on large counts and on the edges.
-    fn count(&self, random: &mut ChaCha8Rng, dtype: Dtype) -> usize {
+    fn count(&self, random: &mut ChaCha8Rng, largest: usize) -> usize {
         let granule = self.granule.unwrap_or(1);
-        let (most, w) = (self.largest_count(dtype) / granule, self.ranks);
+        let (most, w) = (largest / granule, self.ranks);
         let granules = match random.random_range(0..8) {
             0 => *[0, 1, w - 1, w + 1, 8 * w - 1, 8 * w + 1, 1021].choose(random).unwrap_or(&0),
             1 | 2 => random.random_range(0..=most),
@@ -166,8 +185,12 @@ mod tests {
         Schedule {
             seed: 40,
             ranks: 6,
-            methods: vec![Method::OneShot, Method::TwoShot],
-            dtypes: vec![Dtype::Bf16, Dtype::Fp32],
+            subjects: [Method::OneShot, Method::TwoShot]
+                .into_iter()
+                .flat_map(|own| {
+                    [Dtype::Bf16, Dtype::Fp32].map(|dtype| (own, Collective::SUM, dtype))
+                })
+                .collect(),
             patterns: Vec::new(),
             max_bytes: 100_000,
             granule,

@@ -131,16 +131,15 @@ impl SweepArgs {
 
 fn workload(config: &Config, dtype: Dtype, eps: f32) -> Workload {
     Workload {
-        count: config.tokens * config.hidden,
-        dtype,
         setting: EpilogueConfig::of(config.pattern, config.hidden)
             .map(|own| EpilogueConfig { eps, ..own }),
+        ..Workload::plain(config.tokens * config.hidden * dtype.size(), dtype)
     }
 }
 
 pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
     let (&[dtype], [MethodChoice::One(Method::Auto)]) =
-        (&context.common.dtypes()[..], &context.methods[..])
+        (&context.common.float_dtypes("sweep")?[..], &context.methods[..])
     else {
         return Err(Failure::Usage(
             "a sweep takes one --dtype, and --use-oneshot instead of --method".into(),
