@@ -1,14 +1,11 @@
 // Reduce: each rank reduces its own shard, and writes it to the root.
 //
 //   1. Publish the input and pass the entry barrier. It also says that outputs may be overwritten.
-//   2. Reduce the own shard over all ranks, and store it to the root. Across domains every rail
-//   runs
-//      an all-reduce, of which only the root's domain keeps the result.
-//   3. Pass the exit barrier, whose release covers step 2. If staged, the root copies the result
-//   out.
+//   2. Reduce the own shard over all ranks, and store it to the root. Across domains every
+//      rail runs an all-reduce, of which only the root's domain keeps the result.
+//   3. Pass the exit barrier, whose release covers step 2. If staged, the root copies out.
 //
-// In place is safe: one thread reads and then writes each vector. Direct operands are whole
-// vectors.
+// Direct operands are whole vectors. One thread reads and then writes each, so in place is safe.
 #pragma once
 
 #include "rooted/root.cuh"

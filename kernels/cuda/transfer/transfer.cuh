@@ -1,11 +1,9 @@
 // Sends and receives that progress together. Only the two sides of a message meet, so it takes no
 // call number and no epoch: each lane counts for itself, in transfer/channel.cuh's words.
 //
-//   1. The receiver grants the lane. That says how long the whole message is, and where chunks
-//   land.
-//   2. The sender writes a chunk there, and releases its arrival. Across domains it copies the
-//   chunk
-//      to its own room, and puts it from there.
+//   1. The receiver grants the lane. That tells the message's length, and where chunks land.
+//   2. The sender writes a chunk there, and releases its arrival. Across domains it copies
+//      the chunk to its own room, and puts it from there.
 //   3. The receiver acquires that, copies the chunk out, and releases a credit for its slot.
 //   4. The sender ends when all its chunks have their credits.
 //
