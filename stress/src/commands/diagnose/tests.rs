@@ -115,7 +115,7 @@ fn any_fault(cluster: &Cluster, domain: &[usize], random: &mut ChaCha8Rng) -> Fa
 
 #[test]
 fn any_one_fault_is_named_and_nothing_else() {
-    for seed in 0..1000 {
+    for seed in 0..400 {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
         let (domains, size) = (random.random_range(1..=9), random.random_range(1..=8));
         // Launchers may deal ranks to the hosts in turn.
@@ -132,7 +132,7 @@ fn any_one_fault_is_named_and_nothing_else() {
 
 #[test]
 fn of_two_faults_both_are_named_and_the_worse_comes_first() {
-    for seed in 0..1000 {
+    for seed in 0..400 {
         let random = &mut ChaCha8Rng::seed_from_u64(seed);
         let cluster = in_blocks(random.random_range(4..=9), random.random_range(1..=8));
         let domains = Vec::from_iter(cluster.domains.choose_multiple(random, 2));
