@@ -344,7 +344,11 @@ impl<'a> Context<'a> {
     /// Notes who has waited for whom so far. Collective.
     pub fn record_waits(&mut self, communicator: &Communicator) -> Outcome {
         let waits = communicator.waits()?;
-        let late = waits.stragglers().into_iter();
+        // A root or a leaf has a part of its own to play, and in long calls that looks like lateness.
+        let is_lopsided = self.report.results.iter().any(|row| {
+            ["broadcast", "reduce"].contains(&row.op) || row.method == Method::DoubleTree.name()
+        });
+        let late = waits.stragglers().into_iter().filter(|_| !is_lopsided);
         self.report.stragglers = late
             .map(|late| Straggler {
                 rank: late.rank,

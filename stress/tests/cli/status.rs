@@ -15,14 +15,16 @@ use serde_json::{Value, json};
 
 use crate::harness::{Folder, Run};
 
-/// Asks until each rank's state and `waits_for` are as `expected`, since a busy machine may keep any
+/// Asks until each rank's state, call and `waits_for` are as `expected`, since a busy machine may keep any
 /// rank from one answer.
 fn await_status(pid: &str, expected: &Value) -> Run {
     let start = Instant::now();
     loop {
         let run = Folder::new().stress(1, &format!("status {pid}"));
         let ranks = run.report["ranks"].as_array().into_iter().flatten();
-        if Value::from_iter(ranks.map(|own| json!([own["state"], own["waits_for"]]))) == *expected {
+        if Value::from_iter(ranks.map(|own| json!([own["state"], own["call"], own["waits_for"]])))
+            == *expected
+        {
             return run;
         }
         assert!(start.elapsed() < Duration::from_secs(120), "never {expected}: {run}");
@@ -65,17 +67,17 @@ fn it_shows_who_waits_for_whom_and_who_does_not_answer() {
     let flags = "--method two_shot --verify-hang 0 --timeout 280 --inject stall:rank=1,call=3";
     let id = |name| fs::read_to_string(folder.path(name)).unwrap_or_default();
     let look = || {
-        let waiting = json!(["waiting", [1]]);
-        let run = await_status(&id("launcher2"), &json!([waiting, ["idle", []], waiting]));
+        let waiting = json!(["waiting", 3, [1]]);
+        let run = await_status(&id("launcher2"), &json!([waiting, ["idle", 2, []], waiting]));
         let ranks = &run.report["ranks"];
-        assert_eq!((run.code, &ranks[2]["rank"], &ranks[2]["call"]), (0, &json!(2), &json!(3)));
+        assert_eq!((run.code, &ranks[2]["rank"]), (0, &json!(2)));
         assert!(ranks[2]["host"].is_string());
         run.prints("The waits lead to rank 1");
         assert_closed_to_other_users(&id("rank2"));
 
         // The first rank to be asked is the one that cannot answer.
         folder.ranks()[0].signal(libc::SIGSTOP);
-        let others = json!([["unresponsive", []], ["idle", []], ["waiting", [0, 1]]]);
+        let others = json!([["unresponsive", null, []], ["idle", 2, []], ["waiting", 3, [0, 1]]]);
         await_status(&id("rank0"), &others);
         assert_eq!(folder.report()["verdict"], json!(null), "asking has changed nothing");
         folder.ranks()[0].signal(libc::SIGCONT);

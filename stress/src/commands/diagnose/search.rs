@@ -53,6 +53,7 @@ fn follow_up(readings: &Readings) -> Round {
 /// A bad probe has two ends. New partners, on any rail, tell which of them is to blame.
 fn cross_examine_nics(readings: &Readings, round: &mut Pairing) {
     let cluster = readings.cluster;
+    let domain = |rank: usize| cluster.domain_of[rank];
     let probes = |rank| readings.of_rank(rank, Reach::Network);
     let is_sound = |rank| probes(rank).iter().any(|&probe| readings.is_sound(probe));
     let is_sound = Vec::from_iter((0..cluster.ranks()).map(is_sound));
@@ -64,11 +65,15 @@ fn cross_examine_nics(readings: &Readings, round: &mut Pairing) {
         if met().filter(|&partner| is_sound[partner]).count() >= SOUND_PARTNERS {
             continue;
         }
+        let is_new =
+            |&other: &usize| domain(other) != domain(rank) && met().all(|own| own != other);
+        // Partners in one domain could all lie behind one bad switch.
+        let is_elsewhere =
+            |other: &usize| is_new(other) && met().all(|own| domain(own) != domain(*other));
         let take_from = |others: &mut VecDeque<usize>| {
-            let is_new = |&other: &usize| {
-                cluster.domain_of[other] != cluster.domain_of[rank] && met().all(|own| own != other)
-            };
-            others.remove(others.iter().position(is_new)?)
+            let place =
+                others.iter().position(is_elsewhere).or_else(|| others.iter().position(is_new));
+            others.remove(place?)
         };
         let may_try_any = probes(rank).len() < MOST_PARTNERS;
         let partner =

@@ -1,5 +1,7 @@
 //! The HTML page: the answer comes first, then each report. `maud` escapes all text.
 
+use std::mem;
+
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
@@ -28,15 +30,19 @@ pub fn render(
 ) -> String {
     let (suspects, mut problems) = (all_suspects(reports), problems(reports, compared));
     let is_healthy = suspects.is_empty() && problems.is_empty();
-    let (headline, details) = match (suspects.split_first(), reports.len()) {
-        (Some(((_, worst), others)), _) => {
+    let passes = reports.iter().all(SavedReport::passed).then(|| match reports.len() {
+        1 => "The run passed".into(),
+        runs => format!("All {runs} runs passed"),
+    });
+    let headline = match suspects.split_first() {
+        Some(((_, worst), others)) => {
             problems.extend((!others.is_empty()).then(|| count(others.len(), "more suspect")));
-            (suspects::brief(worst), problems.join("; "))
+            suspects::brief(worst)
         }
-        _ if !is_healthy => (problems.join("; "), String::new()),
-        (_, 1) => ("Healthy".into(), "The run passed.".into()),
-        (_, runs) => ("Healthy".into(), format!("All {runs} runs passed.")),
+        None if is_healthy => "Healthy".into(),
+        None => mem::take(&mut problems).join("; "),
     };
+    let details = String::from_iter(passes.iter().chain(&problems).map(|own| format!("{own}. ")));
     let is_unprobed = reports.iter().all(|report| report.probes.is_empty());
     let page = html! {
         (DOCTYPE)
