@@ -21,6 +21,8 @@ oldest_cuda_wheels=(
 )
 # clang-format is pinned because its releases format differently.
 test_wheels=(nvidia-cuda-cuobjdump==13.2.86 nvidia-cuda-nvdisasm==13.2.86 clang-format==19.1.7)
+# PyTorch for the CPU, from conda-forge: PyPI's brings gigabytes of CUDA with it.
+pytorch_packages=(python=3.11 'pytorch=2.13.0=cpu_generic_*')
 
 # The wheels that this machine's driver can run. NVSHMEM's two builds cannot share a folder.
 if [[ $(nvidia-smi 2>/dev/null) == *'CUDA Version: 12.'* ]]; then
@@ -112,6 +114,15 @@ ensure_wheels() {
     --target "$unpacked" "${missing[@]}" >&2
   cp -alf "$unpacked/." "$folder"
   rm -r "$unpacked"
+}
+
+# ensure_pytorch FOLDER: makes FOLDER/bin/python one that has PyTorch. It needs micromamba.
+ensure_pytorch() {
+  [[ $(cat "$1/pins" 2>/dev/null) != "${pytorch_packages[*]}" ]] || return 0
+  say "Installing ${pytorch_packages[*]}"
+  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$1" \
+    "${pytorch_packages[@]}" >&2
+  echo "${pytorch_packages[*]}" >"$1/pins"
 }
 
 # build_stress: builds the program, and sets `stress` to its path.

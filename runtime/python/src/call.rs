@@ -1,7 +1,7 @@
 //! An all-reduce, from Python's arguments to the library's description.
 
 use pyo3::prelude::*;
-use symheap::{AllReduce, Method};
+use symheap::{AllReduce, Method, Reduction};
 
 use crate::{
     epilogue::EpilogueArguments,
@@ -13,6 +13,7 @@ use crate::{
 pub struct Arguments<'a, 'py> {
     input: Argument<'a, 'py>,
     output: Option<Argument<'a, 'py>>,
+    op: Reduction,
     epilogue: Option<EpilogueArguments<'a, 'py>>,
     method: Method,
     fp32_acc: bool,
@@ -22,6 +23,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
     pub fn new(
         input: &'a Bound<'py, PyAny>,
         output: Option<&'a Bound<'py, PyAny>>,
+        op: Reduction,
         epilogue: Option<&'a Bound<'py, PyAny>>,
         method: &str,
         fp32_acc: bool,
@@ -29,6 +31,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         Ok(Self {
             input: Argument::new(input, "input")?,
             output: output.map(|output| Argument::new(output, "output")).transpose()?,
+            op,
             epilogue: epilogue.map(EpilogueArguments::new).transpose()?,
             method: method.parse().map_err(|why: String| invalid("method", why))?,
             fp32_acc,
@@ -63,7 +66,7 @@ impl<'a, 'py> Arguments<'a, 'py> {
         };
         output.check_shape(input.shape)?;
         let call = AllReduce::new(sums, views.tensor(&output)?);
-        let call = call.method(self.method).fp32_acc(self.fp32_acc);
+        let call = call.reduction(self.op).method(self.method).fp32_acc(self.fp32_acc);
         Ok(epilogue.map_or(call, |epilogue| call.epilogue(epilogue)))
     }
 }

@@ -10,17 +10,19 @@ use crate::{
     autograd::having_written,
     call::Arguments,
     dlpack::{Code, DataType},
-    error::{Failure, Outcome, invalid},
+    epilogue::native_epilogue,
+    error::{Failure, Outcome},
     export::{Memory, bytes_of},
     heap::Allocation,
     job::Job,
     operand::Argument,
     plain::{self, Shape},
     signals,
+    streams::raw_stream,
 };
 
-/// An all-reduce's input, output, epilogue, method and `fp32_acc`.
-type Given<'py> = (Object<'py>, Option<Object<'py>>, Option<Object<'py>>, Object<'py>, Object<'py>);
+/// An all-reduce's input, output and epilogue; and its `op`, method and `fp32_acc`.
+type Given<'py> = (Object<'py>, Option<Object<'py>>, Option<Object<'py>>, [Object<'py>; 3]);
 type Object<'py> = Bound<'py, PyAny>;
 
 #[pyclass(frozen, module = "symheap._native")]
@@ -32,6 +34,8 @@ pub struct Communicator {
     is_world: bool,
     /// Calls and session buffers share it while they last.
     open: Mutex<Option<Arc<symheap::Communicator>>>,
+    /// On the simulator each has its own, so that threads can wait on several at once.
+    simulated_stream: Mutex<Option<Stream>>,
 }
 
 #[pymethods]
@@ -50,6 +54,22 @@ impl Communicator {
         let parent = self.open()?;
         let group = py.detach(|| parent.group().split(color))?;
         Self::create(py, self.job.clone_ref(py), &group)
+    }
+
+    fn subgroup(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = plain::members)] members: Vec<usize>,
+    ) -> Outcome<Self> {
+        let parent = self.open()?;
+        let group = py.detach(|| parent.group().subgroup(&members))?;
+        Self::create(py, self.job.clone_ref(py), &group)
+    }
+
+    /// Every member's `names`. Collective.
+    fn gather_names(&self, py: Python<'_>, names: Vec<String>) -> Outcome<Vec<Vec<String>>> {
+        let open = self.open()?;
+        Ok(py.detach(|| open.group().host_all_gather(names))?)
     }
 
     /// The rank, the members, and the kind of multicast.
@@ -88,11 +108,8 @@ impl Communicator {
     }
 
     fn prepare_collectives(&self, py: Python<'_>, codes: Vec<Code>) -> Outcome<()> {
-        let dtypes: Option<Vec<_>> =
-            codes.into_iter().map(|code| DataType::of(code).summable()).collect();
-        let dtypes =
-            dtypes.ok_or_else(|| invalid("dtypes", "they must be bfloat16, float16 or float32"))?;
-        let open = self.open()?;
+        let dtypes = codes.into_iter().map(|code| DataType::of(code).reducible_as("dtypes"));
+        let (dtypes, open) = (dtypes.collect::<Outcome<Vec<_>>>()?, self.open()?);
         Ok(py.detach(|| open.prepare_collectives(&dtypes))?)
     }
 
@@ -116,6 +133,10 @@ impl Communicator {
         self.local().map(|open| open.abort())
     }
 
+    fn announce_closing(&self) -> Outcome<()> {
+        self.local().map(|open| open.announce_closing())
+    }
+
     fn timeout(&self, py: Python<'_>, seconds: &Bound<'_, PyAny>) -> Outcome<TimeoutGuard> {
         let (open, timeout) = (self.local()?, plain::timeout(seconds, "seconds")?);
         Ok(TimeoutGuard(Some(py.detach(|| open.timeout(timeout))?).into()))
@@ -126,8 +147,9 @@ impl Communicator {
         if self.job().is_inherited() {
             return Ok(());
         }
-        let open = self.open.lock().take();
+        let (open, stream) = (self.open.lock().take(), self.simulated_stream.lock().take());
         py.detach(|| {
+            drop(stream);
             let Some(open) = open.filter(|_| frees) else { return Ok(()) };
             open.announce_closing();
             let group = open.group().clone();
@@ -144,7 +166,8 @@ impl Communicator {
     fn create(py: Python<'_>, job: Py<Job>, group: &Group) -> Outcome<Self> {
         let builder = job.get().communicator_options.builder(group);
         let open = Some(Arc::new(py.detach(|| builder.create())?)).into();
-        Ok(Self { job, is_world: false, open })
+        let simulated_stream = job.get().simulated_stream()?.into();
+        Ok(Self { job, is_world: false, open, simulated_stream })
     }
 
     pub fn job(&self) -> &Job {
@@ -163,17 +186,23 @@ impl Communicator {
 
     pub fn target(&self, py: Python<'_>, stream: Option<&Bound<'_, PyAny>>) -> PyResult<Target> {
         let (open, job) = (self.open()?, self.job());
-        Ok(Target { open, stream: job.stream(py, stream)?, is_simulated: job.is_simulated() })
+        let (raw, is_simulated) = (raw_stream(py, job.gpu(), stream)?, job.is_simulated());
+        let stream = match is_simulated {
+            true => self.simulated_stream.lock().clone().ok_or(Failure(Error::Closed)),
+            false => job.stream(raw),
+        }?;
+        Ok(Target { open, stream, is_simulated })
     }
 
     fn with_call<T>(
         &self,
-        (input, output, epilogue, method, fp32_acc): Given<'_>,
+        (input, output, epilogue, [op, method, fp32_acc]): Given<'_>,
         work: impl FnOnce(&symheap::Communicator, &AllReduce<'_>) -> symheap::Result<T>,
     ) -> PyResult<T> {
-        let (open, output, epilogue) = (self.open()?, output.as_ref(), epilogue.as_ref());
+        let (open, epilogue) = (self.open()?, epilogue.as_ref().map(native_epilogue).transpose()?);
+        let (output, op, epilogue) = (output.as_ref(), plain::op(&op)?, epilogue.as_ref());
         let (method, fp32_acc) = (plain::method(&method)?, plain::fp32_acc(&fp32_acc)?);
-        let arguments = Arguments::new(&input, output, epilogue, method, fp32_acc)?;
+        let arguments = Arguments::new(&input, output, op, epilogue, method, fp32_acc)?;
         let views = self.job().heap.views_for(arguments.tensors())?;
         Ok(work(&open, &arguments.describe(&views)?).map_err(Failure)?)
     }
@@ -197,6 +226,10 @@ pub struct Target {
 }
 
 impl Target {
+    pub fn rank(&self) -> usize {
+        self.open.group().rank()
+    }
+
     pub fn ranks(&self) -> usize {
         self.open.group().size()
     }

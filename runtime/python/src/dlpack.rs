@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 
 use symheap::Dtype;
 
+use crate::error::{Outcome, invalid};
+
 pub const PLAIN_CAPSULE: &CStr = c"dltensor";
 pub const VERSIONED_CAPSULE: &CStr = c"dltensor_versioned";
 pub const READ_ONLY: u64 = 1;
@@ -51,13 +53,32 @@ impl DataType {
         (usize::from(self.bits) * usize::from(self.lanes)).div_ceil(8)
     }
 
-    pub fn summable(self) -> Option<Dtype> {
+    pub fn reducible(self) -> Option<Dtype> {
         match (self.code, self.bits, self.lanes) {
             (4, 16, 1) => Some(Dtype::Bf16),
             (2, 16, 1) => Some(Dtype::Fp16),
             (2, 32, 1) => Some(Dtype::Fp32),
+            (2, 64, 1) => Some(Dtype::Fp64),
+            (0, 8, 1) => Some(Dtype::Int8),
+            (1, 8, 1) => Some(Dtype::Uint8),
+            (0, 32, 1) => Some(Dtype::Int32),
+            (1, 32, 1) => Some(Dtype::Uint32),
+            (0, 64, 1) => Some(Dtype::Int64),
+            (1, 64, 1) => Some(Dtype::Uint64),
             _ => None,
         }
+    }
+
+    /// The same, or else the refusal of the argument that has this type.
+    pub fn reducible_as(self, argument: &str) -> Outcome<Dtype> {
+        self.reducible().ok_or_else(|| {
+            let reason = format!(
+                "it is {}, but reductions take floats of 16, 32 or 64 bits, and integers of 8, 32 \
+                 or 64",
+                self.name()
+            );
+            invalid(argument, reason)
+        })
     }
 
     pub fn name(self) -> String {

@@ -11,10 +11,8 @@ use crate::{
     shapes::Quantized,
 };
 
-/// A way to quantise: "fp8", "dynamic_fp8", "group_fp8", "group_fp8_f32" or "fp4".
-///
-/// `group_size` is for FP8 groups, whose scales are always column-major, and `scale_layout` for FP4.
-#[pyclass(frozen, module = "symheap")]
+/// The base of `symheap.Format`.
+#[pyclass(frozen, subclass, module = "symheap._native")]
 pub struct Format(symheap::Format);
 
 #[pymethods]
@@ -65,7 +63,6 @@ impl Format {
     }
 }
 
-#[derive(IntoPyObjectRef)]
 enum GivenScale {
     Value(f64),
     InMemory(Py<PyAny>),
@@ -85,18 +82,13 @@ impl GivenScale {
     }
 }
 
-/// Residual, RMSNorm over the last axis, and quantisation. Its attributes are read-only.
-///
-/// The call's output gets z = sum + residual. `norm_out` gets
-/// y = z * rsqrt(mean(z^2) + eps) * (weight_bias + gamma), and may be the call's input.
-/// `quant_out` gets y in `format`, and `scale_out` that format's scales; both may have any type.
-/// `scale` is a number, by default 1, or a float32 tensor of one element that the kernel reads.
-#[pyclass(frozen, get_all, module = "symheap")]
+/// A `symheap.Epilogue`, checked, in a form that a call reads quickly.
+#[pyclass(frozen, module = "symheap._native")]
 pub struct Epilogue {
     residual: Py<PyAny>,
     gamma: Py<PyAny>,
     norm_out: Option<Py<PyAny>>,
-    format: Option<Py<Format>>,
+    format: Option<symheap::Format>,
     quant_out: Option<Py<PyAny>>,
     scale_out: Option<Py<PyAny>>,
     scale: GivenScale,
@@ -107,10 +99,6 @@ pub struct Epilogue {
 #[pymethods]
 impl Epilogue {
     #[new]
-    #[pyo3(signature = (
-        residual, gamma, *, norm_out=None, format=None, quant_out=None, scale_out=None, scale=None,
-        eps=1e-6, weight_bias=0.0,
-    ))]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
         residual: Py<PyAny>,
@@ -124,7 +112,7 @@ impl Epilogue {
         #[pyo3(from_py_with = plain::weight_bias)] weight_bias: f64,
     ) -> PyResult<Self> {
         let format = match (format, &quant_out) {
-            (Some(format), Some(_)) => Some(instance(format, "format")?.clone().unbind()),
+            (Some(format), Some(_)) => Some(instance::<Format>(format, "format")?.get().0),
             (Some(_), None) => Err(invalid("quant_out", "a format needs one"))?,
             (None, Some(_)) => Err(invalid("format", "quant_out needs one"))?,
             (None, None) => None,
@@ -148,6 +136,11 @@ impl Epilogue {
         let mut tensors = optional.chain([&self.residual, &self.gamma]).chain(self.scale.tensor());
         tensors.try_for_each(|tensor| visit.call(tensor))
     }
+}
+
+/// What a `symheap.Epilogue` holds. Anything else is left for `EpilogueArguments` to refuse.
+pub fn native_epilogue<'py>(given: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    Ok(given.getattr_opt(intern!(given.py(), "_native"))?.unwrap_or_else(|| given.clone()))
 }
 
 /// An `Epilogue` in one call. Its tensors are read anew, since they can be resized in place.
@@ -207,7 +200,7 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
         if let Some(out) = &self.norm_out {
             epilogue = epilogue.norm_out(like_input(&out.write_beside(input)?, input.shape)?);
         }
-        let quantized = given.format.as_ref().map(|format| Quantized::new(format.get().0, input));
+        let quantized = given.format.map(|format| Quantized::new(format, input));
         if let (Some(quantized), Some(out)) = (quantized, &self.quant_out) {
             let out = out.write()?;
             quantized.check_codes(&out)?;

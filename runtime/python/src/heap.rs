@@ -145,11 +145,7 @@ impl Views<'_> {
     }
 
     pub fn tensor(&self, operand: &Operand<'_>) -> Outcome<Tensor<'_>> {
-        let dtype = operand.dtype.summable().ok_or_else(|| {
-            let reason =
-                format!("it is {}, not bfloat16, float16 or float32", operand.dtype.name());
-            invalid(operand.name, reason)
-        })?;
+        let dtype = operand.dtype.reducible_as(operand.name)?;
         self.bytes(operand)?.typed(dtype).map_err(|_| invalid(operand.name, "it is not aligned"))
     }
 }

@@ -11,7 +11,6 @@ use crate::{
     error::Outcome,
     heap::Heap,
     options::{CommunicatorOptions, runtime_builder},
-    streams::raw_stream,
 };
 
 #[pyfunction]
@@ -26,7 +25,7 @@ pub type Lease = Arc<Group>;
 struct Running {
     runtime: Runtime,
     lease: Lease,
-    /// By their `CUstream`. The simulator has one, under 0.
+    /// By their `CUstream`.
     streams: BTreeMap<usize, Stream>,
 }
 
@@ -56,16 +55,16 @@ impl Job {
                 Python::attach(|py| all_gather.call1(py, (PyBytes::new(py, own),))?.extract(py));
             all.map_err(|error: PyErr| Error::System(raised.insert(error).to_string()))
         };
-        let started = py.detach(|| {
+        let started = py.detach(|| -> Outcome<Self> {
             let runtime = builder.init(SocketBootstrap::connect(rank, exchange)?)?;
-            Self::start(runtime, communicator_options)
+            Ok(Self::start(runtime, communicator_options))
         });
         raised.map_or_else(|| Ok(started?), Err)
     }
 
     /// The GPU's ordinal; none on the simulator.
     #[getter]
-    fn gpu(&self) -> Option<i32> {
+    pub fn gpu(&self) -> Option<i32> {
         (!self.is_simulated()).then_some(self.device.ordinal)
     }
 
@@ -100,16 +99,15 @@ impl Job {
 }
 
 impl Job {
-    fn start(runtime: Runtime, communicator_options: CommunicatorOptions) -> Outcome<Self> {
-        let (world, mut streams) = (runtime.world(), BTreeMap::new());
-        let mut device = Device::cuda(runtime.topology().ranks()[world.rank()].device.ordinal);
-        if runtime.backend() == Backend::Sim {
-            streams.insert(0, runtime.stream()?);
-            device = Device::CPU;
-        }
+    fn start(runtime: Runtime, communicator_options: CommunicatorOptions) -> Self {
+        let (world, streams) = (runtime.world(), BTreeMap::new());
+        let device = match runtime.backend() {
+            Backend::Sim => Device::CPU,
+            _ => Device::cuda(runtime.topology().ranks()[world.rank()].device.ordinal),
+        };
         let running = Some(Running { runtime, lease: Arc::new(world), streams }).into();
         let (process, heap) = (process::id(), Heap::new(device));
-        Ok(Self { running, process, device, heap, communicator_options })
+        Self { running, process, device, heap, communicator_options }
     }
 
     /// Whether this process is a forked child of the rank. What it ends must go on in the parent.
@@ -134,6 +132,13 @@ impl Job {
         self.with_running(|running| Ok(running.runtime.world()))
     }
 
+    /// A new stream, on the simulator alone: on a GPU they are the caller's.
+    pub fn simulated_stream(&self) -> Outcome<Option<Stream>> {
+        self.with_running(|running| {
+            self.is_simulated().then(|| running.runtime.stream()).transpose()
+        })
+    }
+
     pub fn lease(&self) -> Outcome<Lease> {
         self.with_running(|running| Ok(Arc::clone(&running.lease)))
     }
@@ -142,10 +147,9 @@ impl Job {
         self.device == Device::CPU
     }
 
-    /// The stream that a call's `stream` argument means. It may run Python code.
-    pub fn stream(&self, py: Python<'_>, given: Option<&Bound<'_, PyAny>>) -> PyResult<Stream> {
-        let raw = raw_stream(py, self.gpu(), given)?;
-        Ok(self.with_running(|Running { runtime, streams, .. }| {
+    /// The GPU's stream whose `CUstream` is `raw`.
+    pub fn stream(&self, raw: usize) -> Outcome<Stream> {
+        self.with_running(|Running { runtime, streams, .. }| {
             if let Some(known) = streams.get(&raw) {
                 return Ok(known.clone());
             }
@@ -153,6 +157,6 @@ impl Job {
             // alive, as PyTorch's do.
             let stream = unsafe { runtime.stream_from_raw(ptr::with_exposed_provenance_mut(raw)) }?;
             Ok(streams.entry(raw).or_insert(stream).clone())
-        })?)
+        })
     }
 }

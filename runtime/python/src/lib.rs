@@ -17,6 +17,7 @@ mod plain;
 mod session;
 mod shapes;
 mod signals;
+mod splits;
 mod streams;
 
 #[pyo3::pymodule(name = "_native")]

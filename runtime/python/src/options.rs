@@ -53,6 +53,7 @@ fn parsed<T: FromStr<Err = String>>(options: &Bound<'_, PyAny>, name: &str) -> P
 pub struct CommunicatorOptions {
     scratch_bytes: Option<usize>,
     max_sms: Option<u32>,
+    growing: bool,
     deterministic: bool,
     pdl: bool,
 }
@@ -62,6 +63,7 @@ impl CommunicatorOptions {
         Ok(Self {
             scratch_bytes: option(options, "scratch_bytes")?,
             max_sms: option(options, "max_sms")?,
+            growing: option(options, "growing")?,
             deterministic: option(options, "deterministic")?,
             pdl: option(options, "pdl")?,
         })
@@ -71,6 +73,9 @@ impl CommunicatorOptions {
         let mut builder = group.communicator().deterministic(self.deterministic).pdl(self.pdl);
         if let Some(bytes) = self.scratch_bytes {
             builder = builder.scratch_bytes(bytes);
+        }
+        if self.growing {
+            builder = builder.growing();
         }
         if let Some(sms) = self.max_sms {
             builder = builder.max_sms(sms);

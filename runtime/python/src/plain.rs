@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use symheap::MAX_TIMEOUT;
+use symheap::{MAX_TIMEOUT, Reduction};
 
 use crate::error::{Outcome, invalid};
 
@@ -29,6 +29,7 @@ expected! {
     Shape => "a whole number, or a sequence of them",
     Vec<Shape> => "a sequence of shapes",
     Vec<usize> => "a sequence of whole numbers from 0 up",
+    Vec<(Bound<'_, PyAny>, Bound<'_, PyAny>)> => "a sequence of (tensor, peer)",
 }
 
 impl<T: Expected> Expected for Option<T> {
@@ -48,6 +49,10 @@ pub fn timeout(given: &Bound<'_, PyAny>, name: &str) -> Outcome<Duration> {
     let timeout = timeout.filter(|own| !own.is_zero() && *own <= MAX_TIMEOUT);
     timeout
         .ok_or_else(|| invalid(name, format!("{given:?} s is not above zero and within ten years")))
+}
+
+pub fn op(given: &Bound<'_, PyAny>) -> PyResult<Reduction> {
+    Ok(read::<&str>(given, "op")?.parse().map_err(|why: String| invalid("op", why))?)
 }
 
 /// One of `init`'s options.
@@ -71,8 +76,8 @@ macro_rules! readers {
 }
 
 readers! {
-    color complete_late eps flat fp32_acc group_size hidden max_bytes max_calls method name
-    overlap_from pdl scale_layout shape shapes slice_bytes tokens weight_bias
+    color complete_late eps flat fp32_acc group_size hidden max_bytes max_calls members method
+    name overlap_from pdl peer recvs root scale_layout sends shape shapes slice_bytes tokens weight_bias
 }
 
 /// The lengths of a tensor's axes. Whatever has `__index__` is a length, and alone it is one axis.

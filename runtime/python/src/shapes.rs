@@ -103,7 +103,7 @@ impl Quantized {
             }
         };
         let rows = self.tokens.next_multiple_of(COLUMN_PADDING);
-        let is_f32 = out.dtype.summable() == Some(Dtype::Fp32);
+        let is_f32 = out.dtype.reducible() == Some(Dtype::Fp32);
         let wants_f32 = matches!(self.format, Format::GroupFp8F32(_));
         if let (&[length, width], &[down, across]) = (out.shape, out.strides)
             && [length, width, across] == [self.tokens, columns, rows].map(|count| count as i64)

@@ -2,6 +2,7 @@
 
 from ._bootstrap import Store
 from ._communicator import Communicator, Support
+from ._epilogue import Epilogue, Format
 from ._errors import (
     AbortedError,
     ClosedError,
@@ -14,7 +15,7 @@ from ._errors import (
     Verdict,
 )
 from ._init import init
-from ._native import VERSION, Epilogue, Format
+from ._native import VERSION
 from ._session import Pending, Session, SessionBuffer
 
 __version__ = VERSION

@@ -11,6 +11,8 @@ from ._errors import InvalidArgumentError, SetupError
 
 AllGather: TypeAlias = Callable[[bytes], list[bytes]]
 ProcessGroup: TypeAlias = Any
+# What PyTorch tells a back end of a new group: `_DistributedBackendOptions`.
+Description: TypeAlias = Any
 
 #: For a store that has no timeout. It is PyTorch's default, since ranks may be loading weights.
 _USUAL_PATIENCE = 30 * 60

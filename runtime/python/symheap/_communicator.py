@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import atexit
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 from weakref import WeakSet
 
-from . import _native
+from . import _native, _tracing
 from ._arguments import listed
+from ._epilogue import Epilogue
 from ._errors import ClosedError, InvalidArgumentError, UnsupportedError
-from ._frameworks import Dtype, Shape, Stream, Tensor, importer, type_code
-from ._native import Epilogue
+from ._frameworks import Dtype, Shape, Splits, Stream, Tensor, importer, type_code
 from ._session import SessionBuffer
 
 
@@ -29,19 +29,21 @@ class Support:
         return self.is_supported
 
 
-class Communicator(_native.Collectives):
+class Communicator:
     """Runs collectives over some ranks, which must all make the same calls in the same order.
 
     On a GPU a call only queues work, on PyTorch's current stream unless `stream` names another
     that stays alive, and can be captured in a graph. A hang is raised by `synchronize`, `check` or
     a later call. On the simulator a call has ended when it returns. Tensors must be contiguous.
 
-    Garbage collection frees nothing that peers use; `close` does.
+    An `op` is "sum", "prod", "min", "max" or "avg". A `root` or `peer` is a rank of this
+    communicator. Garbage collection frees nothing that peers use; `close` does.
     """
 
     def __init__(self, native: _native.Communicator) -> None:
-        """Use `symheap.init` or `split`."""
+        """Use `symheap.init`, `split` or `subgroup`."""
         self._native = native
+        self._calls = _native.Collectives(native, marks_writes=True)
         self._children: list[Communicator] = []
         self._session_buffers: WeakSet[_native.SessionBuffer] = WeakSet()
         #: This rank's number here; the members' numbers in the whole job; "hardware", "emulated"
@@ -49,12 +51,116 @@ class Communicator(_native.Collectives):
         self.rank, self.members, self.multicast = native.place()
         self.world_size = len(self.members)
         self.backend = "sim" if native.job.gpu is None else "cuda"
+        #: What `torch.ops.symheap` knows it by.
+        self.name = _tracing.enrol(self, self.world_size)
         if native.is_world:
             _open_worlds.add(self)
+
+    def all_reduce(
+        self,
+        input: Tensor,
+        output: Tensor | None = None,
+        *,
+        op: str = "sum",
+        epilogue: Epilogue | None = None,
+        method: str = "auto",
+        fp32_acc: bool = True,
+        pdl: bool = False,
+        complete_late: bool = False,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Reduces `input` over all members, and returns `output`.
+
+        That is by default the input itself, or with an epilogue, its residual.
+        """
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        return calls.all_reduce(
+            input, output, op, stream, epilogue, method, fp32_acc, pdl, complete_late
+        )
+
+    def all_gather(self, input: Tensor, output: Tensor, *, stream: Stream | None = None) -> Tensor:
+        """Fills `output` with every member's `input`, in rank order along the first axis."""
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        calls.all_gather(input, output, stream)
+        return output
+
+    def reduce_scatter(
+        self, input: Tensor, output: Tensor, *, op: str = "sum", stream: Stream | None = None
+    ) -> Tensor:
+        """Fills `output` with this rank's slice, along the first axis, of the reduced `input`."""
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        calls.reduce_scatter(input, output, op, stream)
+        return output
+
+    def reduce(
+        self,
+        input: Tensor,
+        output: Tensor,
+        root: int,
+        *,
+        op: str = "sum",
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Reduces `input` into the root's `output`, which may be `input`. No other is written."""
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        calls.reduce(input, output, root, op, stream)
+        return output
+
+    def broadcast(self, tensor: Tensor, root: int, *, stream: Stream | None = None) -> Tensor:
+        """Gives every member's `tensor` the values of the root's."""
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        calls.broadcast(tensor, root, stream)
+        return tensor
+
+    def all_to_all(
+        self,
+        input: Tensor,
+        output: Tensor,
+        *,
+        input_splits: Splits | None = None,
+        output_splits: Splits | None = None,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Sends part j of rank i's `input` to part i of rank j's `output`, along the first axis.
+
+        The splits give each part's rows, and by default the parts are equal. Splits in an int64
+        tensor on this device are read when the call runs, so a graph can replay with new ones.
+        """
+        calls = _tracing.Calls(self.name) if _tracing.is_on() else self._calls
+        calls.all_to_all(input, output, input_splits, output_splits, stream)
+        return output
+
+    def send(self, tensor: Tensor, peer: int, *, stream: Stream | None = None) -> None:
+        """Involves only this rank and `peer`, and ends when that has received the tensor."""
+        self._calls.transfer([(tensor, peer)], (), stream)
+
+    def recv(self, tensor: Tensor, peer: int, *, stream: Stream | None = None) -> Tensor:
+        """Fills `tensor` with the next that `peer` sends."""
+        self._calls.transfer((), [(tensor, peer)], stream)
+        return tensor
+
+    def transfer(
+        self,
+        *,
+        sends: Sequence[tuple[Tensor, int]] = (),
+        recvs: Sequence[tuple[Tensor, int]] = (),
+        stream: Stream | None = None,
+    ) -> None:
+        """Sends and receives that progress together, as a ring needs. Each is (tensor, peer)."""
+        self._calls.transfer(sends, recvs, stream)
+
+    def barrier(self, *, flat: bool = False, stream: Stream | None = None) -> None:
+        """No member's stream goes on before all have come here."""
+        self._calls.barrier(flat, stream)
 
     def split(self, color: SupportsIndex) -> Communicator:
         """A communicator over the members that pass the same `color`. Collective."""
         self._children.append(Communicator(self._native.split(color)))
+        return self._children[-1]
+
+    def subgroup(self, members: Iterable[int]) -> Communicator:
+        """A communicator over these ranks of this one, which ascend. Only they make the call."""
+        self._children.append(Communicator(self._native.subgroup(listed(members, "members"))))
         return self._children[-1]
 
     def empty(self, shape: Shape, dtype: Dtype) -> Tensor:
@@ -76,13 +182,15 @@ class Communicator(_native.Collectives):
         input: Tensor,
         output: Tensor | None = None,
         *,
+        op: str = "sum",
         epilogue: Epilogue | None = None,
         method: str = "auto",
         fp32_acc: bool = True,
     ) -> Support:
         """Whether that all-reduce would work. Local, and the same on all members."""
         try:
-            return Support(True, self._native.plan((input, output, epilogue, method, fp32_acc)))
+            plan = self._native.plan((input, output, epilogue, (op, method, fp32_acc)))
+            return Support(True, plan)
         except ClosedError:
             raise
         except (InvalidArgumentError, UnsupportedError) as error:
@@ -93,12 +201,13 @@ class Communicator(_native.Collectives):
         input: Tensor,
         output: Tensor | None = None,
         *,
+        op: str = "sum",
         epilogue: Epilogue | None = None,
         method: str = "auto",
         fp32_acc: bool = True,
     ) -> None:
         """Compiles that all-reduce's kernel, which its first use would otherwise. Collective."""
-        self._native.prepare((input, output, epilogue, method, fp32_acc))
+        self._native.prepare((input, output, epilogue, (op, method, fp32_acc)))
 
     def prepare_collectives(self, dtypes: Iterable[Dtype] = ()) -> None:
         """The same for the barrier, all-gather, and reduce-scatter of `dtypes`."""

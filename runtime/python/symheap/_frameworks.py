@@ -1,7 +1,7 @@
 """All that the package knows of PyTorch and NumPy. It imports neither unless the caller has."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
 from . import _native
@@ -13,6 +13,8 @@ Tensor: TypeAlias = Any
 Dtype: TypeAlias = Any
 # The lengths of the axes, or the length of the only one.
 Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+# The rows for each rank: numbers, or a tensor of them.
+Splits: TypeAlias = Sequence[int] | Tensor
 # A `CUstream` as a number, or an object whose `cuda_stream` is one.
 Stream: TypeAlias = Any
 

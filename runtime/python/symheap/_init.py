@@ -19,6 +19,7 @@ def init(
     store: Store | None = None,
     rank: int | None = None,
     world_size: int | None = None,
+    outer_rank: int | None = None,
     backend: Literal["auto", "cuda", "sim"] = "auto",
     device: int | None = None,
     heap_bytes: int = 256 << 20,
@@ -27,6 +28,7 @@ def init(
     multicast: Literal["auto", "hardware", "emulate"] = "auto",
     domain_size: int | None = None,
     scratch_bytes: int | None = None,
+    growing: bool = False,
     max_sms: int | None = None,
     deterministic: bool = False,
     pdl: bool = True,
@@ -34,9 +36,10 @@ def init(
     """Starts this rank, and returns a communicator over all ranks. Collective.
 
     The ranks are those of `group`, by default torch.distributed's world; or `world_size` ranks that
-    share `store`. `device` is by default PyTorch's current one, if it has started CUDA, and
-    otherwise a host's ranks take its GPUs in turn. The heap holds all symmetric tensors and
-    workspaces, and never grows.
+    share `store`. Verdicts also give each one's `outer_rank`, its number in a larger job. `device`
+    is by default PyTorch's current one, if it has started CUDA, and otherwise a host's ranks take
+    its GPUs in turn. The heap holds all symmetric tensors and workspaces, and never grows. With
+    `growing`, a workspace starts small, and takes more of the heap when an eager call needs it.
     `pdl` says whether gathers, reduce-scatters and barriers use programmatic dependent launch.
 
     `timeout` is the longest wait, in seconds, for a rank that makes no progress. By default that is
@@ -45,7 +48,7 @@ def init(
     """
     if store is not None and group is not None:
         raise InvalidArgumentError("store", "it cannot go with a group")
-    own_rank, all_gather, outer_rank = (
+    own_rank, all_gather, rank_in_world = (
         through_group(group)
         if store is None
         else through_store(store, rank, world_size, setup_timeout)
@@ -62,10 +65,11 @@ def init(
         "heap_bytes": heap_bytes,
         "timeout": timeout,
         "setup_timeout": setup_timeout,
-        "outer_rank": outer_rank,
+        "outer_rank": rank_in_world if outer_rank is None else outer_rank,
         "multicast": multicast,
         "domain_size": domain_size,
         "scratch_bytes": scratch_bytes,
+        "growing": growing,
         "max_sms": max_sms,
         "deterministic": deterministic,
         "pdl": pdl,

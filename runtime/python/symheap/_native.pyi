@@ -1,9 +1,9 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Final, SupportsIndex, TypeAlias, final
 
 from typing_extensions import Self
 
-from ._frameworks import Shape, Stream, Tensor
+from ._frameworks import Shape, Splits, Stream, Tensor
 
 _Code: TypeAlias = tuple[int, int]
 _Call: TypeAlias = tuple[object, ...]
@@ -15,11 +15,8 @@ def is_in_signal_handler() -> bool: ...
 def describe(tensor: object) -> tuple[list[int], _Code]: ...
 def session_bytes(ranks: int, slices: list[int]) -> int: ...
 
-@final
 class Format:
-    def __new__(
-        cls, name: str, *, group_size: int = 128, scale_layout: str = "128x4"
-    ) -> Format: ...
+    def __new__(cls, name: str, *, group_size: int = 128, scale_layout: str = "128x4") -> Self: ...
     def quant_bytes(self, tokens: int, hidden: int) -> int: ...
     def scale_bytes(self, tokens: int, hidden: int) -> int: ...
 
@@ -29,46 +26,53 @@ class Epilogue:
         cls,
         residual: Tensor,
         gamma: Tensor,
-        *,
-        norm_out: Tensor | None = None,
-        format: Format | None = None,
-        quant_out: Tensor | None = None,
-        scale_out: Tensor | None = None,
-        scale: float | Tensor | None = None,
-        eps: float = 1e-6,
-        weight_bias: float = 0.0,
+        norm_out: Tensor | None,
+        format: Format | None,
+        quant_out: Tensor | None,
+        scale_out: Tensor | None,
+        scale: float | Tensor,
+        eps: float,
+        weight_bias: float,
     ) -> Epilogue: ...
-    residual: Final[Tensor]
-    gamma: Final[Tensor]
-    norm_out: Final[Tensor | None]
-    format: Final[Format | None]
-    quant_out: Final[Tensor | None]
-    scale_out: Final[Tensor | None]
-    scale: Final[float | Tensor]
-    eps: Final[float]
-    weight_bias: Final[float]
 
+@final
 class Collectives:
-    def __new__(cls, native: Communicator) -> Self: ...
+    def __new__(cls, communicator: Communicator, marks_writes: bool) -> Collectives: ...
     def all_reduce(
         self,
         input: Tensor,
-        output: Tensor | None = None,
-        *,
-        epilogue: Epilogue | None = None,
+        output: Tensor | None,
+        op: str,
+        stream: Stream | None = None,
+        epilogue: object = None,
         method: str = "auto",
         fp32_acc: bool = True,
         pdl: bool = False,
         complete_late: bool = False,
-        stream: Stream | None = None,
     ) -> Tensor: ...
-    def all_gather(
-        self, input: Tensor, output: Tensor, *, stream: Stream | None = None
-    ) -> Tensor: ...
+    def all_gather(self, input: Tensor, output: Tensor, stream: Stream | None = None) -> None: ...
     def reduce_scatter(
-        self, input: Tensor, output: Tensor, *, stream: Stream | None = None
-    ) -> Tensor: ...
-    def barrier(self, *, flat: bool = False, stream: Stream | None = None) -> None: ...
+        self, input: Tensor, output: Tensor, op: str, stream: Stream | None = None
+    ) -> None: ...
+    def reduce(
+        self, input: Tensor, output: Tensor, root: int, op: str, stream: Stream | None = None
+    ) -> None: ...
+    def broadcast(self, tensor: Tensor, root: int, stream: Stream | None = None) -> None: ...
+    def all_to_all(
+        self,
+        input: Tensor,
+        output: Tensor,
+        input_splits: Splits | None = None,
+        output_splits: Splits | None = None,
+        stream: Stream | None = None,
+    ) -> None: ...
+    def transfer(
+        self,
+        sends: Sequence[tuple[Tensor, int]],
+        recvs: Sequence[tuple[Tensor, int]],
+        stream: Stream | None = None,
+    ) -> None: ...
+    def barrier(self, flat: bool = False, stream: Stream | None = None) -> None: ...
 
 @final
 class Memory:
@@ -101,6 +105,8 @@ class Communicator:
     job: Final[Job]
     is_world: Final[bool]
     def split(self, color: SupportsIndex) -> Communicator: ...
+    def subgroup(self, members: list[int]) -> Communicator: ...
+    def gather_names(self, names: list[str]) -> list[list[str]]: ...
     def place(self) -> tuple[int, list[int], str]: ...
     def empty(self, shape: Shape, code: _Code) -> Memory: ...
     def free(self, tensor: object) -> None: ...
@@ -111,6 +117,7 @@ class Communicator:
     def check(self) -> None: ...
     def dump_state(self) -> str: ...
     def abort(self) -> None: ...
+    def announce_closing(self) -> None: ...
     def timeout(self, seconds: float) -> TimeoutGuard: ...
     def close(self, frees: bool) -> None: ...
 

@@ -23,9 +23,8 @@ import torch.distributed as dist
 
 import symheap
 
-TIMEOUT = 5
-#: A job that has not ended by then has hung without a verdict.
-JOB_SECONDS = 60
+#: A job that has not ended after this many timeouts has hung without a verdict.
+JOB_TIMEOUTS = 12
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Mix:
         )
 
 
-def run_rank(rank, ranks, mix, path):
+def run_rank(rank, ranks, mix, path, timeout):
     faulthandler.register(signal.SIGUSR1)
     if has_gpu := torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
@@ -58,7 +57,7 @@ def run_rank(rank, ranks, mix, path):
     device, shrink = ("cuda", 1) if has_gpu else ("cpu", 64)
     side = torch.cuda.Stream(priority=mix.side_priority) if has_gpu else None
     backend, store = "cuda" if has_gpu else "sim", dist.FileStore(path, ranks)
-    options = {"backend": backend, "timeout": TIMEOUT, "setup_timeout": JOB_SECONDS}
+    options = {"backend": backend, "timeout": timeout, "setup_timeout": JOB_TIMEOUTS * timeout}
 
     def on_side_stream(is_wanted):
         return torch.cuda.stream(side) if has_gpu and is_wanted else nullcontext()
@@ -72,7 +71,7 @@ def run_rank(rank, ranks, mix, path):
         if has_gpu:
             torch.cuda.synchronize()
         # A verdict is raised by a later call, so its traceback would not show where the rank stood.
-        faulthandler.dump_traceback_later(0.8 * TIMEOUT)
+        faulthandler.dump_traceback_later(0.8 * timeout)
         for turn, count in enumerate(mix.counts):
             part, value = data[: count // shrink], turn % 8 + 1
             # Ranks differ in the order, so that one's kernel waits while another's matmul runs.
@@ -95,14 +94,14 @@ def run_together(numbers, given):
     with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork").Process
         started = [
-            (number, fork(target=run_rank, args=(rank, given.ranks, mix, path)))
+            (number, fork(target=run_rank, args=(rank, given.ranks, mix, path, given.timeout)))
             for number in numbers
             for mix, path in [(Mix.of(number, given.rounds), f"{folder}/{number}")]
             for rank in range(given.ranks)
         ]
         for _, process in started:
             process.start()
-        deadline = time.monotonic() + JOB_SECONDS
+        deadline = time.monotonic() + JOB_TIMEOUTS * given.timeout
         for _, process in started:
             process.join(max(0, deadline - time.monotonic()))
         for number, process in started:
@@ -122,6 +121,7 @@ def main():
     parser.add_argument("--at-once", type=int, default=1, help="jobs that run side by side")
     parser.add_argument("--rounds", type=int, default=40, help="all-reduces and matmuls in a job")
     parser.add_argument("--seconds", type=float, default=450, help="no job starts after these")
+    parser.add_argument("--timeout", type=float, default=5, help="of a call, in seconds")
     given, began = parser.parse_args(), time.monotonic()
     numbers, failed = range(given.first, given.first + given.jobs), []
     while numbers and time.monotonic() - began < given.seconds:

@@ -44,7 +44,7 @@ def test_bad_input_is_refused_by_name_and_the_communicator_goes_on():
         for argument, call in [
             ("input", lambda: communicator.all_reduce([1.0])),
             ("input", lambda: communicator.all_reduce(OnGpu())),
-            ("input", lambda: communicator.all_reduce(ones(4, dtype=np.float64))),
+            ("input", lambda: communicator.all_reduce(ones(4, dtype=np.int16))),
             ("input", lambda: communicator.all_reduce(ones(4, 3).T)),
             ("input", lambda: communicator.all_reduce(ones(8)[::2])),
             ("output", lambda: communicator.all_reduce(ones(2, 16), frozen)),
@@ -79,7 +79,7 @@ def test_bad_input_is_refused_by_name_and_the_communicator_goes_on():
                 call()
             assert refusal.value.argument == argument
         assert communicator.dump_state()["enqueued"] == 0
-        assert not communicator.supports(ones(4, dtype=np.int32))
+        assert not communicator.supports(ones(4, dtype=np.int16))
         assert communicator.all_reduce(frozen, ones(2, 16) * 3).sum() == 32
     for call in [communicator.barrier, lambda: communicator.supports(ones(4))]:
         with pytest.raises(symheap.ClosedError, match="communicator"):

@@ -6,7 +6,7 @@ import ctypes
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
-from pytorch_rank import DEVICE, RANK, RANKS, filled, run_one_of
+from pytorch_rank import DEVICE, RANK, RANKS, filled, run_named
 
 import symheap
 
@@ -23,7 +23,7 @@ def collectives():
     store = dist.PrefixStore("check", dist.distributed_c10d._get_default_store())
     with symheap.init(store=store, rank=RANK, world_size=RANKS) as communicator:
         assert_sums(communicator)
-        wrong = [filled(1, 4, 4).T, filled(1, 4, dtype=torch.int64), torch.ones(4, device="meta")]
+        wrong = [filled(1, 4, 4).T, filled(1, 4, dtype=torch.int16), torch.ones(4, device="meta")]
         for tensor in wrong + ([torch.ones(4)] if DEVICE == "cuda" else []):
             assert communicator.supports(tensor).detail.startswith("invalid input")
 
@@ -219,4 +219,4 @@ def before_pytorch():
 
 
 if __name__ == "__main__":
-    run_one_of(collectives, autograd, after_pytorch, before_pytorch)
+    run_named(collectives, autograd, after_pytorch, before_pytorch)

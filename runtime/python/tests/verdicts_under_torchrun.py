@@ -1,4 +1,4 @@
-"""Hangs in a PyTorch job of three ranks. The argument names the check.
+"""Hangs in a PyTorch job of three ranks. The arguments name the checks.
 
 The culprit only sleeps or returns, because killing or stopping a rank can leave a GPU unusable.
 """
@@ -8,16 +8,17 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from pytorch_rank import DEVICE, RANK, filled, run_one_of
+from pytorch_rank import DEVICE, RANK, filled, run_named
 
 import symheap
 
-TIMEOUT = 2
+TIMEOUT, PATIENCE = 2, 300
 REPLAYS, CALLS_IN_GRAPH = 5, 3
 
 
-def start(group=None):
-    communicator, data = symheap.init(group, timeout=TIMEOUT), filled(0, 1 << 12)
+def start(group=None, timeout=PATIENCE):
+    """Only a call that is meant to hang gets a short timeout, since the machine may be busy."""
+    communicator, data = symheap.init(group, timeout=timeout), filled(0, 1 << 12)
     communicator.prepare(data)
     return communicator, data
 
@@ -42,8 +43,9 @@ def sleep_until_the_others_have_finished():
 def skipping():
     communicator, data = start()
     communicator.all_reduce(data)
+    dist.barrier()
     if RANK != 1:
-        with rank_1_is_blamed(call=1):
+        with rank_1_is_blamed(call=1), communicator.timeout(TIMEOUT):
             communicator.all_reduce(data)
             communicator.synchronize()
     sleep_until_the_others_have_finished()
@@ -73,8 +75,10 @@ def sleep_after_replays(*, others_replay):
     replay = captured(lambda: [communicator.all_reduce(data) for _ in range(CALLS_IN_GRAPH)])
     for _ in range(REPLAYS):
         replay()
+    communicator.synchronize()
+    dist.barrier()
     if RANK != 1:
-        with rank_1_is_blamed(call=REPLAYS * CALLS_IN_GRAPH):
+        with rank_1_is_blamed(call=REPLAYS * CALLS_IN_GRAPH), communicator.timeout(TIMEOUT):
             replay() if others_replay else communicator.all_reduce(data)
             communicator.synchronize()
     sleep_until_the_others_have_finished()
@@ -93,7 +97,7 @@ def in_a_subgroup():
     if RANK > 0:
         communicator, data = start(group)
     if RANK == 1:
-        with rank_1_is_blamed(call=0, words="rank 2"):
+        with rank_1_is_blamed(call=0, words="rank 2"), communicator.timeout(TIMEOUT):
             try:
                 communicator.all_reduce(data)
                 communicator.synchronize()
@@ -105,7 +109,7 @@ def in_a_subgroup():
 
 def checkpointing():
     """No verdict, although the wait outlasts the deadline that kernels have of their own."""
-    communicator, data = start()
+    communicator, data = start(timeout=TIMEOUT)
     with communicator:
         with communicator.timeout(60):
             time.sleep(TIMEOUT + 3 if RANK == 0 else 0)
@@ -115,7 +119,7 @@ def checkpointing():
 
 
 if __name__ == "__main__":
-    run_one_of(
+    run_named(
         skipping,
         closing_early,
         missing_a_replay,
