@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     io,
+    net::IpAddr,
     time::Duration,
 };
 
@@ -13,7 +14,7 @@ use crate::{
     bootstrap::{
         Bootstrap,
         hosts::Host,
-        tcp::{Channel, Event, Unreachable, random_token},
+        tcp::{Channel, Event, Unreachable, first_address, random_token},
     },
     types::{Error, Result},
 };
@@ -84,6 +85,12 @@ impl SocketBootstrap {
             world_size: hosts.len(),
             state: State { sockets, unsent, unfinished, received, unreachable }.into(),
         })
+    }
+
+    /// The address at which other hosts most likely reach this one, by the variables that
+    /// [`connect`](Self::connect) reads. It is loopback on a host that has no other interface.
+    pub fn own_address() -> Result<IpAddr> {
+        first_address().map_err(Error::system("choose a network interface"))
     }
 }
 

@@ -28,6 +28,15 @@ pub(crate) type JobToken = [u8; 16];
 type Socket = Uninherited<TcpStream>;
 type Listener = Uninherited<TcpListener>;
 
+/// Where to listen for ranks whose hosts are not known yet.
+pub(crate) fn first_address() -> io::Result<IpAddr> {
+    let filter = Filter::from_environment();
+    match interfaces::outward_addresses(filter.as_ref()) {
+        Err(_) if filter.is_none() => Ok(Ipv4Addr::LOCALHOST.into()),
+        found => found.map(|addresses| addresses[0]),
+    }
+}
+
 const LISTENERS: Token = Token(0);
 const WAKER: Token = Token(1);
 const DIALS: Token = Token(2);
