@@ -1,0 +1,7 @@
+//! The exported functions. They check and convert their arguments, and no more.
+
+mod collectives;
+mod lifecycle;
+mod memory;
+mod queries;
+mod unserved;
