@@ -252,6 +252,8 @@ pub struct BatchTail {
 
 /// epilogue/quantize.cuh: set in [`EpilogueArgs::scale_shape`] if each FP8 group's scale is an f32.
 pub const F32_GROUP_SCALES: u32 = 1 << 16;
+/// Where the rows of a tile of MXFP8's scales start in the same word.
+pub const GROUP_TILE_SHIFT: u32 = 20;
 
 /// epilogue/rows.cuh
 #[repr(C)]
@@ -297,6 +299,19 @@ pub struct AloneArgs {
     pub epilogue: EpilogueArgs,
     pub sums: u64,
     pub completes_late: u64,
+}
+
+/// epilogue/experts.cuh. It follows a [`FusedTail`] or [`AloneArgs`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ExpertArgs {
+    pub expert_out: u64,
+    pub row_of: u64,
+    pub weights: u64,
+    pub shared_out: u64,
+    pub input: u64,
+    pub top_k: u32,
+    pub expert_rows: u32,
 }
 
 /// rooted/root.cuh: the root, for a rank whose domain does not hold it.

@@ -65,6 +65,10 @@ pub(crate) enum Entry {
     Rounds,
     /// The same, with an epilogue as its output.
     FusedRounds,
+    /// The same, after a MoE finalize of the block's rows.
+    RoundsAfterExperts,
+    /// Once, with `FusedArgs`.
+    Sharded,
     /// Once a round, with the root.
     RootedRounds,
     /// Once, with `TransferArgs`.
@@ -75,6 +79,8 @@ pub(crate) enum Entry {
     Batch,
     /// Once, with `AloneArgs`.
     EpilogueAlone,
+    /// Once, with `AloneExpertArgs`.
+    ExpertsAlone,
 }
 
 /// A protocol's part of cuda/fast_path.

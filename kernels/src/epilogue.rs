@@ -18,7 +18,7 @@ pub enum Quantizer {
     StaticFp8,
     /// FP8 with a scale for each row.
     DynamicFp8,
-    /// FP8 with a power of two for each group.
+    /// FP8 with a power of two for each group, which MXFP8 is too.
     GroupFp8,
     /// FP4 with an FP8 scale for each 16 elements.
     Nvfp4,
@@ -39,6 +39,18 @@ pub struct EpilogueSpec {
     pub ragged: bool,
 }
 
+/// What a kernel that meets no peer does with whole rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RowKernel {
+    /// The whole epilogue.
+    Epilogue,
+    /// Only its stores and its quantiser, on rows that are already normalised.
+    Delivery,
+    /// The MoE finalize that comes before the sum.
+    Experts,
+}
+
 impl EpilogueSpec {
     pub(crate) fn suffix(self) -> String {
         format!("_norm_{:?}{}", self.quantizer, if self.ragged { "_ragged" } else { "" })
@@ -54,13 +66,28 @@ impl EpilogueSpec {
 
     /// The epilogue as a kernel of its own, named as the program is.
     pub fn program(self, dtype: Dtype) -> Program {
-        let name = format!("symheap_{dtype}{}", self.suffix());
+        self.program_of(RowKernel::Epilogue, dtype)
+    }
+
+    /// The same for any `kernel`.
+    pub fn program_of(self, kernel: RowKernel, dtype: Dtype) -> Program {
+        const ALONE: (&str, Entry) = ("epilogue/alone.cuh", Entry::EpilogueAlone);
+        let (ending, function, (header, entry)) = match kernel {
+            RowKernel::Epilogue => ("", "run_alone<Access, Quant>", ALONE),
+            RowKernel::Delivery => ("_delivery", "deliver_alone<Access, Quant>", ALONE),
+            RowKernel::Experts => (
+                "_experts",
+                "finalize_alone<Access>",
+                ("epilogue/experts.cuh", Entry::ExpertsAlone),
+            ),
+        };
+        let name = format!("symheap_{dtype}{}{ending}", self.suffix());
         let template = Template {
             name: &name,
-            headers: vec!["epilogue/alone.cuh"],
+            headers: vec![header],
             policies: self.policies(dtype).into(),
-            entry: Entry::EpilogueAlone,
-            function: "run_alone<Access, Quant>",
+            entry,
+            function,
             max_threads: MAX_THREADS,
             has_fast_path: false,
         };

@@ -24,7 +24,7 @@ pub use cache::{Cache, Compiled};
 pub use compiler::{Compiler, HostCompiler, Nvrtc, NvshmemFiles, NvshmemLinker, Toolkits};
 pub use description::{Description, DirectOperands, Domains, EpilogueForm, ScratchArea, Usage};
 pub use dtype::Dtype;
-pub use epilogue::{EpilogueSpec, Quantizer};
+pub use epilogue::{EpilogueSpec, Quantizer, RowKernel};
 pub use error::Error;
 pub use fabric::Fabric;
 pub use program::Program;

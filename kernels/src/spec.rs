@@ -161,9 +161,40 @@ impl KernelSpec {
 
     /// The same for any `reduction`, among so many `domains`.
     pub fn program_for(&self, reduction: Reduction, domains: usize) -> Program {
-        let (name, row) = (self.name() + &reduction.suffix(), self.protocol.description());
+        let name = self.name() + &reduction.suffix();
+        self.compose(&self.template(&name, reduction, domains))
+    }
+
+    /// The same for a staged sum with an epilogue, which first makes its input by a MoE finalize.
+    pub fn program_after_experts(&self, domains: usize) -> Program {
+        let name = self.name() + "_experts";
+        let mut template = self.template(&name, Reduction::Sum, domains);
+        template.headers.push("epilogue/experts.cuh");
+        self.compose(&Template { entry: Entry::RoundsAfterExperts, ..template })
+    }
+
+    /// The same for a two-shot sum in one domain, whose epilogue has a sharded residual.
+    pub fn program_sharded(&self) -> Program {
+        let name = self.name() + "_sharded";
+        let mut template = self.template(&name, Reduction::Sum, 1);
+        template.policies.retain(|(alias, _)| !["Form", "Scope"].contains(alias));
+        self.compose(&Template {
+            headers: vec!["epilogue/sharded.cuh"],
+            entry: Entry::Sharded,
+            function: "run_sharded<T, Fabric, Operands, Access, Quant>",
+            ..template
+        })
+    }
+
+    fn compose(&self, template: &Template<'_>) -> Program {
+        let program = Program::new(template.name, &template.fill(), self.ranks, self.fabric);
+        Program { uses_network: self.across_domains, ..program }
+    }
+
+    fn template<'a>(&self, name: &'a str, reduction: Reduction, domains: usize) -> Template<'a> {
+        let row = self.protocol.description();
         let mut template = Template {
-            name: &name,
+            name,
             headers: vec![row.header],
             policies: Vec::new(),
             entry: row.entry,
@@ -185,8 +216,7 @@ impl KernelSpec {
         }
         self.add_epilogue(&mut template);
         self.add_fast_path(&mut template);
-        let program = Program::new(&name, &template.fill(), self.ranks, self.fabric);
-        Program { uses_network: self.across_domains, ..program }
+        template
     }
 
     fn add_epilogue(&self, template: &mut Template<'_>) {

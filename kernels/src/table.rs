@@ -171,7 +171,7 @@ impl Protocol {
                 head_start: "Outbox<T, ToOwner>",
                 fast_path: Some(FastPath {
                     header: "fast_path/two_shot.cuh",
-                    class: "TwoShotFastPath<T>",
+                    class: "TwoShotFastPath<T, Fabric>",
                     // No thread may have two sums to make.
                     most_vectors: |ranks| ranks,
                 }),

@@ -46,7 +46,9 @@ impl Template<'_> {
         let Self { name, function, max_threads, .. } = self;
         let (arguments, call) = match self.entry {
             Entry::Rounds | Entry::Call => ("CallArgs", "args"),
-            Entry::FusedRounds => ("FusedArgs", "args.call"),
+            Entry::FusedRounds | Entry::Sharded => ("FusedArgs", "args.call"),
+            Entry::RoundsAfterExperts => ("FusedExpertArgs", "args.call"),
+            Entry::ExpertsAlone => ("AloneExpertArgs", "args"),
             Entry::RootedRounds => ("RootedArgs", "args.call"),
             Entry::Transfer => ("TransferArgs", "args"),
             Entry::Batch => ("BatchArgs", "args.call"),
@@ -55,6 +57,10 @@ impl Template<'_> {
         let includes = lines(&self.headers, |header| format!("#include \"{header}\""));
         let aliases =
             lines(&self.policies, |(alias, policy)| format!("  using {alias} = {policy};"));
+        let prologue = match self.entry {
+            Entry::RoundsAfterExperts => "  finalize_own_runs<Access>(args);\n",
+            _ => "",
+        };
         let fast_path = match self.has_fast_path {
             true => format!("  if (try_fast_path<FastPath, FastOutput>(args, {call})) return;\n"),
             false => String::new(),
@@ -65,7 +71,7 @@ impl Template<'_> {
     return {function}(round, round.output<T>());
   }});"
             ),
-            Entry::FusedRounds => format!(
+            Entry::FusedRounds | Entry::RoundsAfterExperts => format!(
                 "run_fused<Access, Quant, Form, HeadStart>(args, [](const Round& round, const auto& output) {{
     return {function}(round, output);
   }});"
@@ -75,14 +81,14 @@ impl Template<'_> {
     return {function}(round, u32(args.root));
   }});"
             ),
-            Entry::Call | Entry::Batch | Entry::Transfer | Entry::EpilogueAlone => {
+            Entry::Call | Entry::Batch | Entry::Transfer | Entry::Sharded | Entry::EpilogueAlone | Entry::ExpertsAlone => {
                 format!("{function}(args);")
             }
         };
         format!(
             "{includes}using namespace symheap;
 SYMHEAP_KERNEL({name}, {arguments}, {max_threads}) {{
-{aliases}{fast_path}  {general_path}
+{aliases}{prologue}{fast_path}  {general_path}
 }}
 "
         )

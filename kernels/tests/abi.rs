@@ -16,7 +16,7 @@ macro_rules! layout {
 fn compile(claims: &[String]) -> Result<Vec<u8>, symheap_kernels::Error> {
     let headers = [
         "all_reduce/one_shot_tma",
-        "epilogue/alone",
+        "epilogue/experts",
         "epilogue/rows_in_registers",
         "prims/rail_batch",
         "rooted/root",
@@ -48,6 +48,7 @@ fn host_and_device_agree_on_every_field() {
             warp_pieces),
         layout!(Segment: input, output, offset, bytes, first_round),
         layout!(AloneArgs: epilogue, sums, completes_late),
+        layout!(ExpertArgs: expert_out, row_of, weights, shared_out, input, top_k, expert_rows),
         layout!(RailStep: action, domain, pe, flag, from, to, parts),
         layout!(RailArgs: steps, step_count, parts, rotation, result, scratch, flags, buffers),
         layout!(RailSum: own, own_turn, landed, landed_parts, to, parts),
@@ -58,6 +59,7 @@ fn host_and_device_agree_on_every_field() {
             drops_signal, messages),
         vec![
             format!("__builtin_offsetof(TransferArgs, heap) == {}", size_of::<abi::TransferArgs>()),
+            format!("kGroupTileShift == {}", abi::GROUP_TILE_SHIFT),
             format!("kElsewhere == {}", abi::ROOT_ELSEWHERE),
             format!("kTransfer == {}", abi::TRANSFER_PHASE),
             format!("kRemoteLaneFactor == {}", abi::REMOTE_LANE_FACTOR),

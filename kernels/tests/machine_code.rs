@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use parallel::check_each;
 use symheap_kernels::{
     Collective, Compiler, Delivery, Dtype, EpilogueSpec, Fabric, KernelSpec, Nvrtc, NvshmemFiles,
-    NvshmemLinker, Program, Protocol, Quantizer, Reduction,
+    NvshmemLinker, Program, Protocol, Quantizer, Reduction, RowKernel,
 };
 
 struct MachineCode {
@@ -128,8 +128,12 @@ fn peer_pointer_kernels_use_16_byte_accesses_and_only_one_spills() {
 #[test]
 fn hardware_multicast_stores_compile_and_never_spill() {
     let cases = [90, 90, 100].into_iter().enumerate().flat_map(|(turn, sm)| {
-        specs(&[Protocol::OneShotLl, Protocol::TwoShotPush], Fabric::Hardware, turn)
-            .map(move |spec| (spec, sm))
+        specs(
+            &[Protocol::OneShotLl, Protocol::TwoShotPush, Protocol::TwoShotLl],
+            Fabric::Hardware,
+            turn,
+        )
+        .map(move |spec| (spec, sm))
     });
     check_each(cases, |(spec, sm)| MachineCode::of(spec, sm).assert_lean());
 }
@@ -170,6 +174,28 @@ fn fused_kernels_barely_spill_and_convert_natively_where_they_can() {
         let has = |format| code.count("F2FP", &[format]) > 0;
         assert_eq!(has("E4M3"), sm >= 90 && quantizer != Quantizer::Unquantized, "{}", code.name);
         assert_eq!(has("E2M1"), sm >= 100 && quantizer == Quantizer::Nvfp4, "{}", code.name);
+    });
+}
+
+#[test]
+fn sharded_residuals_and_moe_finalize_barely_spill() {
+    let epilogue = |quantizer| EpilogueSpec { quantizer, ragged: false };
+    let fused = |protocol, fabric, staged, quantizer| KernelSpec {
+        epilogue: Some(epilogue(quantizer)),
+        ..KernelSpec::new(protocol, fabric, staged, Dtype::Bf16, 8)
+    };
+    let plain = Quantizer::Unquantized;
+    let programs = [
+        fused(Protocol::TwoShot, Fabric::Unicast, false, plain).program_sharded(),
+        fused(Protocol::TwoShot, Fabric::Hardware, true, Quantizer::DynamicFp8).program_sharded(),
+        fused(Protocol::OneShotLl, Fabric::Unicast, true, plain).program_after_experts(1),
+        epilogue(plain).program_of(RowKernel::Experts, Dtype::Bf16),
+        epilogue(Quantizer::GroupFp8).program_of(RowKernel::Delivery, Dtype::Bf16),
+    ];
+    check_each(programs, |program| {
+        let code = MachineCode::of_program(&program, 90);
+        assert!(code.stack_bytes() <= 16, "{}: {} bytes", code.name, code.stack_bytes());
+        code.assert_stores_vectors();
     });
 }
 

@@ -46,7 +46,7 @@ pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, SocketBootstrap, ThreadBootstrap};
 pub use collective::{
     AllReduce, BarrierMode, Communicator, CommunicatorBuilder, Counts, DelayPoint, Epilogue,
-    Gathered, Pending, RuleSource, Scale, Session, SessionBuffer, TimeoutGuard, Transfer,
+    Experts, Gathered, Pending, RuleSource, Scale, Session, SessionBuffer, TimeoutGuard, Transfer,
 };
 pub use group::Group;
 pub use half::{bf16, f16};

@@ -13,11 +13,6 @@ struct AloneArgs {
   u64 completes_late;
 };
 
-struct NoSharedRows {
-  SYMHEAP_DEVICE void post(Statistic, u32, float) const {}
-  SYMHEAP_DEVICE bool take(Statistic, u32, float&) const { return false; }
-};
-
 template <class Access>
 struct StoredSums {
   static constexpr u32 kBatch = kLoadsInFlight;
@@ -31,14 +26,28 @@ struct StoredSums {
   SYMHEAP_DEVICE Vec finish(Place, const Vec& v) const { return v; }
 };
 
-template <class Access, class Quant>
-SYMHEAP_DEVICE void run_alone(const AloneArgs& args) {
+SYMHEAP_DEVICE Run start_alone(const AloneArgs& args) {
   wait_for_previous_kernel();
   if (!args.completes_late) release_next_kernel();
-  const Run run(args.epilogue, blockIdx.x, 0);
+  return {args.epilogue, blockIdx.x, 0};
+}
+
+template <class Access, class Quant>
+SYMHEAP_DEVICE void run_alone(const AloneArgs& args) {
+  const Run run = start_alone(args);
   const Quant quant(args.epilogue);
   (void)TwoPasses<Access, NoSharedRows, 4>(args.epilogue, run, {})
       .apply(quant, StoredSums<Access>{args});
+  if (args.epilogue.first_token == 0) quant.pad();
+}
+
+// The same where `sums` holds rows that are already normalised.
+template <class Access, class Quant>
+SYMHEAP_DEVICE void deliver_alone(const AloneArgs& args) {
+  const Run run = start_alone(args);
+  const Quant quant(args.epilogue);
+  TwoPasses<Access, NoSharedRows, 4>(args.epilogue, run, {})
+      .deliver(quant, StoredSums<Access>{args});
   if (args.epilogue.first_token == 0) quant.pad();
 }
 

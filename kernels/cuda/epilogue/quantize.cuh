@@ -29,6 +29,20 @@ SYMHEAP_DEVICE u64 narrow_all(E4m3, const float (&values)[kCount]) {
   return codes;
 }
 
+// Scale bytes in tiles of `rows` tokens by four scales. With one row they are linear, and not
+// padded.
+struct ScaleTiles {
+  u32 rows, in_row;
+
+  SYMHEAP_DEVICE u32 words() const { return (in_row + 3) / 4; }
+
+  SYMHEAP_DEVICE u64 offset(u32 token, u32 k) const {
+    const u32 row = token & (rows - 1), row_bytes = rows == 1 ? in_row : 4 * words();
+    const u32 word = row % 32 * (rows == 128 ? 4 : 1) + row / 32;
+    return u64(token - row) * row_bytes + (4 * (k / 4 * rows + word) + k % 4);
+  }
+};
+
 template <class Access>
 class Quantizer {
  public:
@@ -67,6 +81,18 @@ class Quantizer {
     across_grid(scales % 4 != 0 ? args_.tokens : 0, [&](u32 token) {
 #pragma unroll 1
       for (u32 k = scales; k % 4 != 0; ++k) store_scalar(args_.scale_out + offset(token, k), u8(0));
+    });
+  }
+
+  SYMHEAP_DEVICE void pad_tiles(ScaleTiles tiles) const {
+    if (tiles.rows == 1) return;
+    pad_words(tiles.in_row, [&](u32 token, u32 k) { return tiles.offset(token, k); });
+    // The last tiles' words, in the order in which they lie.
+    const u32 used = args_.tokens & (tiles.rows - 1);
+    u8* const last = args_.scale_out + tiles.offset(args_.tokens - used, 0);
+    across_grid(used > 0 ? tiles.words() * tiles.rows : 0, [&](u32 n) {
+      const u32 row = tiles.rows == 128 ? n % 4 * 32 + n / 4 % 32 : n % 8;
+      if (row >= used) Access::store_bytes(last + 4 * n, 0u);
     });
   }
 
@@ -115,10 +141,11 @@ struct DynamicFp8 : Quantizer<Access> {
   }
 };
 
-// Set in `scale_shape` if each group's scale is a whole f32, instead of its exponent byte.
-constexpr u32 kF32GroupScales = 1u << 16;
+// Here `scale_shape` is the size of a group. This bit is set if each scale is a whole f32, instead
+// of its exponent byte. From the shift on come the rows of a tile, which are 0 unless it is MXFP8.
+constexpr u32 kF32GroupScales = 1u << 16, kGroupTileShift = 20;
 
-// The scales lie in columns of 4-byte words, with a row for each token.
+// Without tiles, the scales lie in columns of 4-byte words, with a row for each token.
 template <class Access>
 struct GroupFp8 : Quantizer<Access> {
   using Quantizer<Access>::Quantizer;
@@ -134,6 +161,8 @@ struct GroupFp8 : Quantizer<Access> {
     this->template store_codes<E4m3>(at, y, [=](float value) { return value * factor; });
     if (!at.exists || (at.column & (lanes - 1)) != 0) return;
     const u32 group = at.column / lanes;
+    if (tiles().rows != 0)
+      return store_scalar(this->args_.scale_out + tiles().offset(at.token, group), u8(exponent));
     u8* const word = this->args_.scale_out + offset(at.token, column_of(group));
     if (is_packed()) return store_scalar(word + group % 4, u8(exponent));
     Access::store_bytes(word, exponent == 255 ? __float_as_uint(scale) : exponent << 23);
@@ -141,6 +170,7 @@ struct GroupFp8 : Quantizer<Access> {
 
   // Every column of words but the last is padded to four rows.
   SYMHEAP_DEVICE void pad() const {
+    if (tiles().rows != 0) return this->pad_tiles(tiles());
     if (is_packed()) {
       this->pad_words(groups(),
                       [&](u32 token, u32 group) { return offset(token, group / 4) + group % 4; });
@@ -152,6 +182,9 @@ struct GroupFp8 : Quantizer<Access> {
   }
 
  private:
+  SYMHEAP_DEVICE ScaleTiles tiles() const {
+    return {this->args_.scale_shape >> kGroupTileShift, this->args_.hidden / 32};
+  }
   SYMHEAP_DEVICE bool is_packed() const { return this->args_.scale_shape < kF32GroupScales; }
   SYMHEAP_DEVICE u32 group_size() const { return this->args_.scale_shape % kF32GroupScales; }
   SYMHEAP_DEVICE u32 groups() const { return this->args_.hidden / group_size(); }
@@ -162,6 +195,7 @@ struct GroupFp8 : Quantizer<Access> {
   }
 };
 
+// Here `scale_shape` is the rows of a tile.
 template <class Access>
 class Nvfp4 : public Quantizer<Access> {
  public:
@@ -190,17 +224,7 @@ class Nvfp4 : public Quantizer<Access> {
         at[1], y[1], [=](float value) { return value * (is_odd ? factor : other); });
   }
 
-  SYMHEAP_DEVICE void pad() const {
-    if (tile_rows() == 1) return;
-    this->pad_words(blocks(), [&](u32 token, u32 block) { return offset(token, block); });
-    // The last tiles' words, in the order in which they lie.
-    const u32 used = this->args_.tokens & (tile_rows() - 1), first = this->args_.tokens - used;
-    u8* const tiles = this->args_.scale_out + offset(first, 0);
-    this->across_grid(used > 0 ? words() * tile_rows() : 0, [&](u32 n) {
-      const u32 row = tile_rows() == 128 ? n % 4 * 32 + n / 4 % 32 : n % 8;
-      if (row >= used) Access::store_bytes(tiles + 4 * n, 0u);
-    });
-  }
+  SYMHEAP_DEVICE void pad() const { this->pad_tiles(tiles()); }
 
  private:
   static constexpr u32 kBlockLanes = 16 / Access::kLanes;
@@ -209,21 +233,15 @@ class Nvfp4 : public Quantizer<Access> {
   SYMHEAP_DEVICE float store_scale(Place at, float largest, bool is_writer) const {
     const u32 code = narrow_pair(E4m3{}, global_scale_ * (largest * (1.0f / 6)), 0);
     if (at.exists && is_writer) {
-      store_scalar(this->args_.scale_out + offset(at.token, at.column / kBlockLanes), u8(code));
+      store_scalar(this->args_.scale_out + tiles().offset(at.token, at.column / kBlockLanes),
+                   u8(code));
     }
     const float scale = widen_e4m3(code);
     return scale == 0 ? 0 : global_scale_ / scale;
   }
 
-  SYMHEAP_DEVICE u32 tile_rows() const { return this->args_.scale_shape; }
-  SYMHEAP_DEVICE u32 blocks() const { return this->args_.hidden / 16; }
-  SYMHEAP_DEVICE u32 words() const { return (blocks() + 3) / 4; }
-
-  SYMHEAP_DEVICE u64 offset(u32 token, u32 block) const {
-    const u32 row = token & (tile_rows() - 1),
-              row_bytes = tile_rows() == 1 ? blocks() : 4 * words();
-    const u32 word = row % 32 * (tile_rows() == 128 ? 4 : 1) + row / 32;
-    return u64(token - row) * row_bytes + (4 * (block / 4 * tile_rows() + word) + block % 4);
+  SYMHEAP_DEVICE ScaleTiles tiles() const {
+    return {this->args_.scale_shape, this->args_.hidden / 16};
   }
 
   const float global_scale_ = this->given_scale();

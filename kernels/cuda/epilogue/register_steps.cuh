@@ -9,9 +9,11 @@
 
 namespace symheap {
 
+// Unless the norm will take their place.
 template <class Norm, class ThreadSlots, u32 kCount>
 SYMHEAP_DEVICE void store_residuals(const Norm& norm, const ThreadSlots& slots,
                                     const Vec (&held)[kCount]) {
+  if (norm.access.args.residual_out == norm.access.args.norm_out) return;
   slots.for_each([&](u32 k, Place at) { norm.store_residual(at, held[k]); });
 }
 

@@ -45,6 +45,13 @@ struct ResidualNorm {
 
   const Access access;
 
+  // Without one it is -0, which changes no sum.
+  SYMHEAP_DEVICE Vec load_residual(Place at) const {
+    constexpr u32 kZeros = Values::kPerWord == 1 ? 0x80000000 : 0x80008000;
+    const char* const residual = access.args.residual;
+    return residual ? access.load(residual, at) : Vec{kZeros, kZeros, kZeros, kZeros};
+  }
+
   // z
   static SYMHEAP_DEVICE Vec add(const Vec& sum, const Vec& residual) {
     return add_rounded<typename Access::Type>(sum, residual);

@@ -8,6 +8,12 @@
 
 namespace symheap {
 
+// For runs of whole rows.
+struct NoSharedRows {
+  SYMHEAP_DEVICE void post(Statistic, u32, float) const {}
+  SYMHEAP_DEVICE bool take(Statistic, u32, float&) const { return false; }
+};
+
 template <class Exchange>
 class RowTotals {
  public:

@@ -12,15 +12,15 @@ namespace symheap {
 
 // Mirrored by kernels/src/abi.rs.
 struct EpilogueArgs {
-  const char* residual;
-  char* residual_out;
+  const char* residual;  // may be null
+  char* residual_out;    // may then be `norm_out`
   const char* gamma;
   char* norm_out;  // may be null
   u8* quant_out;
   u8* scale_out;
   const float* scale_address;  // if null, `scale` holds the value
   float scale, eps, weight_bias, hidden_reciprocal;
-  u32 scale_shape;  // elements in an FP8 group, or rows in a tile of FP4 scales
+  u32 scale_shape;  // as its quantiser says
   u32 hidden, row_vectors, row_pieces;
   u32 piece_reciprocal;  // 2^31 / row_pieces, rounded up
   u32 first_token, end_token, tokens;
@@ -47,6 +47,10 @@ class Run {
         pieces_(
             Range{0, least(args.batch_rows, args.end_token - first_token_) * args.row_pieces}.part(
                 number, args.block_pieces)) {}
+
+  // Of whole rows.
+  SYMHEAP_DEVICE Run(const EpilogueArgs& args, Range tokens)
+      : args_(args), first_token_(tokens.begin), pieces_{0, tokens.size() * args.row_pieces} {}
 
   SYMHEAP_DEVICE u32 first_token() const { return first_token_; }
 

@@ -25,6 +25,26 @@ class TwoPasses {
   [[nodiscard]] SYMHEAP_DEVICE bool apply(const Quant& quant, const Source& sums) const {
     add_residual(sums);
     const auto inverse_roots = [&] { return rows_.find_inverse_roots(norm_); };
+    return write_outputs(quant, inverse_roots, [&](auto ready, auto use, auto done) {
+      return normalize(ready, use, done);
+    });
+  }
+
+  // Only step 3's stores, for a run of whole rows that are already normalised.
+  template <class Quant, class Source>
+  SYMHEAP_DEVICE void deliver(const Quant& quant, const Source& rows) const {
+    const auto fetch = [&](Place at) { return rows.fetch(at); };
+    (void)write_outputs(
+        quant, [] { return true; },
+        [&](auto ready, auto use, auto done) {
+          return run_.template walk<2 * kBatch>(fetch, ready, use, done);
+        });
+  }
+
+ private:
+  // `walk(ready, use, done)` is `Run::walk` with `use(place, y)`. Its first walk waits for `ready`.
+  template <class Quant, class Ready, class Walk>
+  SYMHEAP_DEVICE bool write_outputs(const Quant& quant, Ready ready, Walk walk) const {
     const auto nothing = [](u32, const auto&) {};
     if constexpr (Quant::kScalesRows) {
       const auto measure = [&](Place at, const Vec& y) {
@@ -36,19 +56,18 @@ class TwoPasses {
         quant.store(at, y, rows_.of(kLargest, at));
         return 0.0f;
       };
-      return normalize(inverse_roots, measure, rows_.by_piece(kLargest, LargerMagnitude{})) &&
-             normalize(row_scales, quantize, nothing);
+      return walk(ready, measure, rows_.by_piece(kLargest, LargerMagnitude{})) &&
+             walk(row_scales, quantize, nothing);
     } else {
       const auto store = [&](Place at, const Vec& y) {
         norm_.store_norm(at, y);
         quant.store(at, y, 0);
         return 0.0f;
       };
-      return normalize(inverse_roots, store, nothing);
+      return walk(ready, store, nothing);
     }
   }
 
- private:
   template <class Second>
   struct Pair {
     Vec first;
@@ -60,9 +79,7 @@ class TwoPasses {
     const Deferred<Source> sums{source};
     using Fetched = Pair<decltype(sums.fetch(Place{}))>;
     // The residual first, since fetching sums may already wait for them.
-    const auto fetch = [&](Place at) {
-      return Fetched{norm_.access.load(args_.residual, at), sums.fetch(at)};
-    };
+    const auto fetch = [&](Place at) { return Fetched{norm_.load_residual(at), sums.fetch(at)}; };
     const auto add = [&](Place at, const Fetched& fetched) {
       if (!at.exists) return 0.0f;
       const Vec z = norm_.add(sums.finish(at, fetched.second), fetched.first);

@@ -73,7 +73,7 @@ class ToEpilogue {
 
   SYMHEAP_DEVICE void load_ahead() {
     slots_.for_each([&](u32 k, Place at) {
-      if (at.exists) residual_[k] = norm_.access.load(args_.residual, at);
+      if (at.exists) residual_[k] = norm_.load_residual(at);
     });
     quant_.pad();
   }

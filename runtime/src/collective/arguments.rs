@@ -1,6 +1,6 @@
 //! A step's places as addresses, laid out as its kernel's struct.
 
-use std::{ops::Range, time::Duration};
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 use symheap_kernels::abi::{
@@ -11,7 +11,7 @@ use symheap_kernels::abi::{
 use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
 use crate::{
     memory::{DeviceSlice, Origin},
-    plan::{Call, Counted, Grid, Label, Lanes, Memory, Message, Place, Tail},
+    plan::{Call, Counted, Grid, Label, Lanes, Memory, Message, Place, RowJob, Rows, Spec, Tail},
     types::{Error, Result},
 };
 
@@ -168,6 +168,9 @@ impl Communicator {
                     },
                     statistics: of.workspace.planner.layout.statistics,
                 });
+                if matches!(call.spec, Spec::AfterExperts(_)) {
+                    arguments.push(of.expert_arguments()?);
+                }
             }
             Tail::Segments { segments, needs_entry } => {
                 let mut tail = BatchTail {
@@ -247,15 +250,18 @@ impl Communicator {
         Ok(())
     }
 
-    pub(super) fn write_epilogue(
+    pub(super) fn write_rows(
         &self,
         arguments: &mut Arguments,
-        sums: Place,
-        tokens: Range<u32>,
-        batch_rows: u32,
+        &Rows { job, place, ref tokens, batch_rows, .. }: &Rows,
         of: &Submission<'_>,
     ) -> Result<()> {
-        let all = of.epilogue_arguments()?;
+        let (mut all, rows) = (of.epilogue_arguments()?, self.view(place, of)?);
+        if job == RowJob::Normalize {
+            // The kernel counts from token 0, and writes none before the first.
+            let skipped = tokens.start as usize * (rows.len() / tokens.len());
+            all.norm_out = rows.address().wrapping_sub(skipped as u64);
+        }
         arguments.push(AloneArgs {
             epilogue: EpilogueArgs {
                 first_token: tokens.start,
@@ -264,9 +270,12 @@ impl Communicator {
                 block_pieces: batch_rows * all.row_pieces,
                 ..all
             },
-            sums: self.view(sums, of)?.address(),
+            sums: rows.address(),
             completes_late: of.options.completes_late.into(),
         });
+        if job == RowJob::Experts {
+            arguments.push(of.expert_arguments()?);
+        }
         Ok(())
     }
 }

@@ -53,6 +53,7 @@ fn decode(words: [u64; 4]) -> Option<(CallRecord, Label)> {
             pattern,
             hidden,
             fp32_acc,
+            sharded_residual: label.is_sharded,
             dtype,
             reduction,
             root,
@@ -76,6 +77,7 @@ mod tests {
             pattern: Pattern::all().last().unwrap(),
             arithmetic: Reduction::ALL.last().copied().zip(Dtype::EVERY.last().copied()),
             fp32_acc: true,
+            is_sharded: true,
             blocks: 256,
             hidden_or_root: MAX_HIDDEN as u32,
         };

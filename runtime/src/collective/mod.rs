@@ -29,7 +29,7 @@ mod transfer;
 mod tuned;
 mod workspace;
 
-pub use all_reduce::{AllReduce, Epilogue, Scale};
+pub use all_reduce::{AllReduce, Epilogue, Experts, Scale};
 pub use all_to_all::Counts;
 pub use barrier::BarrierMode;
 pub use builder::CommunicatorBuilder;

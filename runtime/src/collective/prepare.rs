@@ -1,11 +1,11 @@
 //! Compiling and loading a communicator's kernels, on first use or ahead of it.
 
-use symheap_kernels::{Collective, Delivery, EpilogueSpec};
+use symheap_kernels::{Collective, Delivery, EpilogueSpec, RowKernel};
 
 use super::{AllReduce, Communicator};
 use crate::{
     backend::Function,
-    plan::{Plan, Spec},
+    plan::{Spec, Step},
     types::{Dtype, Method, Operation, Pattern, Reduction, Result},
 };
 
@@ -17,7 +17,7 @@ impl Communicator {
         self.prepare_patterns(methods, dtypes, &[Pattern::AllReduce])
     }
 
-    /// The same for `patterns`, with `fp32_acc` on and operands on 16-byte boundaries.
+    /// The same for `patterns`, with `fp32_acc` on, operands on 16-byte boundaries and a whole residual.
     pub fn prepare_patterns(
         &self,
         methods: &[Method],
@@ -31,10 +31,14 @@ impl Communicator {
             {
                 for kernel in self.first.planner.kernels(method, Reduction::Sum, dtype)? {
                     specs.push(sum(kernel));
-                    for quantizer in patterns.iter().filter_map(|pattern| pattern.quantizer()) {
+                    for &pattern in patterns {
+                        let Some(quantizer) = pattern.quantizer() else { continue };
                         let epilogue = EpilogueSpec { quantizer, ragged: false };
-                        specs.push(Spec::Epilogue(epilogue, dtype));
-                        specs.extend(kernel.fused(epilogue).map(sum));
+                        specs.push(Spec::Rows(RowKernel::Epilogue, epilogue, dtype));
+                        if pattern == Pattern::MoeNorm {
+                            specs.push(Spec::Rows(RowKernel::Experts, epilogue, dtype));
+                        }
+                        specs.extend(kernel.fused(epilogue).map(|own| Spec::fused(own, pattern)));
                     }
                 }
             }
@@ -45,14 +49,8 @@ impl Communicator {
 
     /// The same for exactly these calls, whatever their options.
     pub fn prepare_calls(&self, calls: &[AllReduce<'_>]) -> Result<()> {
-        let specs_of = |call| {
-            let plan @ Plan { kernel, fusion, .. } = self.supports(call)?;
-            let second = fusion.filter(|_| plan.has_second_kernel());
-            let second = second.map(|fusion| Spec::Epilogue(fusion.spec, kernel.dtype));
-            Ok([Some(Spec::AllReduce(kernel, plan.reduction())), second])
-        };
-        let specs: Result<Vec<_>> = calls.iter().map(specs_of).collect();
-        self.load_together(specs.map(|specs| specs.into_iter().flatten().flatten().collect()))
+        let steps: Result<Vec<_>> = calls.iter().map(|call| self.steps_of(call)).collect();
+        self.load_together(steps.map(|all| all.iter().flatten().filter_map(Step::kernel).collect()))
     }
 
     /// Compiles and loads the kernels of the barrier, all-gather, and reduce-scatter of `dtypes`.
@@ -123,7 +121,9 @@ impl Communicator {
         let (ranks, domains) = (self.first.planner.ranks, self.first.planner.domains);
         let program = match spec {
             Spec::AllReduce(spec, reduction) => spec.program_for(reduction, domains),
-            Spec::Epilogue(spec, dtype) => spec.program(dtype),
+            Spec::AfterExperts(spec) => spec.program_after_experts(domains),
+            Spec::Sharded(spec) => spec.program_sharded(),
+            Spec::Rows(kernel, spec, dtype) => spec.program_of(kernel, dtype),
             Spec::Collective(own, reduction) => own.program_for(reduction, ranks, domains),
             Spec::Delivery(own) => own.program(ranks, domains),
         };

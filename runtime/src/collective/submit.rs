@@ -2,7 +2,10 @@
 
 use std::{fmt, sync::LazyLock};
 
-use symheap_kernels::{Delivery, abi::EpilogueArgs};
+use symheap_kernels::{
+    Delivery,
+    abi::{EpilogueArgs, ExpertArgs},
+};
 
 use super::{
     Communicator, DelayPoint, Epilogue, Tamper, arguments::Arguments, options::LaunchOptions,
@@ -11,7 +14,7 @@ use super::{
 use crate::{
     context::Token,
     memory::{DeviceSlice, Tensor},
-    plan::{Call, Planner, Spec, Step},
+    plan::{Call, Planner, Rows, Spec, Step},
     stream::{Access, Stream},
     types::{Error, LaunchShape, Result},
 };
@@ -36,6 +39,12 @@ impl Submission<'_> {
     pub fn epilogue_arguments(&self) -> Result<EpilogueArgs> {
         let arguments = self.epilogue.map(|(epilogue, output)| epilogue.arguments(output));
         arguments.ok_or_else(|| Error::invalid("call", "it has no epilogue"))
+    }
+
+    /// The input is the first operand.
+    pub fn expert_arguments(&self) -> Result<ExpertArgs> {
+        let arguments = self.epilogue.and_then(|(own, _)| own.expert_arguments(self.operands[0]));
+        arguments.ok_or_else(|| Error::invalid("call", "it has no MoE finalize"))
     }
 
     fn tokens(&self) -> impl Iterator<Item = &Token> {
@@ -73,8 +82,7 @@ impl Communicator {
         plan: impl Fn(&Planner) -> Result<Vec<Step>>,
     ) -> Result<()> {
         let (workspace, steps) = self.plan_in_workspace(stream, plan)?;
-        // A kernel can start early only after another kernel.
-        let pdl = self.pdl && !steps.iter().any(|step| matches!(step, Step::Copy { .. }));
+        let pdl = self.pdl && Step::are_kernels(&steps);
         let (name, options) = (format_args!("{name}"), LaunchOptions { pdl, ..Default::default() });
         let submission =
             Submission { name, workspace, steps: &steps, operands, epilogue: None, options };
@@ -95,10 +103,10 @@ impl Communicator {
     fn queue(&self, step: &Step, of: &Submission<'_>, access: &Access<'_>) -> Result<()> {
         match *step {
             Step::Call(ref call) => self.queue_call(call, of, access),
-            Step::Epilogue { ref tokens, .. } if tokens.is_empty() => Ok(()),
-            Step::Epilogue { spec, shape, sums, ref tokens, batch_rows } => {
+            Step::Rows(ref rows) if rows.tokens.is_empty() => Ok(()),
+            Step::Rows(ref rows @ Rows { spec, shape, .. }) => {
                 let mut arguments = Arguments::new();
-                self.write_epilogue(&mut arguments, sums, tokens.clone(), batch_rows, of)?;
+                self.write_rows(&mut arguments, rows, of)?;
                 // Blocks that start early could fill a GPU whose SMs are not divided up, and keep
                 // out the peer that the sum before them waits for.
                 let pdl = of.options.pdl && !self.competes_for_sms;
@@ -115,6 +123,12 @@ impl Communicator {
                 self.write_transfer(&mut arguments, messages, counted, of, tamper)?;
                 let shape = LaunchShape { pdl: of.options.pdl, ..shape };
                 self.launch(Spec::Delivery(Delivery::Transfer), shape, &arguments, access)
+            }
+            Step::Clear(place) if place.bytes == 0 => Ok(()),
+            Step::Clear(place) => {
+                let view = self.view(place, of)?;
+                // SAFETY: the place is this long and kept.
+                unsafe { access.queue().fill(view.address(), 0, view.len()) }
             }
             Step::Copy { from, to, peer } => {
                 let (from, to) = (self.view(from, of)?, self.peer_address(to, peer, of)?);

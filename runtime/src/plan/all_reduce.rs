@@ -3,11 +3,13 @@
 use std::ops::Range;
 
 use symheap_kernels::{
-    EpilogueSpec,
+    EpilogueSpec, Quantizer, RowKernel,
     abi::{EPILOGUE_SHARED_BYTES, VECTOR_BYTES, WARP_LANES},
 };
 
-use super::{Call, Label, Place, Plan, Planner, Shared, Spec, Step, Tail};
+use super::{
+    Call, Label, Place, Plan, Planner, RowJob, Rows, Shared, Spec, Step, Tail, own_tokens,
+};
 use crate::types::{Dtype, LaunchShape, Method, Pattern, Reduction, Result};
 
 const INPUT: usize = 0;
@@ -23,6 +25,8 @@ const ALONE_THREADS: u32 = 320;
 pub(crate) struct Fusion {
     pub pattern: Pattern,
     pub hidden: usize,
+    /// Whether each rank has only its own rows of the residual.
+    pub is_sharded: bool,
     /// Ranks may differ in whether it is ragged, so nothing else in a plan depends on that.
     pub spec: EpilogueSpec,
 }
@@ -63,47 +67,77 @@ impl Request {
 }
 
 impl Planner {
-    /// `plan` must be the one for `request`.
-    pub fn all_reduce_steps(&self, request: &Request, plan: &Plan) -> Result<Vec<Step>> {
+    /// For member `rank`. `plan` must be the one for `request`.
+    pub fn all_reduce_steps(
+        &self,
+        request: &Request,
+        plan: &Plan,
+        rank: usize,
+    ) -> Result<Vec<Step>> {
+        let (dtype, count) = (request.dtype, request.count);
+        let finalizes_first = |fusion: &Fusion| {
+            fusion.pattern == Pattern::MoeNorm && !matches!(plan.spec(), Spec::AfterExperts(_))
+        };
+        let finalize = |fusion| self.whole_row_step(RowJob::Experts, fusion, dtype, count);
+        let mut steps = Vec::from_iter(plan.fusion.filter(finalizes_first).map(finalize));
         let Some(fusion) = plan.fusion.filter(|_| plan.has_second_kernel()) else {
-            let bytes = request.count * request.dtype.size();
-            let places = [INPUT, OUTPUT].map(|operand| Place::operand(operand, 0..bytes));
-            return Ok(vec![sum(plan, request, places)]);
+            let places = [INPUT, OUTPUT].map(|own| Place::operand(own, 0..count * dtype.size()));
+            steps.push(sum(plan, request, places));
+            return Ok(steps);
         };
         // Some rows are summed into the workspace and get their epilogue, and then the next.
         let request = Request { method: plan.method(), ..*request };
-        let (row, tokens) = (fusion.hidden * request.dtype.size(), request.count / fusion.hidden);
-        let (rows, mut steps) = (self.rows_per_part(request.dtype, fusion.hidden), Vec::new());
+        let (row, tokens) = (fusion.hidden * dtype.size(), count / fusion.hidden);
+        let (rows, own) =
+            (self.rows_per_part(dtype, fusion.hidden), own_tokens(tokens, rank, self.members()));
         for first in (0..tokens.max(1)).step_by(rows) {
-            let end = tokens.min(first + rows);
-            let input = Place::operand(INPUT, first * row..end * row);
+            let part = first..tokens.min(first + rows);
+            let input = Place::operand(INPUT, first * row..part.end * row);
             let sums = Place::workspace(self.layout.sums.offset as usize, input.bytes);
             steps.push(sum(&self.plan_part(&request, first)?, &request, [input, sums]));
-            steps.push(self.epilogue(fusion, request.dtype, sums, first..end));
+            match fusion.is_sharded {
+                true => steps.extend(self.sharded_part_steps((fusion, dtype), sums, part, &own)?),
+                false => steps.push(self.row_step(RowJob::Epilogue, fusion, dtype, sums, part)),
+            }
         }
         Ok(steps)
     }
 
-    /// The epilogue of `count` elements whose sums are the input.
-    pub fn epilogue_step(&self, fusion: Fusion, dtype: Dtype, count: usize) -> Step {
-        let sums = Place::operand(INPUT, 0..count * dtype.size());
-        self.epilogue(fusion, dtype, sums, 0..count / fusion.hidden)
+    /// `job` on all `count` elements of the input.
+    pub fn whole_row_step(&self, job: RowJob, fusion: Fusion, dtype: Dtype, count: usize) -> Step {
+        let input = Place::operand(INPUT, 0..count * dtype.size());
+        self.row_step(job, fusion, dtype, input, 0..count / fusion.hidden)
     }
 
-    fn epilogue(&self, fusion: Fusion, dtype: Dtype, sums: Place, tokens: Range<usize>) -> Step {
+    pub(super) fn row_step(
+        &self,
+        job: RowJob,
+        fusion: Fusion,
+        dtype: Dtype,
+        place: Place,
+        tokens: Range<usize>,
+    ) -> Step {
+        let unquantized = EpilogueSpec { quantizer: Quantizer::Unquantized, ..fusion.spec };
+        let (kernel, spec) = match job {
+            RowJob::Experts => (RowKernel::Experts, unquantized),
+            RowJob::Epilogue => (RowKernel::Epilogue, fusion.spec),
+            RowJob::Normalize => (RowKernel::Epilogue, unquantized),
+            RowJob::Deliver => (RowKernel::Delivery, fusion.spec),
+        };
         let row_vectors = (fusion.hidden * dtype.size()).div_ceil(VECTOR_BYTES) as u32;
         let row_pieces = row_vectors.div_ceil(WARP_LANES);
         let batch_rows = (ALONE_PIECES / row_pieces).max(1);
         let threads =
             (batch_rows * row_pieces * WARP_LANES).min(self.max_threads).min(ALONE_THREADS);
         let blocks = (tokens.len() as u32).div_ceil(batch_rows);
-        Step::Epilogue {
-            spec: Spec::Epilogue(fusion.spec, dtype),
+        Step::Rows(Rows {
+            job,
+            spec: Spec::Rows(kernel, spec, dtype),
             shape: LaunchShape::new(blocks, threads).shared_bytes(EPILOGUE_SHARED_BYTES),
-            sums,
+            place,
             tokens: tokens.start as u32..tokens.end as u32,
             batch_rows,
-        }
+        })
     }
 
     /// The rows that pass through the workspace at once, when the epilogue is a second kernel.
@@ -116,7 +150,9 @@ impl Planner {
         let (plan, dtype) = (self.plan_part(request, 0)?, request.dtype);
         let hidden = request.fusion.map_or(1, |fusion| fusion.hidden);
         let parts = request.count.div_ceil(self.rows_per_part(dtype, hidden) * hidden).max(1);
-        let work = plan.work.before_epilogues(parts as u64, (request.count * dtype.size()) as u64);
+        // Finished rows take about as long to spread as the sums did.
+        let sums = parts as u64 * (1 + u64::from(plan.is_sharded()));
+        let work = plan.work.before_epilogues(sums, (request.count * dtype.size()) as u64);
         Ok(Plan { work, ..plan })
     }
 
@@ -136,9 +172,9 @@ impl Planner {
     }
 }
 
-fn sum(plan: &Plan, request: &Request, [input, output]: [Place; 2]) -> Step {
+pub(super) fn sum(plan: &Plan, request: &Request, [input, output]: [Place; 2]) -> Step {
     Step::Call(Call {
-        spec: Spec::AllReduce(plan.kernel, plan.reduction()),
+        spec: plan.spec(),
         grid: plan.grid,
         label: Label::of(plan),
         fingerprint: plan.fingerprint(request.count),

@@ -46,11 +46,15 @@ impl Planner {
         };
 
         let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
+        let is_sharded = fusion.is_some_and(|fusion| fusion.is_sharded);
         let lay_out = |rail| match fusion.map(|fusion| fusion.hidden * dtype.size()) {
             None => Some(self.grid(&kernel, rail, vectors, blocks)),
             Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
                 let rows = ((bytes / row) as u64, (row / VECTOR_BYTES) as u64);
-                self.row_grid(&kernel, rail, rows, blocks)
+                match is_sharded {
+                    true => self.sharded_grid(&kernel, rows, blocks),
+                    false => self.row_grid(&kernel, rail, rows, blocks),
+                }
             }
             Some(_) => None,
         };
@@ -201,9 +205,13 @@ impl Planner {
             self.auto_rules(direct, request.reduction, request.dtype).find(|(recipe, rule)| {
                 bytes <= rule.up_to && fits(recipe) && !self.outgrows_fast_path(recipe, request)
             });
-        found
-            .map(|(recipe, rule)| (recipe, rule.blocks))
-            .expect("the last resort takes any message")
+        let (recipe, rule) = found.expect("the last resort takes any message");
+        // Two-shot gives the same bits as any ordered method, and has a kernel for sharded rows.
+        let is_sharded = request.fusion.is_some_and(|own| own.is_sharded) && self.domains == 1;
+        match Method::TwoShot.recipe().filter(|_| is_sharded && recipe.ordered) {
+            Some(two_shot) => (two_shot, None),
+            None => (recipe, rule.blocks),
+        }
     }
 
     /// The input and output that peers reach directly. With neither, the call is staged.

@@ -8,12 +8,16 @@ const K: usize = 1 << 10;
 const M: usize = 1 << 20;
 
 /// The largest message for which pushing to every peer beats two hops over NVLink, for 2 to 8
-/// ranks, as SGLang measured on H200 and B200.
+/// ranks, as SGLang measured in graphs on H200, B200 and B300.
 const HOPPER_PUSH_LIMITS: [usize; 7] =
-    [2 * M, 512 * K, 384 * K, 256 * K, 192 * K, 192 * K, 160 * K];
-const BLACKWELL_PUSH_LIMITS: [usize; 7] = [4 * M, 4 * M, 2 * M, 2 * M, M, 896 * K, 720 * K];
+    [16 * M, 1280 * K, 384 * K, 192 * K, 128 * K, 128 * K, 128 * K];
+const BLACKWELL_PUSH_LIMITS: [usize; 7] = [8 * M, 4 * M, 640 * K, 1536 * K, M, 640 * K, 256 * K];
+/// In an NVLink rack, FlashInfer pushes while all ranks' messages together are at most this.
+const RACK_PUSH_BYTES: usize = M;
 /// In NCCL's figures for eight GB200s, a two-shot without barriers leads up to here.
 const TWO_SHOT_LL_LIMIT: usize = M;
+/// The same in SGLang's for four and eight B300s.
+const BLACKWELL_TWO_SHOT_LL_LIMIT: usize = 8 * M;
 /// Published figures show no gain from in-switch reduction at four GPUs.
 const FEWEST_RANKS_FOR_SWITCH: usize = 5;
 
@@ -29,14 +33,18 @@ fn rules(steps: &[(usize, Method)]) -> Vec<Rule> {
 /// For separate GPUs, from published crossovers.
 pub(crate) fn nvlink(ranks: usize, sm: u32, has_switch: bool) -> Rules {
     let limits = if sm >= 100 { BLACKWELL_PUSH_LIMITS } else { HOPPER_PUSH_LIMITS };
-    // Past eight ranks, the limit keeps the traffic of eight.
-    let push_limit = limits[ranks.clamp(2, 8) - 2] * 8 / ranks.max(8);
+    let (push_limit, two_shot_limit) = match ranks {
+        9.. => (RACK_PUSH_BYTES / ranks, TWO_SHOT_LL_LIMIT),
+        4.. if sm >= 100 => (limits[ranks - 2], BLACKWELL_TWO_SHOT_LL_LIMIT),
+        _ => (limits[ranks.max(2) - 2], TWO_SHOT_LL_LIMIT),
+    };
     let switch_limit =
         |limit| if has_switch && ranks >= FEWEST_RANKS_FOR_SWITCH { limit } else { 0 };
     let steps = [
         (switch_limit(push_limit), Method::OneShotMultimemLl),
         (push_limit, Method::OneShotLl),
-        (TWO_SHOT_LL_LIMIT, Method::TwoShotLl),
+        (switch_limit(two_shot_limit), Method::TwoShotMultimemLl),
+        (two_shot_limit, Method::TwoShotLl),
         (switch_limit(usize::MAX), Method::TwoShotMultimem),
         (switch_limit(usize::MAX), Method::TwoShotMultimemSt),
     ];

@@ -21,6 +21,7 @@ pub(crate) mod rail;
 mod reduce_scatter;
 mod rooted;
 mod rows;
+mod sharded;
 mod slices;
 mod step;
 #[cfg(test)]
@@ -38,8 +39,9 @@ pub(crate) use label::Label;
 pub(crate) use layout::Layout;
 pub use outcome::Plan;
 pub(crate) use rooted::Rooted;
+pub(crate) use sharded::own_tokens;
 pub(crate) use slices::Sliced;
-pub(crate) use step::{Call, Counted, Memory, Message, Place, Spec, Step, Tail};
+pub(crate) use step::{Call, Counted, Memory, Message, Place, RowJob, Rows, Spec, Step, Tail};
 pub(crate) use transfer::Lanes;
 pub use tuning::{Machine, Rule, Rules, Tuning};
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use symheap_kernels::{EpilogueForm, KernelSpec};
 
-use super::{Fusion, Grid, Shared, Work, fingerprint};
+use super::{Fusion, Grid, Shared, Spec, Work, fingerprint};
 use crate::types::{LaunchShape, Method, Pattern, Reduction};
 
 /// How a call runs. It prints as one line.
@@ -37,7 +37,7 @@ impl Plan {
         self.fusion.map_or(Pattern::AllReduce, |fusion| fusion.pattern)
     }
 
-    /// Whether the epilogue is a second kernel, because the method cannot hold a whole row.
+    /// Whether the epilogue is a second kernel, because the method's own cannot run it.
     pub fn has_second_kernel(&self) -> bool {
         self.fusion.is_some() && self.kernel.epilogue.is_none()
     }
@@ -78,6 +78,19 @@ impl Plan {
         &self.work
     }
 
+    pub(crate) fn is_sharded(&self) -> bool {
+        self.fusion.is_some_and(|fusion| fusion.is_sharded)
+    }
+
+    /// The kernel that sums.
+    pub(crate) fn spec(&self) -> Spec {
+        match self.kernel.epilogue {
+            None => Spec::AllReduce(self.kernel, self.reduction),
+            Some(_) if self.is_sharded() => Spec::Sharded(self.kernel),
+            Some(_) => Spec::fused(self.kernel, self.pattern()),
+        }
+    }
+
     /// For a call of `count` elements.
     pub(crate) fn fingerprint(&self, count: usize) -> u64 {
         let [input, output] = self.direct.map(Shared::word);
@@ -87,7 +100,7 @@ impl Plan {
             self.method as u64,
             self.reduction as u64,
             self.kernel.dtype as u64,
-            self.is_stepwise().into(),
+            u64::from(self.is_stepwise()) | u64::from(self.is_sharded()) << 1,
         ];
         let kernel = kernel.into_iter().fold(hidden, |word, field| word << 8 | field);
         fingerprint([kernel, self.grid.word(), count as u64, input, output])
@@ -116,6 +129,6 @@ impl fmt::Display for Plan {
             Some(EpilogueForm::FastPath) if !spec.ragged => "fused in one pass",
             Some(_) => "fused in two passes",
         };
-        write!(f, ", {pattern} {how}")
+        write!(f, ", {pattern} {how}{}", if self.is_sharded() { ", sharded" } else { "" })
     }
 }

@@ -2,23 +2,18 @@
 
 use std::ops::Range;
 
-use symheap_kernels::{Collective, Delivery, EpilogueSpec, KernelSpec};
+use symheap_kernels::{Collective, Delivery, EpilogueSpec, KernelSpec, RowKernel};
 
 use super::{Grid, Label};
-use crate::types::{Dtype, LaunchShape, Reduction};
+use crate::types::{Dtype, LaunchShape, Pattern, Reduction};
 
 /// One piece of work on a stream.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
     Call(Call),
-    /// The request's epilogue of some rows, as a kernel of its own. It meets no peer.
-    Epilogue {
-        spec: Spec,
-        shape: LaunchShape,
-        sums: Place,
-        tokens: Range<u32>,
-        batch_rows: u32,
-    },
+    Rows(Rows),
+    /// Fills memory of this rank's with zeros.
+    Clear(Place),
     /// Sends and receives that progress together. They take no call number.
     Transfer {
         shape: LaunchShape,
@@ -44,15 +39,23 @@ impl Step {
             Self::Call(call) => call.grid.rounds.into(),
             _ => 1,
         });
-        let epilogues = steps.iter().filter(|step| matches!(step, Self::Epilogue { .. })).count();
+        let ends_part = |step: &&Self| {
+            matches!(step, Self::Rows(Rows { job: RowJob::Epilogue | RowJob::Deliver, .. }))
+        };
+        let epilogues = steps.iter().filter(ends_part).count();
         rounds.max().unwrap_or(1) * epilogues.max(1) as u64
+    }
+
+    /// A kernel can start early only after another kernel.
+    pub fn are_kernels(steps: &[Self]) -> bool {
+        steps.iter().all(|step| step.kernel().is_some())
     }
 
     pub fn kernel(&self) -> Option<Spec> {
         match *self {
-            Self::Call(Call { spec, .. }) | Self::Epilogue { spec, .. } => Some(spec),
+            Self::Call(Call { spec, .. }) | Self::Rows(Rows { spec, .. }) => Some(spec),
             Self::Transfer { .. } => Some(Spec::Delivery(Delivery::Transfer)),
-            Self::Copy { .. } => None,
+            Self::Copy { .. } | Self::Clear(_) => None,
         }
     }
 }
@@ -70,6 +73,30 @@ pub(crate) struct Call {
     /// Whether peers reach each of them where it lies.
     pub is_direct: [bool; 2],
     pub tail: Tail,
+}
+
+/// A part of the request's epilogue on some rows, as a kernel of its own. It meets no peer.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Rows {
+    pub job: RowJob,
+    pub spec: Spec,
+    pub shape: LaunchShape,
+    /// Of the rows `tokens`.
+    pub place: Place,
+    pub tokens: Range<u32>,
+    pub batch_rows: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowJob {
+    /// Writes the input.
+    Experts,
+    /// Takes sums, and writes all outputs.
+    Epilogue,
+    /// Takes sums, writes the call's output, and leaves the norm where the sums were.
+    Normalize,
+    /// Takes the norm, and writes the other outputs.
+    Deliver,
 }
 
 /// What follows `CallArgs` in a kernel's struct.
@@ -119,9 +146,23 @@ pub(crate) struct Counted {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Spec {
     AllReduce(KernelSpec, Reduction),
-    Epilogue(EpilogueSpec, Dtype),
+    /// These two are sums with an epilogue.
+    AfterExperts(KernelSpec),
+    Sharded(KernelSpec),
+    Rows(RowKernel, EpilogueSpec, Dtype),
     Collective(Collective, Reduction),
     Delivery(Delivery),
+}
+
+impl Spec {
+    /// For a `kernel` with an epilogue and a whole residual. It can make its own input only if no
+    /// peer reads that.
+    pub fn fused(kernel: KernelSpec, pattern: Pattern) -> Self {
+        match pattern {
+            Pattern::MoeNorm if kernel.staged => Self::AfterExperts(kernel),
+            _ => Self::AllReduce(kernel, Reduction::Sum),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

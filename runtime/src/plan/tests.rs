@@ -114,7 +114,7 @@ proptest! {
         let row_vectors = row_vectors.clamp(1, 8192) as u64;
         let hidden = 8 * row_vectors as usize;
         let spec = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
-        let fusion = Some(Fusion { pattern: Pattern::Norm, hidden, spec });
+        let fusion = Some(Fusion { hidden, spec, ..NORM });
         let plan = planner.plan(&Request { fusion, ..request(method, tokens * hidden, sharing) }).unwrap();
         prop_assert!(planner.rows_per_part(Dtype::Fp32, hidden) >= 1);
         if !plan.has_second_kernel() {
@@ -138,13 +138,36 @@ proptest! {
                 prop_assert!(row_vectors.div_ceil(32).is_multiple_of(warp_pieces.into()));
                 prop_assert_eq!(block_pieces, warp_pieces * shape.threads / 32);
             }
-            let ragged = Some(Fusion { pattern: Pattern::Norm, hidden, spec: EpilogueSpec { ragged: true, ..spec } });
+            let ragged = Some(Fusion { hidden, spec: EpilogueSpec { ragged: true, ..spec }, ..NORM });
             let other = planner.plan(&Request { fusion: ragged, ..request(method, tokens * hidden, sharing) });
             prop_assert!(other.unwrap().grid == plan.grid && shape.shared_bytes <= 48 << 10);
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
             prop_assert!(blocks * u64::from(scratch) * 16 <= planner.area_bytes(plan.kernel.protocol.description().area));
             assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
+        }
+    }
+}
+
+#[test]
+fn a_sharded_grid_covers_each_ranks_rows_and_fits_the_workspace() {
+    let sizes = [0, 1, 7, 512, 100_000].into_iter();
+    for (tokens, hidden) in sizes.flat_map(|own| [8, 2880, 65_536].map(|hidden| (own, hidden))) {
+        for (ranks, scratch) in [(1, 1 << 20), (3, 1 << 20), (8, 96 << 20), (72, 96 << 20)] {
+            let planner = planner(ranks, 132, scratch);
+            let fusion = Some(Fusion { hidden, is_sharded: true, ..NORM });
+            let request = Request { fusion, ..request(Method::Auto, tokens * hidden, SYMMETRIC) };
+            let plan = planner.plan(&request).unwrap();
+            let (row, room) = (2 * hidden as u64, planner.layout.staging.stride);
+            assert_eq!(plan.has_second_kernel(), ranks as u64 * row > room, "{plan}");
+            if plan.has_second_kernel() {
+                continue;
+            }
+            let Grid { shape, rounds, shard, scratch, batch_rows, .. } = plan.grid;
+            assert!((rounds * shape.blocks * batch_rows) as usize >= tokens.div_ceil(ranks));
+            assert!(u64::from(batch_rows) * row <= 16 * u64::from(shard));
+            assert!(u64::from(batch_rows) * row.div_ceil(512) <= MAX_RUN_PIECES.into());
+            assert!(16 * u64::from(shape.blocks * scratch) <= room && shape.blocks <= 132);
         }
     }
 }
@@ -168,19 +191,31 @@ fn symmetric_buffers_are_not_copied() {
 #[test]
 fn auto_follows_the_published_crossovers_among_eligible_methods() {
     let choices = |planner: &Planner| {
-        [160 << 10, 161 << 10, 1 << 20, 2 << 20].map(|bytes| {
+        [128 << 10, 129 << 10, 1 << 20, 2 << 20].map(|bytes| {
             planner.plan(&request(Method::Auto, bytes / 2, SYMMETRIC)).unwrap().method().name()
         })
     };
     let switch = Planner { multicast: Multicast::Hardware, ..planner(8, 132, 1 << 20) };
     assert_eq!(
         choices(&switch),
-        ["one_shot_multimem_ll", "two_shot_ll", "two_shot_ll", "two_shot_multimem"]
+        [
+            "one_shot_multimem_ll",
+            "two_shot_multimem_ll",
+            "two_shot_multimem_ll",
+            "two_shot_multimem"
+        ]
     );
     assert_eq!(
         choices(&Planner { deterministic: true, ..switch.clone() })[3],
         "two_shot_multimem_st"
     );
+    let on_blackwell =
+        |ranks| Planner { rules: defaults::nvlink(ranks, 100, true), ..switch.clone() };
+    assert_eq!(
+        choices(&on_blackwell(8))[1..],
+        ["one_shot_multimem_ll", "two_shot_multimem_ll", "two_shot_multimem_ll"]
+    );
+    assert_eq!(choices(&on_blackwell(16))[0], "two_shot_multimem_ll");
     let no_switch = Planner { multicast: Multicast::Unavailable, ..switch };
     assert_eq!(choices(&no_switch), ["one_shot_ll", "two_shot_ll", "two_shot_ll", "two_shot"]);
 }
@@ -193,7 +228,7 @@ fn auto_leaves_flag_in_data_where_an_epilogue_outgrows_its_fast_path() {
         let plain = request(Method::Auto, tokens * 4096, Sharing::default());
         planner.plan(&Request { fusion, ..plain }).unwrap().to_string()
     };
-    let fusion = Some(Fusion { pattern: Pattern::Norm, hidden: 4096, spec });
+    let fusion = Some(Fusion { spec, ..NORM });
     assert!(plan(97, None).starts_with("two_shot_ll,"));
     assert!(plan(97, fusion).starts_with("one_shot,"));
     assert!(plan(96, fusion).starts_with("two_shot_ll,") && plan(96, fusion).ends_with("one pass"));
@@ -272,6 +307,7 @@ fn within<T>(changes: Vec<(String, T)>, other: Option<T>) -> Vec<(String, Option
 const NORM: Fusion = Fusion {
     pattern: Pattern::Norm,
     hidden: 4096,
+    is_sharded: false,
     spec: EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false },
 };
 
@@ -293,7 +329,12 @@ fn unnoticed_fields(base: Request) -> Vec<String> {
             within(
                 changes!(
                     fusion,
-                    Fusion { pattern: to(Pattern::Fp8), hidden: to(2048), spec: spec }
+                    Fusion {
+                        pattern: to(Pattern::Fp8),
+                        hidden: to(2048),
+                        is_sharded: to(true),
+                        spec: spec
+                    }
                 ),
                 None,
             )

@@ -2,15 +2,19 @@
 
 use std::{fmt, str::FromStr};
 
-use symheap_kernels::{Quantizer, abi::F32_GROUP_SCALES};
+use symheap_kernels::{
+    Quantizer,
+    abi::{F32_GROUP_SCALES, GROUP_TILE_SHIFT},
+};
 
 use super::{Error, Result};
 
 const FP4_BLOCK: usize = 16;
+const MX_BLOCK: usize = 32;
 /// In padded layouts, this many scales share a word.
 const WORD: usize = 4;
 
-/// Where the scales of NVFP4 lie.
+/// Where the scales of NVFP4 and MXFP8 lie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ScaleLayout {
@@ -70,6 +74,8 @@ pub enum Format {
     Fp4(ScaleLayout),
     /// [`GroupFp8`](Self::GroupFp8) with each scale as an f32, as DeepGEMM takes them on Hopper.
     GroupFp8F32(usize),
+    /// E4M3, with an exponent byte for each 32 elements.
+    Mxfp8(ScaleLayout),
 }
 
 impl Format {
@@ -79,6 +85,7 @@ impl Format {
             Self::Fp8 | Self::DynamicFp8 => 1,
             Self::GroupFp8(size) | Self::GroupFp8F32(size) => size,
             Self::Fp4(_) => FP4_BLOCK,
+            Self::Mxfp8(_) => MX_BLOCK,
         }
     }
 
@@ -115,10 +122,20 @@ impl Format {
             Self::DynamicFp8 => tokens * size_of::<f32>(),
             Self::GroupFp8(_) => in_columns(in_row.div_ceil(WORD)),
             Self::GroupFp8F32(_) => in_columns(in_row),
-            Self::Fp4(ScaleLayout::Linear) => tokens * in_row,
-            Self::Fp4(layout) => {
+            Self::Fp4(ScaleLayout::Linear) | Self::Mxfp8(ScaleLayout::Linear) => tokens * in_row,
+            Self::Fp4(layout) | Self::Mxfp8(layout) => {
                 tokens.next_multiple_of(layout.tile_rows()) * in_row.next_multiple_of(WORD)
             }
+        }
+    }
+
+    /// Its pattern's format, with whichever of the two options that has.
+    pub(super) fn with_options(self, group_size: usize, layout: ScaleLayout) -> Self {
+        match self {
+            Self::Fp8 | Self::DynamicFp8 => self,
+            Self::GroupFp8(_) | Self::GroupFp8F32(_) => Self::GroupFp8(group_size),
+            Self::Fp4(_) => Self::Fp4(layout),
+            Self::Mxfp8(_) => Self::Mxfp8(layout),
         }
     }
 
@@ -126,7 +143,7 @@ impl Format {
         match self {
             Self::Fp8 => Quantizer::StaticFp8,
             Self::DynamicFp8 => Quantizer::DynamicFp8,
-            Self::GroupFp8(_) | Self::GroupFp8F32(_) => Quantizer::GroupFp8,
+            Self::GroupFp8(_) | Self::GroupFp8F32(_) | Self::Mxfp8(_) => Quantizer::GroupFp8,
             Self::Fp4(_) => Quantizer::Nvfp4,
         }
     }
@@ -136,6 +153,7 @@ impl Format {
         match self {
             Self::Fp4(layout) => layout.tile_rows() as u32,
             Self::GroupFp8F32(size) => size as u32 | F32_GROUP_SCALES,
+            Self::Mxfp8(layout) => (layout.tile_rows() << GROUP_TILE_SHIFT | MX_BLOCK) as u32,
             _ => self.block_size() as u32,
         }
     }
@@ -151,6 +169,7 @@ mod tests {
         let sizes: Vec<_> = ScaleLayout::ALL.iter().map(|&layout| fp4(layout)).collect();
         assert_eq!(sizes, [256 * 184, 136 * 184, 130 * 181]);
         assert_eq!(Format::GroupFp8(128).scale_bytes(5, 5 * 128), 4 * (8 + 5));
+        assert_eq!(Format::Mxfp8(ScaleLayout::Swizzled8x4).scale_bytes(9, 5 * 32), 16 * 8);
         assert_eq!(Format::GroupFp8(128).scale_bytes(0, 5 * 128), 0);
         assert_eq!(Format::GroupFp8F32(128).scale_bytes(5, 5 * 128), 4 * (4 * 8 + 5));
     }

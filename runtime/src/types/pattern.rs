@@ -7,7 +7,7 @@ use symheap_kernels::Quantizer;
 
 use super::{Format, ScaleLayout};
 
-/// What an all-reduce writes. All but the first also write the sum plus the residual.
+/// What an all-reduce writes. Those with a residual also write the sum plus that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "&str", try_from = "String")]
 #[non_exhaustive]
@@ -32,21 +32,40 @@ pub enum Pattern {
     GroupFp8,
     /// The same, and the norm.
     NormGroupFp8,
+    /// The norm of the sum itself.
+    NormWithoutResidual,
+    /// MXFP8.
+    Mxfp8,
+    /// The norm, and MXFP8.
+    NormMxfp8,
+    /// The norm, of a sum whose input comes from a MoE finalize.
+    MoeNorm,
 }
 
-/// Each pattern, its name, its quantiser, and whether it writes the norm. In the enum's order.
+// A format of each kind. Its options do not matter here.
+const FP8: Option<Format> = Some(Format::Fp8);
+const DYNAMIC: Option<Format> = Some(Format::DynamicFp8);
+const GROUPS: Option<Format> = Some(Format::GroupFp8(0));
+const FP4: Option<Format> = Some(Format::Fp4(ScaleLayout::Linear));
+const MXFP8: Option<Format> = Some(Format::Mxfp8(ScaleLayout::Linear));
+
+/// Each pattern, its name, its format, and whether it writes the norm. In the enum's order.
 #[rustfmt::skip]
-const TABLE: [(Pattern, &str, Option<Quantizer>, bool); 10] = [
-    (Pattern::AllReduce,      "kAllReduce",                                       None,                         false),
-    (Pattern::Norm,           "kARResidualRMSNorm",                               Some(Quantizer::Unquantized), true),
-    (Pattern::Fp8,            "kARResidualRMSNormFP8Quant",                       Some(Quantizer::StaticFp8),   false),
-    (Pattern::Fp4,            "kARResidualRMSNormFP4Quant",                       Some(Quantizer::Nvfp4),       false),
-    (Pattern::NormFp8,        "kARResidualRMSNormOutFP8Quant",                    Some(Quantizer::StaticFp8),   true),
-    (Pattern::NormFp4,        "kARResidualRMSNormOutFP4Quant",                    Some(Quantizer::Nvfp4),       true),
-    (Pattern::DynamicFp8,     "kARResidualRMSNormDynamicFP8Quant",                Some(Quantizer::DynamicFp8),  false),
-    (Pattern::NormDynamicFp8, "kARResidualRMSNormOutDynamicFP8Quant",             Some(Quantizer::DynamicFp8),  true),
-    (Pattern::GroupFp8,       "kARResidualRMSNormPerTokenGroupFP8PackedQuant",    Some(Quantizer::GroupFp8),    false),
-    (Pattern::NormGroupFp8,   "kARResidualRMSNormOutPerTokenGroupFP8PackedQuant", Some(Quantizer::GroupFp8),    true),
+const TABLE: [(Pattern, &str, Option<Format>, bool); 14] = [
+    (Pattern::AllReduce,           "kAllReduce",                                       None,    false),
+    (Pattern::Norm,                "kARResidualRMSNorm",                               None,    true),
+    (Pattern::Fp8,                 "kARResidualRMSNormFP8Quant",                       FP8,     false),
+    (Pattern::Fp4,                 "kARResidualRMSNormFP4Quant",                       FP4,     false),
+    (Pattern::NormFp8,             "kARResidualRMSNormOutFP8Quant",                    FP8,     true),
+    (Pattern::NormFp4,             "kARResidualRMSNormOutFP4Quant",                    FP4,     true),
+    (Pattern::DynamicFp8,          "kARResidualRMSNormDynamicFP8Quant",                DYNAMIC, false),
+    (Pattern::NormDynamicFp8,      "kARResidualRMSNormOutDynamicFP8Quant",             DYNAMIC, true),
+    (Pattern::GroupFp8,            "kARResidualRMSNormPerTokenGroupFP8PackedQuant",    GROUPS,  false),
+    (Pattern::NormGroupFp8,        "kARResidualRMSNormOutPerTokenGroupFP8PackedQuant", GROUPS,  true),
+    (Pattern::NormWithoutResidual, "kARRMSNorm",                                       None,    true),
+    (Pattern::Mxfp8,               "kARResidualRMSNormMXFP8Quant",                     MXFP8,   false),
+    (Pattern::NormMxfp8,           "kARResidualRMSNormOutMXFP8Quant",                  MXFP8,   true),
+    (Pattern::MoeNorm,             "kMoEFinalizeARResidualRMSNorm",                    None,    true),
 ];
 
 impl Pattern {
@@ -55,7 +74,7 @@ impl Pattern {
         TABLE.iter().map(|row| row.0)
     }
 
-    /// The name used in flags and reports, which is FlashInfer's too.
+    /// The name used in flags and reports, in FlashInfer's style.
     pub fn name(self) -> &'static str {
         TABLE[self as usize].1
     }
@@ -65,22 +84,26 @@ impl Pattern {
         TABLE[self as usize].3
     }
 
+    /// Whether it adds a residual, and writes the result of that.
+    pub fn has_residual(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::NormWithoutResidual)
+    }
+
     /// Its quantised format, if any, with whichever of the two options that has.
     pub fn format(self, group_size: usize, layout: ScaleLayout) -> Option<Format> {
-        let formats =
-            [Format::Fp8, Format::DynamicFp8, Format::GroupFp8(group_size), Format::Fp4(layout)];
-        formats.into_iter().find(|format| Some(format.quantizer()) == self.quantizer())
+        TABLE[self as usize].2.map(|format| format.with_options(group_size, layout))
     }
 
     /// None without an epilogue.
     pub(crate) fn quantizer(self) -> Option<Quantizer> {
-        TABLE[self as usize].2
+        let format = TABLE[self as usize].2;
+        (self != Self::AllReduce).then(|| format.map_or(Quantizer::Unquantized, Format::quantizer))
     }
 
-    /// None if the epilogue would write nothing.
-    pub(crate) fn of(quantizer: Quantizer, writes_norm: bool) -> Option<Self> {
-        Self::all()
-            .find(|own| (own.quantizer(), own.writes_norm()) == (Some(quantizer), writes_norm))
+    /// That of a residual and a norm with these outputs. None if it would write nothing.
+    pub(crate) fn of(format: Option<Format>, writes_norm: bool) -> Option<Self> {
+        let kind = format.map(|format| format.with_options(0, ScaleLayout::Linear));
+        TABLE[1..].iter().find(|row| (row.2, row.3) == (kind, writes_norm)).map(|row| row.0)
     }
 }
 
@@ -125,8 +148,9 @@ mod tests {
             assert_eq!(pattern.name().to_lowercase().parse(), Ok(pattern));
             assert_eq!(
                 pattern.writes_norm(),
-                pattern == Pattern::Norm || pattern.name().contains("Out")
+                pattern.name().ends_with("RMSNorm") || pattern.name().contains("Out")
             );
+            assert_eq!(pattern.has_residual(), pattern.name().contains("Residual"));
         }
     }
 }

@@ -102,6 +102,9 @@ pub struct CallRecord {
     pub hidden: u32,
     /// False if sums are rounded after each addition.
     pub fp32_acc: bool,
+    /// Whether each rank has only its own rows of an epilogue's residual.
+    #[serde(default)]
+    pub sharded_residual: bool,
     /// The element type of a reduction.
     pub dtype: Option<Dtype>,
     /// How it combines elements, if it does.

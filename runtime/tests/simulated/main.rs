@@ -6,6 +6,7 @@ mod disagreements;
 mod domains;
 mod epilogue;
 mod failures;
+mod fusions;
 mod growth;
 mod harness;
 mod hazards;

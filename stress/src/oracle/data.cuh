@@ -153,8 +153,8 @@ class Column {
 };
 
 // Whether `bits` is the rounded sum; or, with a `residual`, that plus the residual, rounded again.
-template <class F, Data kData>
-SYMHEAP_DEVICE bool is_right(const Task& task, const Column<F, kData>& column, u32 bits,
+template <class F, class Terms>
+SYMHEAP_DEVICE bool is_right(const Task& task, const Terms& column, u32 bits,
                              const float* residual = nullptr) {
   if (task.slack < 0) {
     float sum = column.value(0);

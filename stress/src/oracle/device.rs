@@ -125,6 +125,7 @@ impl<'a> Oracle<'a> {
         indices: Range<usize>,
     ) -> Result<[Vec<u8>; 2]> {
         let (dtype, count) = (trial.input.dtype(), indices.len());
+        let setting = EpilogueConfig { is_sharded: false, ..setting };
         let memory =
             self.rank.runtime.alloc::<u8>(Trial::footprint(count, dtype, Some(setting)))?;
         let part = Trial::allocate(

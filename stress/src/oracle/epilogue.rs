@@ -1,6 +1,11 @@
 //! A trial's epilogue: its options and its memory.
 
-use symheap::{DeviceSlice, Dtype, Epilogue, Format, Pattern, Result, Scale, ScaleLayout, Tensor};
+use clap::Args;
+use symheap::{
+    DeviceSlice, Dtype, Epilogue, Experts, Format, Pattern, Result, Scale, ScaleLayout, Tensor,
+};
+
+use crate::support::context::Context;
 
 /// What the top bits of a finding's index name.
 const OUTPUTS: [&str; 4] = ["residual_out", "norm_out", "quant_out", "scale_out"];
@@ -18,6 +23,49 @@ pub struct EpilogueConfig {
     pub weight_bias: f32,
     pub scale: f32,
     pub scale_on_device: bool,
+    pub is_sharded: bool,
+    pub routing: Option<Routing>,
+}
+
+/// The shape of a MoE finalize.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Routing {
+    pub top_k: usize,
+    /// By default there is one for each choice.
+    pub expert_rows: Option<usize>,
+    pub has_shared: bool,
+}
+
+impl Routing {
+    /// DeepSeek-V3's.
+    const USUAL: Self = Self { top_k: 8, expert_rows: None, has_shared: true };
+
+    pub fn rows(self, tokens: usize) -> usize {
+        self.expert_rows.unwrap_or(tokens * self.top_k)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Args)]
+pub struct ShardingArgs {
+    /// Each rank keeps only its own rows of a fused pattern's residual, and normalises them for all
+    #[arg(long)]
+    pub sharded_residual: bool,
+}
+
+impl ShardingArgs {
+    pub fn applies_to(self, pattern: Pattern) -> bool {
+        self.sharded_residual && pattern.has_residual()
+    }
+
+    pub fn warn_if_unused(
+        self,
+        context: &mut Context,
+        patterns: impl IntoIterator<Item = Pattern>,
+    ) {
+        if !patterns.into_iter().any(Pattern::has_residual) {
+            context.warn_if_given(&["sharded-residual"], "no pattern of this run has a residual");
+        }
+    }
 }
 
 /// The memory that an epilogue needs besides the call's input and output.
@@ -30,16 +78,31 @@ pub enum Operand {
     ScaleOut,
     /// The oracle's own, on a 16-byte boundary: the scale, then the rows' statistics.
     Notes,
+    /// These four are empty without a MoE finalize.
+    ExpertOut,
+    SharedOut,
+    RowOf,
+    ExpertWeight,
 }
 
 impl Operand {
-    pub const ALL: [Self; 6] =
-        [Self::Residual, Self::Gamma, Self::NormOut, Self::QuantOut, Self::ScaleOut, Self::Notes];
+    pub const ALL: [Self; 10] = [
+        Self::Residual,
+        Self::Gamma,
+        Self::NormOut,
+        Self::QuantOut,
+        Self::ScaleOut,
+        Self::Notes,
+        Self::ExpertOut,
+        Self::SharedOut,
+        Self::RowOf,
+        Self::ExpertWeight,
+    ];
 }
 
 impl EpilogueConfig {
     /// With the defaults of `stress apply`. None for the plain sum.
-    pub fn of(pattern: Pattern, hidden: usize) -> Option<Self> {
+    pub fn of(pattern: Pattern, hidden: usize, sharding: ShardingArgs) -> Option<Self> {
         (pattern != Pattern::AllReduce).then(|| Self {
             pattern,
             format: pattern.format(128, ScaleLayout::default()),
@@ -48,18 +111,26 @@ impl EpilogueConfig {
             weight_bias: 0.0,
             scale: 1.0,
             scale_on_device: true,
+            is_sharded: sharding.applies_to(pattern),
+            routing: (pattern == Pattern::MoeNorm).then_some(Routing::USUAL),
         })
     }
 
     /// For a call of `count` elements.
     pub fn bytes_of(&self, operand: Operand, count: usize, dtype: Dtype) -> usize {
         let (tokens, hidden) = (count / self.hidden, self.hidden);
+        let routed = |of: &dyn Fn(Routing) -> usize| self.routing.map_or(0, of);
         match operand {
             Operand::Residual | Operand::NormOut => count * dtype.size(),
             Operand::Gamma => hidden * dtype.size(),
             Operand::QuantOut => self.format.map_or(0, |format| format.quant_bytes(tokens, hidden)),
             Operand::ScaleOut => self.format.map_or(0, |format| format.scale_bytes(tokens, hidden)),
             Operand::Notes => (1 + tokens) * ROW_BYTES,
+            Operand::ExpertOut => routed(&|own| own.rows(tokens) * hidden * dtype.size()),
+            Operand::SharedOut => routed(&|own| usize::from(own.has_shared) * count * dtype.size()),
+            Operand::RowOf | Operand::ExpertWeight => {
+                routed(&|own| tokens * own.top_k * size_of::<u32>())
+            }
         }
     }
 }
@@ -74,6 +145,9 @@ pub struct Fused<'a> {
     pub norm_out: Tensor<'a>,
     pub quant_out: DeviceSlice<'a, u8>,
     pub scale_out: DeviceSlice<'a, u8>,
+    /// From [`Operand::ExpertOut`] on.
+    pub of_experts: [DeviceSlice<'a, u8>; 4],
+    experts: Option<Experts<'a>>,
     pub(super) scale: DeviceSlice<'a, f32>,
     pub(super) rows: DeviceSlice<'a, u8>,
     /// Otherwise the caller uploads the inputs.
@@ -88,9 +162,20 @@ impl<'a> Fused<'a> {
         mut take: impl FnMut(Operand, usize) -> Result<DeviceSlice<'a, u8>>,
     ) -> Result<Self> {
         let dtype = input.dtype();
-        let [residual, gamma, norm_out, quant_out, scale_out, notes] = Operand::ALL
+        let [
+            residual,
+            gamma,
+            norm_out,
+            quant_out,
+            scale_out,
+            notes,
+            expert_out,
+            shared_out,
+            row_of,
+            weights,
+        ] = Operand::ALL
             .map(|operand| take(operand, setting.bytes_of(operand, input.count(), dtype)));
-        let notes = notes?;
+        let (notes, of_experts) = (notes?, [expert_out?, shared_out?, row_of?, weights?]);
         Ok(Self {
             setting,
             residual: residual?.typed(dtype)?,
@@ -98,16 +183,37 @@ impl<'a> Fused<'a> {
             norm_out: norm_out?.typed(dtype)?,
             quant_out: quant_out?,
             scale_out: scale_out?,
+            of_experts,
+            experts: setting.routing.map(|own| experts_in(of_experts, own, dtype)).transpose()?,
             scale: notes.slice(..size_of::<f32>())?.cast()?,
             rows: notes.slice(ROW_BYTES..)?,
             is_generated: true,
         })
     }
 
+    /// The same for the first `count` elements.
+    pub fn shortened(mut self, count: usize) -> Result<Self> {
+        let (setting, dtype) = (self.setting, self.gamma.dtype());
+        let cut = |operand, all: DeviceSlice<'a, u8>| {
+            all.slice(..setting.bytes_of(operand, count, dtype))
+        };
+        self.residual = cut(Operand::Residual, self.residual.as_bytes())?.typed(dtype)?;
+        self.norm_out = cut(Operand::NormOut, self.norm_out.as_bytes())?.typed(dtype)?;
+        for (own, &operand) in self.of_experts.iter_mut().rev().zip(Operand::ALL.iter().rev()) {
+            *own = cut(operand, *own)?;
+        }
+        self.experts =
+            setting.routing.map(|own| experts_in(self.of_experts, own, dtype)).transpose()?;
+        Ok(self)
+    }
+
     pub fn epilogue(&self) -> Epilogue<'a> {
         let EpilogueConfig { pattern, format, scale, scale_on_device, .. } = self.setting;
         let scale = if scale_on_device { Scale::Device(self.scale) } else { Scale::Value(scale) };
-        let epilogue = self.norm_of(self.residual).scale(scale);
+        let residual = pattern.has_residual().then_some(self.residual);
+        let epilogue =
+            self.norm_of(residual).scale(scale).sharded_residual(self.setting.is_sharded);
+        let epilogue = self.experts.map_or(epilogue, |experts| epilogue.moe_finalize(experts));
         let epilogue =
             if pattern.writes_norm() { epilogue.norm_out(self.norm_out) } else { epilogue };
         format.map_or(epilogue, |format| {
@@ -134,11 +240,21 @@ impl<'a> Fused<'a> {
             .collect()
     }
 
-    pub(super) fn norm_of(&self, residual: Tensor<'a>) -> Epilogue<'a> {
-        Epilogue::new(residual, self.gamma)
-            .eps(self.setting.eps)
-            .weight_bias(self.setting.weight_bias)
+    pub(super) fn norm_of(&self, residual: Option<Tensor<'a>>) -> Epilogue<'a> {
+        (residual
+            .map_or(Epilogue::without_residual(self.gamma), |own| Epilogue::new(own, self.gamma)))
+        .eps(self.setting.eps)
+        .weight_bias(self.setting.weight_bias)
     }
+}
+
+fn experts_in<'a>(
+    [expert_out, shared_out, row_of, weights]: [DeviceSlice<'a, u8>; 4],
+    routing: Routing,
+    dtype: Dtype,
+) -> Result<Experts<'a>> {
+    let experts = Experts::new(expert_out.typed(dtype)?, row_of.cast()?, weights.cast()?);
+    Ok(if routing.has_shared { experts.shared_out(shared_out.typed(dtype)?) } else { experts })
 }
 
 /// The output and the index in it that a finding's `first_wrong` names.

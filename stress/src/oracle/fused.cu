@@ -1,7 +1,9 @@
-// Fills the operands of an epilogue and checks what it wrote. It follows data.cuh.
+// Fills the operands of an epilogue and checks what it wrote. It follows experts.cuh.
 //
 // Each output is checked against the one before it: the residual against the inputs, the norm
-// against that in f64, and the quantised bytes exactly against the norm.
+// against that in f64, and the quantised bytes exactly against the norm. With a sharded
+// residual a rank can do that only for its own rows, and the digests compare its copies of the
+// others.
 
 // These two are mirrored by fused.rs.
 enum Quant : u32 { kNone, kFp8, kDynamicFp8, kGroupFp8, kFp4 };
@@ -17,10 +19,16 @@ struct Args {
   u8 *quant_out, *scale_out;
   float* scale_address;
   Row* rows;
+  char *expert_out, *shared_out;
+  int* row_of;
+  float* expert_weight;
   u64 quant_bytes, scale_bytes;
   float scale, eps, weight_bias;
   u32 quant, hidden, block, tile_rows;
   u32 is_generated;  // otherwise the inputs are a user's, and the host checks the residual
+  u32 top_k;         // 0 without a MoE finalize
+  u32 expert_rows, has_shared, has_residual, writes_norm;
+  u32 is_sharded, first_own_token, end_own_token;
 };
 
 // A finding's index names the output in its top bits.
@@ -55,6 +63,7 @@ using Fp4 = Small<1, 1, 7, 8>;
 template <class F>
 struct Operands {
   using Bits = typename F::Bits;
+  static constexpr Bits kPoisonBits = Bits(kPoison * 0x01010101u);
   const Args& args;
 
   SYMHEAP_DEVICE u64 tokens() const { return args.sum.count / args.hidden; }
@@ -66,7 +75,17 @@ struct Operands {
     task.key ^= salt << 56;
     return Column<F, kRandom>(task, i).value(0);
   }
-  SYMHEAP_DEVICE float residual(u64 i) const { return random(1, i); }
+  SYMHEAP_DEVICE bool owns(u64 token) const {
+    return args.first_own_token <= token && token < args.end_own_token;
+  }
+  // Other ranks' rows hold poison.
+  SYMHEAP_DEVICE float residual(u64 i) const {
+    if (!owns(i / args.hidden)) return F::decode(kPoisonBits);
+    return args.has_residual ? random(1, i) : -0.0f;
+  }
+  SYMHEAP_DEVICE ExpertData<F> experts() const {
+    return {args.sum, {args.hidden, args.top_k, args.expert_rows, args.has_shared}};
+  }
   // Some blocks of the norm are zero.
   SYMHEAP_DEVICE float gamma(u64 j) const {
     return j / 128 % 5 == 3 ? -args.weight_bias : random(2, j - args.sum.first);
@@ -103,12 +122,22 @@ struct Generate : Operands<F> {
       args.scale_out[i] = kPoison;
     if (!args.is_generated) return;
     for (u64 i = first_index(); i < args.sum.count; i += index_stride()) {
-      if (args.norm_out != args.sum.input)
-        this->at(args.norm_out, i) = typename F::Bits(kPoison * 0x01010101u);
+      if (args.norm_out != args.sum.input) this->at(args.norm_out, i) = this->kPoisonBits;
       this->at(args.residual, i) = F::encode(this->residual(i));
     }
     for (u64 j = first_index(); j < args.hidden; j += index_stride())
       this->at(args.gamma, j) = F::encode(this->gamma(j));
+    if (args.top_k > 0) fill_experts(this->experts(), args.sum.rank);
+  }
+
+  SYMHEAP_DEVICE void fill_experts(const ExpertData<F>& data, u32 rank) const {
+    const Args& args = this->args;
+    for (u64 i = first_index(); i < u64(args.expert_rows) * args.hidden; i += index_stride())
+      this->at(args.expert_out, i) = F::encode(data.expert_out(rank, i));
+    for (u64 i = first_index(); args.has_shared && i < args.sum.count; i += index_stride())
+      this->at(args.shared_out, i) = F::encode(data.shared_out(rank, i));
+    for (u64 n = first_index(); n < this->tokens() * args.top_k; n += index_stride())
+      args.row_of[n] = data.row_of(rank, n), args.expert_weight[n] = data.weight(rank, n);
   }
 };
 
@@ -146,21 +175,30 @@ struct Verify : Operands<F> {
     this->for_each_guard([&](u8 byte) { own.trampled += byte != kPoison; });
     for (u64 i = first_index(); i < args.sum.count; i += index_stride()) {
       const u32 z = this->at(args.sum.output, i), y = this->at(args.norm_out, i);
-      own.digest += mix(mix(i) ^ u64(z) << 32 ^ y);
+      own.digest += mix(mix(i) ^ u64(args.is_sharded ? 0 : z) << 32 ^ (args.writes_norm ? y : 0));
       if (args.is_generated) check_residual(i, z);
-      expect(is_norm(i, z, y), kNormOut, i);
+      if (this->owns(i / args.hidden)) expect(is_norm(i, z, y), kNormOut, i);
+    }
+    if (args.is_sharded) {
+      add_to_digest(args.quant_out, args.quant_bytes);
+      add_to_digest(args.scale_out, args.scale_bytes);
     }
     const u32 in_row = args.hidden / args.block, padded = (in_row + 3) / 4 * 4;
     const u64 rows = (this->tokens() + args.tile_rows - 1) / args.tile_rows * args.tile_rows;
     for (u64 n = first_index(); args.quant != kNone && n < rows * padded; n += index_stride()) {
       const u64 t = n / padded, k = n % padded;
       if (t < this->tokens() && k < in_row) {
-        check_block(t, k);
+        if (args.writes_norm || this->owns(t)) check_block(t, k);
       } else if (args.tile_rows > 1 && scale_offset(t, k) < args.scale_bytes) {
         expect_scale(scale_offset(t, k), 0);
       }
     }
     add_finding(*args.finding, own);
+  }
+
+  SYMHEAP_DEVICE void add_to_digest(const u8* bytes, u64 count) {
+    for (u64 i = first_index(); i < count; i += index_stride())
+      own.digest += mix(mix(count + i) ^ bytes[i]);
   }
 
   SYMHEAP_DEVICE void expect(bool holds, Output output, u64 index) {
@@ -180,15 +218,23 @@ struct Verify : Operands<F> {
     };
     const float residual = this->residual(i);
     const auto check = [&](const auto& column) {
-      expect(is_right(args.sum, column, z, &residual), kResidualOut, i);
+      if (this->owns(i / args.hidden)) {
+        expect(is_right<F>(args.sum, column, z, &residual), kResidualOut, i);
+      } else {
+        const bool is_in_place = args.sum.output == args.sum.input;
+        const u32 before = is_in_place ? column.bits(args.sum.rank) : this->kPoisonBits;
+        // The oracle's own epilogue may have made a NaN canonical.
+        expect(F::encode(F::decode(z)) == F::encode(F::decode(before)), kResidualOut, i);
+      }
       own.trampled +=
           is_kept(args.sum.input) && this->at(args.sum.input, i) != column.bits(args.sum.rank);
     };
+    own.trampled += is_kept(args.residual) && F::decode(this->at(args.residual, i)) != residual;
+    if (args.top_k > 0) return check(FinalizedColumn<F>{this->experts(), i});
     if (args.sum.data == kRandom) check(Column<F, kRandom>(args.sum, i));
     if (args.sum.data == kIntegers) check(Column<F, kIntegers>(args.sum, i));
     if (args.sum.data == kSpecial) check(Column<F, kSpecial>(args.sum, i));
     if (args.sum.data == kConstant) check(Column<F, kConstant>(args.sum, i));
-    own.trampled += is_kept(args.residual) && F::decode(this->at(args.residual, i)) != residual;
   }
 
   // Within one unit in the last place; in f32, which has no bits to spare for the statistic, 32.

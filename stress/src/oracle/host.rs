@@ -21,7 +21,7 @@ impl Inputs<'_> {
     }
 
     fn terms(&self, index: usize) -> impl Iterator<Item = f32> {
-        self.ranks.iter().map(move |bytes| decode(self.dtype, bits_at(self.dtype, bytes, index)))
+        self.ranks.iter().map(move |bytes| float_at(self.dtype, bytes, index))
     }
 
     /// What an ordered method gives at `index`.
@@ -47,8 +47,7 @@ impl Inputs<'_> {
         tolerance: Tolerance,
     ) -> impl Iterator<Item = usize> {
         (0..self.count()).filter(move |&index| {
-            let residual =
-                residual.map(|bytes| decode(self.dtype, bits_at(self.dtype, bytes, index)));
+            let residual = residual.map(|bytes| float_at(self.dtype, bytes, index));
             !self.accepts(index, bits_at(self.dtype, output, index), residual, tolerance)
         })
     }
@@ -88,6 +87,10 @@ impl Inputs<'_> {
 
 fn bits_at(dtype: Dtype, bytes: &[u8], index: usize) -> u32 {
     reference::bits_at(dtype, bytes, index) as u32
+}
+
+pub fn float_at(dtype: Dtype, bytes: &[u8], index: usize) -> f32 {
+    decode(dtype, bits_at(dtype, bytes, index))
 }
 
 pub fn to_floats(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {

@@ -147,7 +147,9 @@ impl WrongCall<'_> {
         let culprits = origin.makers().unwrap_or(culprits);
         context.report.accuse(origin.charges);
 
-        let saved = (world.rank() == 0 && collective.kind != Kind::AllToAllV)
+        let has_plain_inputs =
+            collective.kind != Kind::AllToAllV && setting.is_none_or(|own| own.routing.is_none());
+        let saved = (world.rank() == 0 && has_plain_inputs)
             .then(|| save_inputs(oracle, context, trial, index, call));
         match saved {
             Some(Ok(path)) => {

@@ -154,7 +154,13 @@ impl<'a> Trial<'a> {
 
     pub fn tolerance(&self) -> Tolerance {
         let is_sum = self.collective.reduction == Reduction::Sum;
-        if self.data == Data::Integers && is_sum { Tolerance::Exact } else { self.tolerance }
+        // Experts' rows are always random.
+        let is_routed = self.fused.is_some_and(|fused| fused.setting.routing.is_some());
+        if self.data == Data::Integers && is_sum && !is_routed {
+            Tolerance::Exact
+        } else {
+            self.tolerance
+        }
     }
 }
 

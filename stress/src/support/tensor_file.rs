@@ -52,6 +52,10 @@ impl<'a> TensorFile<'a> {
         Ok(Self { path, bytes: map().map_err(Failure::cannot("read", path))? })
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        SafeTensors::deserialize(&self.bytes).is_ok_and(|file| file.tensor(name).is_ok())
+    }
+
     pub fn tensor(&self, name: &str) -> Outcome<HostTensor<'_>> {
         let file = (SafeTensors::deserialize(&self.bytes))
             .map_err(|cause| self.bad(format!("it is not a whole safetensors file ({cause})")))?;

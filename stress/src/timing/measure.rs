@@ -23,7 +23,7 @@ pub struct Variant {
     pub method: Method,
     pub blocks: Option<u32>,
     pub fp32_acc: bool,
-    /// Whether the sum and the epilogue are two calls.
+    /// Whether the sum, the epilogue and any MoE finalize are separate calls.
     pub is_unfused: bool,
 }
 
@@ -48,6 +48,9 @@ impl Variant {
         if trial.collective.kind != Kind::AllReduce {
             return trial.issue(rank);
         }
+        if self.is_unfused && trial.fused.is_some_and(|own| own.setting.routing.is_some()) {
+            communicator.moe_finalize_alone(&trial.call().pdl(true), stream)?;
+        }
         communicator.all_reduce(&self.call(trial), stream)?;
         if !self.is_unfused {
             return Ok(());
@@ -67,8 +70,8 @@ impl<'a> Bench<'a> {
 
     /// What each rank sends in one call; nothing on a GPU. Collective.
     pub fn traffic(&self, trial: &Trial, variant: Variant) -> Outcome<Vec<Traffic>> {
-        let rank = self.oracle.rank;
-        let own = rank.runtime.count_traffic(|| variant.issue(rank, trial))?;
+        let (rank, (_, trials)) = (self.oracle.rank, self.prepare(&[*trial], variant)?);
+        let own = rank.runtime.count_traffic(|| variant.issue(rank, &trials[0]))?;
         Ok(rank.communicator.group().host_all_gather(own)?.into_iter().flatten().collect())
     }
 
@@ -118,7 +121,11 @@ impl<'a> Bench<'a> {
             (None, Tolerance::of_other(collective, dtype, world))
         };
         let used = trials.iter().take(self.repeats.calls as usize);
-        Ok((plan, used.map(|&trial| Trial { tolerance, ..trial }).collect()))
+        let mut trials: Vec<_> = used.map(|&trial| Trial { tolerance, ..trial }).collect();
+        for fused in trials.iter_mut().flat_map(|trial| &mut trial.fused) {
+            fused.setting.is_sharded &= !variant.is_unfused;
+        }
+        Ok((plan, trials))
     }
 
     fn judge(&self, context: &mut Context, trials: &[Trial], plan: Option<Plan>) -> Outcome {

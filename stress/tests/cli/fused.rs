@@ -1,4 +1,4 @@
-use std::fs;
+use std::{collections::BTreeMap, fs};
 
 use half::bf16;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
@@ -10,7 +10,7 @@ const QUICK: &str = "--iters 1 --verify-shapes 2 --verify-hang 2 --max-nbytes 96
 #[test]
 fn every_pattern_passes_fused_and_as_a_second_kernel() {
     let run = stress(3, &format!("--pattern all --method two_shot_ll,double_tree {QUICK}"));
-    assert_eq!(run.ends(0, "pass")["patterns_run"].as_array().unwrap().len(), 10);
+    assert_eq!(run.ends(0, "pass")["patterns_run"].as_array().unwrap().len(), 14);
     assert!(run.stdout.contains("right on all 131072"), "{}", run.stdout);
 }
 
@@ -23,6 +23,22 @@ fn every_protocol_takes_an_epilogue_in_one_domain_and_across_several() {
     let dynamic = "--pattern kARResidualRMSNormOutDynamicFP8Quant --dtype fp32";
     let methods = "--method one_shot,one_shot_ll,two_shot_multimem,double_tree";
     stress(6, &format!("{dynamic} {methods} --domain-size 2 {flags}")).ends(0, "pass");
+}
+
+#[test]
+fn a_sharded_residual_and_a_moe_finalize_pass_in_one_domain_and_across_two() {
+    let patterns = "--pattern kARResidualRMSNormDynamicFP8Quant,kMoEFinalizeARResidualRMSNorm";
+    let flags = "--iters 1 --verify-shapes 0 --verify-hang 8 --max-nbytes 96K --sharded-residual";
+    stress(3, &format!("{patterns} {flags} --method two_shot --graph")).ends(0, "pass");
+    stress(4, &format!("{patterns} {flags} --method two_shot --domain-size 2")).ends(0, "pass");
+}
+
+#[test]
+fn a_wrong_copy_of_another_ranks_row_is_caught() {
+    // The last byte of the norm is rank 2's, or rank 0's if there is only one row.
+    let flags = "--pattern kARResidualRMSNorm --method two_shot --sharded-residual";
+    let run = stress(3, &format!("{flags} {QUICK} --inject corrupt:rank=1,call=1"));
+    assert_eq!(run.ends(1, "wrong_result")["verdict"]["culprits"].to_string(), "[1]");
 }
 
 #[test]
@@ -58,10 +74,11 @@ fn faults_in_fused_calls_are_blamed() {
     }
 }
 
+fn bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|&v| bf16::from_f32(v).to_le_bytes()).collect()
+}
+
 fn write_inputs(folder: &Folder, tokens: usize, gamma: &[f32], gamma_type: Dtype) {
-    let bytes = |values: &[f32]| -> Vec<u8> {
-        values.iter().flat_map(|&v| bf16::from_f32(v).to_le_bytes()).collect()
-    };
     let hidden = gamma.len();
     // Every z is 2, so with eps 0 the norm is gamma.
     let (input, residual) =
@@ -110,6 +127,75 @@ fn apply_writes_known_fp4_codes_and_scales_in_each_layout() {
     }
 }
 
+fn read_outputs(folder: &Folder) -> BTreeMap<String, Vec<u8>> {
+    let file = fs::read(folder.path("out")).unwrap();
+    let tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    tensors.into_iter().map(|(name, view)| (name, view.data().into())).collect()
+}
+
+#[test]
+fn apply_writes_known_mxfp8_codes_and_scales_in_each_layout() {
+    // 448 keeps a scale of one. Anything above it takes the next power of two.
+    let largest = |block| if block == 4 { 450.0 } else { 448.0 };
+    let gamma: Vec<f32> =
+        (0..160).map(|j| if j % 32 == 0 { largest(j / 32) } else { -1.0 }).collect();
+    let folder = Folder::new();
+    write_inputs(&folder, 34, &gamma, Dtype::BF16);
+    // Where token 33's fifth scale lies, and the size.
+    for (layout, place, size) in [("linear", 169, 170), ("128x4", 532, 1024), ("8x4", 292, 320)] {
+        let flags = format!("{APPLY} kARResidualRMSNormMXFP8Quant --scale-layout {layout}");
+        folder.stress(2, &flags).ends(0, "pass");
+        let outputs = read_outputs(&folder);
+        let (codes, scales) = (&outputs["quant_out"], &outputs["scale_out"][size..]);
+        assert_eq!([codes[0], codes[1], codes[128], codes[129]], [0x7e, 0xb8, 0x76, 0xb0]);
+        let count = |byte| scales.iter().filter(|&&own| own == byte).count();
+        assert_eq!(
+            (scales[place], count(128), count(127), count(0)),
+            (128, 34, 34 * 4, size - 170)
+        );
+    }
+}
+
+#[test]
+fn apply_writes_only_the_rows_and_tensors_that_a_pattern_has() {
+    let folder = Folder::new();
+    write_inputs(&folder, 3, &[3.0; 8], Dtype::BF16);
+    folder.stress(2, &format!("{APPLY} kARRMSNorm")).ends(0, "pass");
+    let norm = ("norm_out".to_string(), bytes(&[3.0; 48]));
+    assert_eq!(read_outputs(&folder), [norm.clone()].into());
+    folder.stress(2, &format!("{APPLY} kARResidualRMSNorm --sharded-residual")).ends(0, "pass");
+    let rows = [2.0, 2.0, 0.0, 0.0, 0.0, 2.0].map(|z| [z; 8]);
+    assert_eq!(
+        read_outputs(&folder),
+        [norm, ("residual_out".into(), bytes(&rows.concat()))].into()
+    );
+}
+
+#[test]
+fn apply_finalizes_experts_and_refuses_a_row_that_does_not_exist() {
+    let folder = Folder::new();
+    let apply = |row_of: [i32; 4]| {
+        let rows = bytes(&[1.0, 2.0, 4.0, 8.0].map(|own| [own; 8]).concat());
+        let (ones, weights) = (bytes(&[1.0; 16]), [0.5_f32, 3.0, 0.25, 100.0]);
+        let view =
+            |dtype, shape: &[usize], bytes| TensorView::new(dtype, shape.into(), bytes).unwrap();
+        let views = [
+            ("expert_out", view(Dtype::BF16, &[2, 2, 8], &rows)),
+            ("row_of", view(Dtype::I32, &[2, 1, 2], bytemuck::cast_slice(&row_of))),
+            ("expert_weight", view(Dtype::F32, &[2, 1, 2], bytemuck::cast_slice(&weights))),
+            ("shared_out", view(Dtype::BF16, &[2, 1, 8], &ones)),
+            ("residual", view(Dtype::BF16, &[1, 8], &ones[..16])),
+            ("gamma", view(Dtype::BF16, &[8], &ones[..16])),
+        ];
+        fs::write(folder.path("in"), safetensors::serialize(views, None).unwrap()).unwrap();
+        folder.stress(2, &format!("{APPLY} kMoEFinalizeARResidualRMSNorm"))
+    };
+    apply([1, 0, 2, -1]).is_refused("`row_of` holds 2, but `expert_out` has 2 rows");
+    apply([1, 0, 1, -1]).ends(0, "pass");
+    // (0.5 x 2 + 3 x 1 + 1) + (0.25 x 8 + 1) + 1
+    assert_eq!(read_outputs(&folder)["residual_out"], bytes(&[9.0; 16]));
+}
+
 #[test]
 fn apply_refuses_bad_fused_inputs_and_leaves_no_output() {
     let folder = Folder::new();
@@ -140,4 +226,16 @@ fn bench_times_a_pattern_beside_the_unfused_pair() {
         (2, &"unfused".into(), &512.into())
     );
     assert_eq!((&rows[0]["op"], &rows[0]["bytes"]), (&"kARResidualRMSNorm".into(), &3072.into()));
+}
+
+#[test]
+fn bench_and_sweep_time_a_sharded_residual_after_a_moe_finalize() {
+    let flags =
+        "--pattern kMoEFinalizeARResidualRMSNorm --hidden-dims 512 --token-nums 3 --iters 2";
+    let folder = Folder::new();
+    let run = folder.stress(2, &format!("bench {flags} --method two_shot --sharded-residual"));
+    assert_eq!(run.ends(0, "pass")["results"].as_array().unwrap().len(), 2);
+    let sweep = format!("sweep {flags} --output-file rows.csv --use-oneshot false --fp32-acc true");
+    folder.stress(2, &format!("{sweep} --sharded-residual")).ends(0, "pass");
+    folder.stress(2, &sweep).is_refused("and --sharded-residual, but this is");
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use symheap_kernels::{
     EpilogueSpec, Quantizer,
-    abi::{EpilogueArgs, VECTOR_BYTES, WARP_LANES},
+    abi::{EpilogueArgs, ExpertArgs, VECTOR_BYTES, WARP_LANES},
 };
 
+use super::Experts;
 use crate::{
     context::Context,
     memory::{DeviceSlice, Tensor},
@@ -63,7 +64,9 @@ impl<'a> From<DeviceSlice<'a, f32>> for Scale<'a> {
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Epilogue<'a> {
-    residual: Tensor<'a>,
+    residual: Option<Tensor<'a>>,
+    is_sharded: bool,
+    experts: Option<Experts<'a>>,
     gamma: Tensor<'a>,
     eps: f32,
     weight_bias: f32,
@@ -77,8 +80,16 @@ impl<'a> Epilogue<'a> {
     /// The length of `gamma` is the hidden size. It still needs [`norm_out`](Self::norm_out),
     /// [`quant_out`](Self::quant_out) or both.
     pub fn new(residual: impl Into<Tensor<'a>>, gamma: impl Into<Tensor<'a>>) -> Self {
+        Self { residual: Some(residual.into()), ..Self::without_residual(gamma) }
+    }
+
+    /// Normalises the sums themselves, into [`norm_out`](Self::norm_out). That may be the call's
+    /// output too; otherwise the output gets the sums. It has no quantised form.
+    pub fn without_residual(gamma: impl Into<Tensor<'a>>) -> Self {
         Self {
-            residual: residual.into(),
+            residual: None,
+            is_sharded: false,
+            experts: None,
             gamma: gamma.into(),
             eps: 1e-6,
             weight_bias: 0.0,
@@ -119,6 +130,19 @@ impl<'a> Epilogue<'a> {
         Self { scale: scale.into(), ..self }
     }
 
+    /// If true, a rank reads only its own rows of the residual, and writes only those of the call's
+    /// output: [`own_tokens`](crate::Communicator::own_tokens). It normalises them for all ranks, so
+    /// gamma and the norm's options must be the same on all.
+    pub fn sharded_residual(self, is_sharded: bool) -> Self {
+        Self { is_sharded, ..self }
+    }
+
+    /// Makes the call first write its own input, from `experts`. The input's contents do not
+    /// matter then, so [`norm_out`](Self::norm_out) can serve as it. It has no quantised form.
+    pub fn moe_finalize(self, experts: Experts<'a>) -> Self {
+        Self { experts: Some(experts), ..self }
+    }
+
     /// Checks it against the call's operands, which are alike, and keeps what the plan depends on.
     pub(crate) fn check(
         &self,
@@ -142,7 +166,8 @@ impl<'a> Epilogue<'a> {
             let reason = format!("{} elements are not up to 2^30 rows of {hidden}", input.count());
             return Err(Error::invalid("input", reason));
         }
-        self.residual.check_like(input, "residual")?;
+        self.residual.map_or(Ok(()), |residual| residual.check_like(input, "residual"))?;
+        self.experts.map_or(Ok(()), |experts| experts.check(input, hidden))?;
         self.norm_out.map_or(Ok(()), |norm_out| norm_out.check_like(input, "norm_out"))?;
         self.check_quantization(tokens, hidden)?;
         if !(self.eps.is_finite() && self.eps >= 0.0) {
@@ -153,18 +178,43 @@ impl<'a> Epilogue<'a> {
         }
         self.check_memory(context, input, output)?;
 
-        let pattern = Pattern::of(self.quantizer(), self.norm_out.is_some());
-        let pattern = pattern
-            .ok_or_else(|| Error::invalid("epilogue", "it has neither norm_out nor quant_out"))?;
+        let pattern = self.pattern()?;
         let is_aligned = |memory: Option<DeviceSlice<'_, u8>>, to: usize| {
             memory.is_none_or(|memory| memory.address().is_multiple_of(to as u64))
         };
-        let tensors = [Some(output), Some(self.residual), Some(self.gamma), self.norm_out];
+        let [expert_out, shared_out] = self.experts.map(|own| own.tensors()).unwrap_or_default();
+        let made = self.experts.map(|_| input);
+        let tensors = [
+            Some(output),
+            self.residual,
+            Some(self.gamma),
+            self.norm_out,
+            expert_out,
+            shared_out,
+            made,
+        ];
         let ragged = !((hidden * dtype.size()).is_multiple_of(VECTOR_BYTES)
             && tensors.iter().all(|tensor| is_aligned(tensor.map(|t| t.as_bytes()), VECTOR_BYTES))
             && is_aligned(self.quant.map(|(_, out)| out), size_of::<u64>())
             && is_aligned(self.scale_out, size_of::<u32>()));
-        Ok(Fusion { pattern, hidden, spec: EpilogueSpec { quantizer: self.quantizer(), ragged } })
+        let spec = EpilogueSpec { quantizer: self.quantizer(), ragged };
+        Ok(Fusion { pattern, hidden, is_sharded: self.is_sharded, spec })
+    }
+
+    fn pattern(&self) -> Result<Pattern> {
+        let invalid = |why| Err(Error::invalid("epilogue", why));
+        let pattern = Pattern::of(self.quant.map(|(format, _)| format), self.norm_out.is_some());
+        match (pattern, self.residual.is_some(), self.experts.is_some()) {
+            (None, ..) => invalid("it has neither norm_out nor quant_out"),
+            (_, false, _) if self.is_sharded => invalid("it has no residual to shard"),
+            (_, false, true) => invalid("a MoE finalize needs a residual"),
+            (Some(pattern), true, false) => Ok(pattern),
+            (Some(Pattern::Norm), false, false) => Ok(Pattern::NormWithoutResidual),
+            (Some(Pattern::Norm), true, true) => Ok(Pattern::MoeNorm),
+            _ => Err(Error::Unsupported(
+                "an epilogue without a residual, or after a MoE finalize, cannot quantise".into(),
+            )),
+        }
     }
 
     fn quantizer(&self) -> Quantizer {
@@ -207,8 +257,12 @@ impl<'a> Epilogue<'a> {
         input: Tensor<'_>,
         output: Tensor<'_>,
     ) -> Result<()> {
-        const WRITTEN: usize = 4;
-        let [norm_out, quant_out, scale_out, residual, gamma, scale] = self.memory();
+        // A MoE finalize writes the input too.
+        let written = 4 + usize::from(self.experts.is_some());
+        let [norm_out, quant_out, scale_out, residual, gamma, scale, of_experts @ ..] =
+            self.memory();
+        let [expert_out, shared_out, row_of, expert_weight] =
+            std::array::from_fn(|at| (Experts::NAMES[at], of_experts[at]));
         let operands = [
             ("output", Some(output.as_bytes())),
             ("norm_out", norm_out),
@@ -218,15 +272,22 @@ impl<'a> Epilogue<'a> {
             ("residual", residual),
             ("gamma", gamma),
             ("scale", scale),
+            expert_out,
+            shared_out,
+            row_of,
+            expert_weight,
         ];
         let present = || {
             operands.iter().enumerate().filter_map(|(at, &(name, view))| Some((at, name, view?)))
         };
         for (at, name, view) in present() {
             view.check_owner(context, name)?;
-            for (_, other, seen) in present().filter(|other| at < WRITTEN && other.0 > at) {
-                let works_in_place =
-                    matches!((name, other), ("output" | "norm_out", "input" | "residual"));
+            for (_, other, seen) in present().filter(|other| at < written && other.0 > at) {
+                let works_in_place = match (name, other) {
+                    ("output" | "norm_out", "input" | "residual") => true,
+                    ("output", "norm_out") => self.residual.is_none(),
+                    _ => false,
+                };
                 if view.overlaps(&seen) && !(works_in_place && view.address() == seen.address()) {
                     return Err(Error::invalid(name, format!("it overlaps {other}")));
                 }
@@ -236,14 +297,20 @@ impl<'a> Epilogue<'a> {
     }
 
     /// All that it touches besides the call's input and output: first what it writes.
-    pub(crate) fn memory(&self) -> [Option<DeviceSlice<'a, u8>>; 6] {
+    pub(crate) fn memory(&self) -> [Option<DeviceSlice<'a, u8>>; 10] {
+        let [expert_out, shared_out, row_of, expert_weight] =
+            self.experts.map(|own| own.memory()).unwrap_or_default();
         [
             self.norm_out.map(|out| out.as_bytes()),
             self.quant.map(|(_, out)| out),
             self.scale_out,
-            Some(self.residual.as_bytes()),
+            self.residual.map(|own| own.as_bytes()),
             Some(self.gamma.as_bytes()),
             self.scale_in_memory().map(DeviceSlice::as_bytes),
+            expert_out,
+            shared_out,
+            row_of,
+            expert_weight,
         ]
     }
 
@@ -254,6 +321,11 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    pub(crate) fn expert_arguments(&self, input: DeviceSlice<'_, u8>) -> Option<ExpertArgs> {
+        let tokens = input.len() / self.gamma.as_bytes().len();
+        self.experts.map(|own| own.arguments(input.address(), tokens, self.gamma.count()))
+    }
+
     /// For all tokens. The caller says how they are cut up.
     pub(crate) fn arguments(&self, output: Tensor<'_>) -> EpilogueArgs {
         let hidden = self.gamma.count();
@@ -261,7 +333,7 @@ impl<'a> Epilogue<'a> {
         let row_vectors = self.gamma.as_bytes().len().div_ceil(VECTOR_BYTES) as u32;
         let row_pieces = row_vectors.div_ceil(WARP_LANES);
         EpilogueArgs {
-            residual: self.residual.as_bytes().address(),
+            residual: self.residual.map_or(0, |own| own.as_bytes().address()),
             residual_out: output.as_bytes().address(),
             gamma: self.gamma.as_bytes().address(),
             norm_out: self.norm_out.map_or(0, |out| out.as_bytes().address()),

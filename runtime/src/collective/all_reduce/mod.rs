@@ -2,20 +2,22 @@
 
 mod description;
 mod epilogue;
+mod experts;
 mod registrar;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 pub use description::AllReduce;
 pub use epilogue::{Epilogue, Scale};
+pub use experts::Experts;
 pub(super) use registrar::Registrar;
 use symheap_kernels::abi::VECTOR_BYTES;
 
-use super::{Communicator, submit::Submission, workspace::Workspace};
+use super::{Communicator, options::LaunchOptions, submit::Submission, workspace::Workspace};
 use crate::{
-    plan::{Plan, Planner, Request, Step},
+    plan::{self, Plan, Planner, Request, RowJob, Step},
     stream::Stream,
-    types::{Error, Result},
+    types::{Error, Pattern, Result},
 };
 
 /// All of a call that does not depend on its operands' addresses.
@@ -57,9 +59,33 @@ impl Communicator {
     pub fn epilogue_alone(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<()> {
         let Request { fusion, dtype, count, .. } = call.request(&self.group)?;
         let mut fusion = fusion.ok_or_else(|| Error::invalid("call", "it has no epilogue"))?;
+        if fusion.is_sharded {
+            return Err(Error::invalid("call", "a sharded residual needs the other ranks"));
+        }
         fusion.spec.ragged |= !call.input.as_bytes().address().is_multiple_of(VECTOR_BYTES as u64);
-        let step = self.first.planner.epilogue_step(fusion, dtype, count);
+        let step = self.first.planner.whole_row_step(RowJob::Epilogue, fusion, dtype, count);
         self.submit_for(call, format_args!("epilogue_alone"), &self.first, &[step], stream)
+    }
+
+    /// Queues only the MoE finalize of `call`, which writes its input. Local.
+    pub fn moe_finalize_alone(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<()> {
+        let Request { fusion, dtype, count, .. } = call.request(&self.group)?;
+        let fusion = fusion.filter(|own| own.pattern == Pattern::MoeNorm);
+        let fusion = fusion.ok_or_else(|| Error::invalid("call", "it has no MoE finalize"))?;
+        let step = self.first.planner.whole_row_step(RowJob::Experts, fusion, dtype, count);
+        self.submit_for(call, format_args!("moe_finalize_alone"), &self.first, &[step], stream)
+    }
+
+    /// The rows of a [sharded residual](Epilogue::sharded_residual) that are this rank's: with W
+    /// ranks, rank r has ceil(`tokens` / W) of them from r times that on, as far as there are any.
+    pub fn own_tokens(&self, tokens: usize) -> Range<usize> {
+        plan::own_tokens(tokens, self.group.rank(), self.group.size())
+    }
+
+    /// The steps that `call` would take now.
+    pub(super) fn steps_of(&self, call: &AllReduce<'_>) -> Result<Vec<Step>> {
+        let (planner, request) = (&self.workspace().planner, call.request(&self.group)?);
+        planner.all_reduce_steps(&request, &planner.plan(&request)?, self.group.rank())
     }
 
     fn reduce_as_given(&self, call: &AllReduce<'_>, stream: &Stream) -> Result<Plan> {
@@ -79,7 +105,7 @@ impl Communicator {
             return Ok(SharedPlan(Arc::clone(cached)));
         }
         let plan = planner.plan(&request)?;
-        let steps = planner.all_reduce_steps(&request, &plan)?;
+        let steps = planner.all_reduce_steps(&request, &plan, self.group.rank())?;
         let cached = Arc::new(CachedPlan { request, workspace_bytes, plan, steps });
         Ok(SharedPlan(Arc::clone(last.insert(cached))))
     }
@@ -94,9 +120,8 @@ impl Communicator {
     ) -> Result<()> {
         let operands = &[call.input.as_bytes(), call.output.as_bytes()];
         let epilogue = call.epilogue.as_ref().map(|epilogue| (epilogue, call.output));
-        self.submit(
-            &Submission { name, workspace, steps, operands, epilogue, options: call.options },
-            stream,
-        )
+        let options =
+            LaunchOptions { pdl: call.options.pdl && Step::are_kernels(steps), ..call.options };
+        self.submit(&Submission { name, workspace, steps, operands, epilogue, options }, stream)
     }
 }

@@ -101,7 +101,7 @@ impl<'a> CallStall<'a> {
 
     fn mismatch(&self) -> Option<Verdict> {
         type Field = (&'static str, fn(&CallRecord) -> String);
-        const FIELDS: [Field; 10] = [
+        const FIELDS: [Field; 11] = [
             ("operation", |call| {
                 call.operation.map_or("none", |operation| operation.name()).into()
             }),
@@ -110,6 +110,7 @@ impl<'a> CallStall<'a> {
             ("root", |call| call.root.map_or("none".into(), |root| root.to_string())),
             ("pattern", |call| call.pattern.to_string()),
             ("hidden", |call| call.hidden.to_string()),
+            ("sharded_residual", |call| call.sharded_residual.to_string()),
             ("count", |call| call.count.to_string()),
             ("method", |call| call.method.map_or("none", |method| method.name()).into()),
             ("fp32_acc", |call| call.fp32_acc.to_string()),

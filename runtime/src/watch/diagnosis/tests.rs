@@ -22,6 +22,7 @@ fn running() -> CommunicatorState {
         pattern: Pattern::AllReduce,
         hidden: 0,
         fp32_acc: true,
+        sharded_residual: false,
         dtype: Some(Dtype::Bf16),
         reduction: Some(Reduction::Sum),
         root: None,

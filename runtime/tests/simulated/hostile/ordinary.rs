@@ -37,6 +37,8 @@ tests! {
     pipelines_that_lap_their_ring_pass: rail_pipelines,
     gathers_and_scatters_pass_in_every_form: batches_across_domains,
     epilogues_pass: epilogues,
+    sharded_residuals_pass: sharded_residuals,
+    sums_after_experts_pass: after_experts,
     the_other_collectives_pass: other_collectives,
     broadcasts_and_reduces_pass: rooted,
     all_to_alls_pass: all_to_alls,
@@ -204,6 +206,23 @@ fn epilogues() -> Vec<Scenario> {
         methods.map(|method| Scenario { scale: 5, ..Scenario::of(Kind::Fused(method), true) });
     let in_one_pass = Scenario { block_threads: 64, scale: 6, ..scenarios[2] };
     scenarios.into_iter().chain([in_one_pass]).collect()
+}
+
+fn sharded_residuals() -> Vec<Scenario> {
+    let of =
+        |method, symmetric| Scenario { scale: 5, ..Scenario::of(Kind::Sharded(method), symmetric) };
+    vec![
+        // Two rounds.
+        Scenario { scale: 40, block_threads: 64, ..of(Method::TwoShot, true) },
+        of(Method::TwoShot, false),
+        Scenario { switch: true, ..of(Method::TwoShotMultimem, false) },
+        of(Method::TwoShot, true).across(2, 2),
+    ]
+}
+
+/// In the general path, other threads read a row than wrote it.
+fn after_experts() -> Vec<Scenario> {
+    vec![Scenario { scale: 5, ..Scenario::of(Kind::AfterExperts(Method::TwoShot), false) }]
 }
 
 fn other_collectives() -> Vec<Scenario> {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use symheap::{
-    AllReduce, BarrierMode, CommunicatorBuilder, Counts, DeviceSlice, Epilogue, Format, KernelArgs,
-    LaunchShape, Method, Reduction, Result, SessionBuffer, Transfer,
+    AllReduce, BarrierMode, CommunicatorBuilder, Counts, DeviceSlice, Epilogue, Experts, Format,
+    KernelArgs, LaunchShape, Method, Reduction, Result, SessionBuffer, Transfer,
     testing::{Adversary, SimulatedDevice},
 };
 
@@ -22,6 +22,10 @@ pub enum Kind {
     Sum(Method),
     /// With the epilogue that needs both row statistics.
     Fused(Method),
+    /// The same with a sharded residual.
+    Sharded(Method),
+    /// A MoE finalize that only copies the input, and then the norm.
+    AfterExperts(Method),
     Gather,
     Scatter,
     /// From the last rank.
@@ -215,8 +219,11 @@ impl Scenario {
             for (call, &(source, operands)) in calls.iter().enumerate() {
                 let expected = self.expected(key(call), rank.number, source.len());
                 let is_right = stream.download(operands.result)? == expected
-                    && (!matches!(self.kind, Kind::Fused(_))
-                        || is_norm_of(&stream.download(operands.norm)?, &expected));
+                    && self.has_right_norm(
+                        &stream.download(operands.norm)?,
+                        key(call),
+                        source.len(),
+                    );
                 wrong = wrong.or((!is_right).then_some(call));
             }
             if let Some(call) = rank.world.host_all_gather(wrong)?.into_iter().flatten().next() {
@@ -237,7 +244,9 @@ impl Scenario {
             Kind::Gather | Kind::Session { .. } => [count, self.ranks * count],
             Kind::Scatter => [self.ranks * count, count],
             Kind::AllToAll | Kind::AllToAllV => [self.ranks * count; 2],
-            Kind::Fused(_) => [count.next_multiple_of(HIDDEN); 2],
+            Kind::Fused(_) | Kind::Sharded(_) | Kind::AfterExperts(_) => {
+                [count.next_multiple_of(HIDDEN); 2]
+            }
             Kind::SelfTest => [SELF_TEST_COUNT; 2],
             _ => [count; 2],
         }
@@ -245,7 +254,12 @@ impl Scenario {
 
     fn expected(self, key: usize, rank: usize, taken: usize) -> Vec<f32> {
         match self.kind {
-            Kind::Sum(_) | Kind::Fused(_) | Kind::OwnKernel => {
+            Kind::Sharded(_) => {
+                let each = (taken / HIDDEN).div_ceil(self.ranks) * HIDDEN;
+                let sums = sum_of_integers(key, self.ranks, taken).into_iter().enumerate();
+                sums.map(|(at, sum)| if at / each == rank { sum } else { 0.0 }).collect()
+            }
+            Kind::Sum(_) | Kind::Fused(_) | Kind::AfterExperts(_) | Kind::OwnKernel => {
                 sum_of_integers(key, self.ranks, taken)
             }
             Kind::Gather | Kind::Session { .. } => {
@@ -269,6 +283,15 @@ impl Scenario {
         }
     }
 
+    fn has_right_norm(self, norm: &[f32], key: usize, count: usize) -> bool {
+        let sums = || sum_of_integers(key, self.ranks, count);
+        match self.kind {
+            Kind::Fused(_) | Kind::Sharded(_) => is_norm_of(norm, &sums()),
+            Kind::AfterExperts(_) => is_norm_of(&norm[..count], &sums()),
+            _ => true,
+        }
+    }
+
     /// To the rank that gets this one's data, where only one does.
     fn stride(self) -> usize {
         if self.ranks > self.domain_size { self.domain_size + 1 } else { 1 }
@@ -281,15 +304,28 @@ impl Scenario {
             let call = AllReduce::new(input, output).method(method).pdl(true);
             self.blocks.map_or(call, |blocks| call.blocks(blocks))
         };
+        let plain_norm = || -> Result<_> {
+            let (zeros, count) = (extras.zeros, input.len());
+            let epilogue = Epilogue::new(zeros.slice(..count)?, zeros.slice(..HIDDEN)?);
+            Ok(epilogue.weight_bias(1.0).norm_out(norm.slice(..count)?))
+        };
         match self.kind {
             Kind::Sum(method) => communicator.all_reduce(&sum(method), stream).map(drop),
-            Kind::Fused(method) => {
-                let (zeros, count) = (extras.zeros, input.len());
-                let epilogue = Epilogue::new(zeros.slice(..count)?, zeros.slice(..HIDDEN)?)
-                    .weight_bias(1.0)
-                    .norm_out(norm.slice(..count)?)
+            Kind::AfterExperts(method) => {
+                let tokens = extras.zeros.slice(..input.len() / HIDDEN)?;
+                let experts = Experts::new(extras.zeros.slice(..HIDDEN)?, tokens.cast()?, tokens);
+                let epilogue = plain_norm()?.moe_finalize(experts.shared_out(input));
+                let call = sum(method).with_operands(extras.quant.slice(..input.len())?, output);
+                communicator.all_reduce(&call.epilogue(epilogue), stream).map(drop)
+            }
+            Kind::Fused(method) | Kind::Sharded(method) => {
+                let is_sharded = matches!(self.kind, Kind::Sharded(_));
+                if is_sharded {
+                    stream.fill(output, 0)?;
+                }
+                let epilogue = (plain_norm()?.sharded_residual(is_sharded))
                     .quant_out(Format::DynamicFp8, extras.quant.as_bytes())
-                    .scale_out(norm.slice(count..)?.as_bytes());
+                    .scale_out(norm.slice(input.len()..)?.as_bytes());
                 communicator.all_reduce(&sum(method).epilogue(epilogue), stream).map(drop)
             }
             Kind::OwnKernel => return own_sum(rank, operands, extras.flags),

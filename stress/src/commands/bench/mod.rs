@@ -90,6 +90,7 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let workloads = workloads.map_err(Failure::Usage)?;
     args.faults.arm(context)?;
     foreign_flags::warn_about_unused(context);
+    args.workloads.warn_about_unused(context);
     if args.workloads.sizes.has_factor() {
         context.warn_if_given(&["stepbytes"], "-f multiplies the sizes");
     }

@@ -5,8 +5,14 @@ use symheap::{Backend, Dtype, Pattern};
 
 use super::sizes::SizeArgs;
 use crate::{
-    oracle::{collective::Collective, epilogue::EpilogueConfig},
-    support::values::{self, Choice, MAX_BYTES},
+    oracle::{
+        collective::Collective,
+        epilogue::{EpilogueConfig, ShardingArgs},
+    },
+    support::{
+        context::Context,
+        values::{self, Choice, MAX_BYTES},
+    },
     timing::buffers::Workload,
 };
 
@@ -17,6 +23,8 @@ pub struct WorkloadArgs {
     /// Time these fused patterns, or all, beside the unfused pair of calls
     #[arg(long, value_delimiter = ',', default_value = "kAllReduce", value_name = "P,...")]
     pattern: Vec<Choice<Pattern>>,
+    #[command(flatten)]
+    sharding: ShardingArgs,
     /// The rows of a fused pattern. Sizes are rounded down to whole rows, but to at least one
     #[arg(long, alias = "hidden-dims", value_delimiter = ',', default_value = "4096", value_parser = values::hidden_size, value_name = "H,...")]
     hidden_dim: Vec<usize>,
@@ -31,6 +39,10 @@ pub struct WorkloadArgs {
 impl WorkloadArgs {
     pub fn is_fused(&self) -> bool {
         values::patterns(&self.pattern).iter().any(|&pattern| pattern != Pattern::AllReduce)
+    }
+
+    pub fn warn_about_unused(&self, context: &mut Context) {
+        self.sharding.warn_if_unused(context, values::patterns(&self.pattern));
     }
 
     pub fn list(
@@ -48,7 +60,7 @@ impl WorkloadArgs {
         {
             let slices = collective.kind.most_slices(ranks);
             for &hidden in &self.hidden_dim {
-                let setting = EpilogueConfig::of(pattern, hidden);
+                let setting = EpilogueConfig::of(pattern, hidden, self.sharding);
                 if let Some(format) = setting.and_then(|setting| setting.format) {
                     format.check(hidden).map_err(|why| why.to_string())?;
                 }

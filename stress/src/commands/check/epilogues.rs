@@ -3,7 +3,7 @@
 use rand::{Rng, seq::IndexedRandom};
 use symheap::{MAX_HIDDEN, Pattern, ScaleLayout};
 
-use crate::oracle::epilogue::EpilogueConfig;
+use crate::oracle::epilogue::{EpilogueConfig, Routing, ShardingArgs};
 
 /// Of real models, and the longest that users are promised.
 const COMMON_HIDDEN_SIZES: [usize; 6] = [2880, 4096, 5120, 7168, 8192, 32_768];
@@ -21,8 +21,13 @@ pub struct EpilogueCase {
 
 impl EpilogueCase {
     /// With rows of at most `most` elements, if the pattern's blocks allow that. None for the plain sum.
-    pub fn draw(random: &mut impl Rng, pattern: Pattern, most: usize) -> Option<Self> {
-        let mut setting = EpilogueConfig::of(pattern, 1)?;
+    pub fn draw(
+        random: &mut impl Rng,
+        pattern: Pattern,
+        sharding: ShardingArgs,
+        most: usize,
+    ) -> Option<Self> {
+        let mut setting = EpilogueConfig::of(pattern, 1, sharding)?;
         setting.format =
             pattern.format(8 << random.random_range(0..5), *ScaleLayout::ALL.choose(random)?);
         let block = setting.format.map_or(1, |format| format.block_size());
@@ -39,6 +44,11 @@ impl EpilogueCase {
         // From most values saturating to most being subnormal.
         setting.scale = 2f32.powf(random.random_range(-6.0..8.0));
         setting.scale_on_device = random.random();
+        if let Some(routing) = &mut setting.routing {
+            // Short rows would make the indices outgrow the pool.
+            let top_k = random.random_range(1..=setting.hidden.min(6));
+            *routing = Routing { top_k, has_shared: random.random(), ..*routing };
+        }
         Some(Self {
             setting,
             updates_residual: random.random_bool(0.4),

@@ -68,9 +68,7 @@ pub fn shortened<'a>(trial: &Trial<'a>) -> Result<Trial<'a>> {
         CollectiveKind::AllToAllV => short.splits = None,
         _ => {}
     }
-    if let Some(fused) = &mut short.fused {
-        (fused.residual, fused.norm_out) = (cut(fused.residual)?, cut(fused.norm_out)?);
-    }
+    short.fused = trial.fused.map(|fused| fused.shortened(count)).transpose()?;
     Ok(short)
 }
 

@@ -23,6 +23,7 @@ use crate::{
     oracle::{
         collective::{Collective, CollectiveArgs, Kind},
         device::Oracle,
+        epilogue::ShardingArgs,
         trial::Data,
     },
     support::{
@@ -64,6 +65,8 @@ pub struct CheckArgs {
     /// Check these fused patterns, or all, with random shapes and options
     #[arg(long, value_delimiter = ',', conflicts_with_all = ["reference", "alignment"], value_name = "P,...")]
     pattern: Vec<Choice<Pattern>>,
+    #[command(flatten)]
+    sharding: ShardingArgs,
     /// Capture calls in graphs, and replay them on changing inputs
     #[arg(long)]
     graph: bool,
@@ -99,11 +102,13 @@ pub fn run(args: &CheckArgs, context: &mut Context) -> Outcome {
         true => context.common.every_dtype(),
         false => CollectiveArgs::check_takes_epilogue(&collectives, context)?,
     };
+    args.sharding.warn_if_unused(context, patterns.iter().copied());
     let mut schedule = Schedule {
         seed: context.common.seed,
         ranks: context.job.size(),
         subjects: args.subjects(context, &[Method::Auto], &collectives, &dtypes)?,
         patterns,
+        sharding: args.sharding,
         max_bytes: args.max_nbytes.unwrap_or(default_bytes),
         granule: args.alignment.map(|n| n as usize * context.job.size()),
         max_delay: args.simulate_straggler.then_some(args.straggler_max_ms),

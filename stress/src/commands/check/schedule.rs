@@ -12,6 +12,7 @@ use symheap::{DelayPoint, Dtype, Method, Pattern};
 use super::epilogues::EpilogueCase;
 use crate::oracle::{
     collective::{Collective, Kind},
+    epilogue::ShardingArgs,
     trial::Data,
 };
 
@@ -60,6 +61,7 @@ pub struct Schedule {
     pub subjects: Vec<Subject>,
     /// Empty for plain sums with their default options.
     pub patterns: Vec<Pattern>,
+    pub sharding: ShardingArgs,
     pub max_bytes: usize,
     /// Element counts are multiples of this.
     pub granule: Option<usize>,
@@ -151,7 +153,7 @@ impl Schedule {
     fn with_pattern(&self, random: &mut ChaCha8Rng, mut case: Case, pattern: Pattern) -> Case {
         let most = self.largest_count(case.collective, case.dtype);
         (case.completes_late, case.fp32_acc) = (random.random(), random.random_bool(0.75));
-        case.epilogue = EpilogueCase::draw(random, pattern, most);
+        case.epilogue = EpilogueCase::draw(random, pattern, self.sharding, most);
         if case.epilogue.is_some() {
             let (most, w) = (most / case.row(), self.ranks);
             let edges = [0, 1, 2, w - 1, w + 1, 127, 129];
@@ -192,6 +194,7 @@ mod tests {
                 })
                 .collect(),
             patterns: Vec::new(),
+            sharding: ShardingArgs::default(),
             max_bytes: 100_000,
             granule,
             max_delay: Some(Duration::from_millis(10)),

@@ -27,11 +27,14 @@ pub struct Origin {
     pub backend: Backend,
     pub gpu: String,
     pub dtype: Dtype,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sharded_residual: bool,
 }
 
 impl Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on {} ({})", self.dtype, self.gpu, self.backend)
+        let sharded = if self.sharded_residual { " and --sharded-residual" } else { "" };
+        write!(f, "{} on {} ({}){sharded}", self.dtype, self.gpu, self.backend)
     }
 }
 

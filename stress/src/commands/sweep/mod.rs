@@ -12,7 +12,10 @@ use file::{Origin, SweepFile};
 use symheap::{Backend, Dtype, Error, Group, Method, Pattern};
 
 use crate::{
-    oracle::{epilogue::EpilogueConfig, trial::Trial},
+    oracle::{
+        epilogue::{EpilogueConfig, ShardingArgs},
+        trial::Trial,
+    },
     support::{
         console::Progress,
         context::{Context, Rank, WORKSPACE_ROOM},
@@ -60,6 +63,8 @@ pub struct SweepArgs {
     /// Patterns by name, or all
     #[arg(long, alias = "pattern", value_delimiter = ',', default_value = DEFAULT_PATTERNS, value_name = "P,...")]
     patterns: Vec<Choice<Pattern>>,
+    #[command(flatten)]
+    sharding: ShardingArgs,
     /// Calls in each timed graph; large shapes get fewer
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..=100_000), value_name = "N")]
     iters: u32,
@@ -113,7 +118,7 @@ impl SweepArgs {
         let configs: Vec<Config> =
             (0..total).map(nth).filter(|&config| seen.insert(config)).collect();
         for config in &configs {
-            let workload = workload(config, dtype, self.eps);
+            let workload = workload(config, dtype, self);
             if workload.bytes() > MAX_BYTES {
                 return Err(format!(
                     "{} x {} is more than the limit of 16 GiB",
@@ -129,9 +134,13 @@ impl SweepArgs {
     }
 }
 
-fn workload(config: &Config, dtype: Dtype, eps: f32) -> Workload {
+fn workload(
+    config: &Config,
+    dtype: Dtype,
+    &SweepArgs { eps, sharding, .. }: &SweepArgs,
+) -> Workload {
     Workload {
-        setting: EpilogueConfig::of(config.pattern, config.hidden)
+        setting: EpilogueConfig::of(config.pattern, config.hidden, sharding)
             .map(|own| EpilogueConfig { eps, ..own }),
         ..Workload::plain(config.tokens * config.hidden * dtype.size(), dtype)
     }
@@ -149,6 +158,7 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
     if configs.iter().all(|config| config.pattern == Pattern::AllReduce) {
         context.warn_if_given(&["eps"], "kAllReduce does not use it");
     }
+    args.sharding.warn_if_unused(context, configs.iter().map(|config| config.pattern));
     let ranks = context.job.size();
     configs.retain(|config| config.world_size <= ranks);
     if configs.is_empty() {
@@ -163,8 +173,12 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
             .say(format_args!("Skipping world size {size}: the job has {}.", count(ranks, "rank")));
     }
     let world = rank.communicator.group();
-    let origin =
-        Origin { backend: context.backend, gpu: rank.communicator.machine().gpu.clone(), dtype };
+    let origin = Origin {
+        backend: context.backend,
+        gpu: rank.communicator.machine().gpu.clone(),
+        dtype,
+        sharded_residual: args.sharding.sharded_residual,
+    };
     let file = (world.rank() == 0).then(|| SweepFile::open(&args.output_file, &origin)).transpose();
     let done = file.as_ref().map(|file| file.iter().flat_map(|file| file.done.clone()).collect());
     // All ranks fail together, and with one exit code.
@@ -192,15 +206,8 @@ pub fn run(args: &SweepArgs, context: &mut Context) -> Outcome {
         .say(format_args!("{} of {total} configurations are still to run.", configs.len()));
 
     let progress = context.console.progress(Some(configs.len() as u64), "configurations");
-    let mut sweep = Sweep {
-        world,
-        file,
-        progress,
-        dtype,
-        iters: args.iters,
-        eps: args.eps,
-        too_large: Vec::new(),
-    };
+    let mut sweep =
+        Sweep { world, file, progress, dtype, iters: args.iters, args, too_large: Vec::new() };
     for configs in configs.chunk_by(|a, b| a.world_size == b.world_size) {
         sweep.run_on_group(&rank, context, configs)?;
     }
@@ -223,7 +230,7 @@ struct Sweep<'a> {
     progress: Progress,
     dtype: Dtype,
     iters: u32,
-    eps: f32,
+    args: &'a SweepArgs,
     too_large: Vec<Config>,
 }
 
@@ -263,7 +270,7 @@ impl Sweep<'_> {
         context: &mut Context,
         config: &Config,
     ) -> Outcome<Option<Duration>> {
-        let (rank, workload) = (bench.oracle.rank, workload(config, self.dtype, self.eps));
+        let (rank, workload) = (bench.oracle.rank, workload(config, self.dtype, self.args));
         let pool = match rank
             .communicator
             .group()

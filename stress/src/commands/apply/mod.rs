@@ -1,8 +1,11 @@
 //! `stress apply`: one collective on tensors from a file.
 
+mod inputs;
+
 use std::path::{Path, PathBuf};
 
 use clap::{ArgAction, Args};
+use inputs::{EpilogueInputs, Input};
 use serde_json::json;
 use symheap::{Dtype, Format, Method, Pattern, Plan, ScaleLayout};
 
@@ -10,7 +13,7 @@ use crate::{
     oracle::{
         collective::{CollectiveArgs, Kind},
         device::Oracle,
-        epilogue::{self, EpilogueConfig},
+        epilogue::{self, ShardingArgs},
         host::Inputs,
         tolerance::Tolerance,
         trial::{BumpAllocator, Trial},
@@ -20,8 +23,8 @@ use crate::{
         failure::{Failure, Outcome, evidence},
         files,
         named_files::NamedFiles,
-        tensor_file::{self, Entry, HostTensor, TensorFile},
-        values::{self, MAX_BYTES, MethodChoice},
+        tensor_file::{self, Entry, TensorFile},
+        values::{self, MethodChoice},
     },
 };
 
@@ -31,7 +34,8 @@ const GATHER_BYTES: usize = 1 << 20;
 #[derive(Debug, Args)]
 pub struct ApplyArgs {
     /// Holds `input` of shape [ranks, ...], in a float or integer type. A fused pattern takes `input`
-    /// [ranks, tokens, hidden], `residual` [tokens, hidden] and `gamma` [hidden]
+    /// [ranks, tokens, hidden], `residual` [tokens, hidden] and `gamma` [hidden]. A MoE finalize takes
+    /// `expert_out`, `row_of`, `expert_weight` and perhaps `shared_out` in place of `input`
     #[arg(long, value_name = "IN.safetensors")]
     input: PathBuf,
     /// Gets what the pattern writes, each with a leading axis of ranks
@@ -42,6 +46,8 @@ pub struct ApplyArgs {
     /// What an all-reduce writes
     #[arg(long, default_value = "kAllReduce", value_name = "P")]
     pattern: Pattern,
+    #[command(flatten)]
+    sharding: ShardingArgs,
     /// If false, ordered methods round after each addition
     #[arg(long, default_value = "true", action = ArgAction::Set, value_parser = values::boolean, value_name = "true|false")]
     fp32_acc: bool,
@@ -57,7 +63,7 @@ pub struct ApplyArgs {
     /// Elements that share an FP8 group scale: 8, 16, 32, 64 or 128
     #[arg(long, default_value_t = 128, value_name = "N")]
     group_size: usize,
-    /// Where FP4's scales lie
+    /// Where the scales of FP4 and MXFP8 lie
     #[arg(long, default_value = "128x4", value_name = "128x4|8x4|linear")]
     scale_layout: ScaleLayout,
 }
@@ -74,25 +80,19 @@ impl ApplyArgs {
         if context.common.dtypes() != [dtype] {
             context.warn_if_given(&["dtype"], &format!("the input file holds {dtype}"));
         }
+        self.sharding.warn_if_unused(context, [self.pattern]);
         let format = self.pattern.format(self.group_size, self.scale_layout);
         for (flags, are_used) in [
             (&["eps", "weight-bias"][..], self.pattern != Pattern::AllReduce),
             (&["scale"], matches!(format, Some(Format::Fp8 | Format::Fp4(_)))),
             (&["group-size"], matches!(format, Some(Format::GroupFp8(_)))),
-            (&["scale-layout"], matches!(format, Some(Format::Fp4(_)))),
+            (&["scale-layout"], matches!(format, Some(Format::Fp4(_) | Format::Mxfp8(_)))),
         ] {
             if !are_used {
                 context.warn_if_given(flags, &format!("{} does not use it", self.pattern));
             }
         }
     }
-}
-
-/// What a fused pattern reads besides the input.
-struct EpilogueInputs<'a> {
-    setting: EpilogueConfig,
-    residual: &'a [u8],
-    gamma: &'a [u8],
 }
 
 pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
@@ -105,8 +105,8 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
         ));
     };
     let file = TensorFile::open(&args.input)?;
-    let tensor = file.tensor("input")?;
-    let inputs = split_by_rank(&tensor, context.job.size()).map_err(|why| file.bad(why))?;
+    let tensor = Input::read(&file, args.pattern, context.job.size())?;
+    let inputs = tensor.of_ranks();
     let shape = output_shape(collective.kind, &tensor.shape).map_err(|why| file.bad(why))?;
     if args.pattern != Pattern::AllReduce && !collective.is_plain_sum(tensor.dtype) {
         return Err(Failure::Usage(format!(
@@ -114,7 +114,7 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
             tensor.dtype
         )));
     }
-    let epilogue = read_epilogue(args, &file, &tensor)?;
+    let epilogue = EpilogueInputs::read(args, &file, &tensor)?;
     if context.job.rank() == 0 {
         files::check_writable(&args.output)?;
     }
@@ -148,14 +148,16 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
 
     let oracle = setting.map(|_| Oracle::new(&rank)).transpose()?;
     let upload = || {
-        // A reduce writes only the root's.
-        stream.fill(trial.output.as_bytes(), 0)?;
         if let (Some(oracle), Some(fused), Some(own)) = (&oracle, trial.fused, &epilogue) {
             oracle.generate(&[trial])?;
-            stream.upload(fused.residual.as_bytes(), own.residual)?;
-            stream.upload(fused.gamma.as_bytes(), own.gamma)?;
+            own.upload(&fused, stream, world.rank())?;
         }
-        stream.upload(trial.input.as_bytes(), inputs.ranks[world.rank()])
+        // A reduce writes only the root's, and a sharded residual only some rows.
+        stream.fill(trial.output.as_bytes(), 0)?;
+        match tensor.is_finalized() {
+            true => Ok(()),
+            false => stream.upload(trial.input.as_bytes(), inputs.ranks[world.rank()]),
+        }
     };
     world.vote("upload its input", upload())?;
     let plan = match is_all_reduce {
@@ -167,54 +169,21 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
 
     // A wrong output is written too: someone will want to look at it.
     let written = write_outputs(&rank, &trial, &shape, &args.output)?;
-    let residual = epilogue.map(|own| own.residual);
+    let residual = epilogue.and_then(|own| own.residual);
     written.and(check(&rank, oracle.as_ref(), &trial, (&inputs, residual), plan))?;
     context.report.calls_checked = 1;
     context.console.say(format_args!("Wrote {}.", args.output.display()));
     Ok(())
 }
 
-fn read_epilogue<'a>(
-    args: &ApplyArgs,
-    file: &'a TensorFile,
-    input: &HostTensor,
-) -> Outcome<Option<EpilogueInputs<'a>>> {
-    if args.pattern == Pattern::AllReduce {
-        return Ok(None);
-    }
-    let [_, tokens, hidden] = input.shape[..] else {
-        return Err(
-            file.bad(format!("`input` has shape {:?}, not [ranks, tokens, hidden]", input.shape))
-        );
-    };
-    let read = |name: &str, shape: &[usize]| {
-        let found = file.tensor(name)?;
-        if (found.dtype, &found.shape[..]) == (input.dtype, shape) {
-            return Ok(found.bytes);
-        }
-        let (of, wanted) = (found.dtype, input.dtype);
-        Err(file
-            .bad(format!("`{name}` is {:?} x {of}, but must be {shape:?} x {wanted}", found.shape)))
-    };
-    let (residual, gamma) = (read("residual", &[tokens, hidden])?, read("gamma", &[hidden])?);
-    let format = args.pattern.format(args.group_size, args.scale_layout);
-    values::hidden_size(&hidden.to_string()).map_err(|why| file.bad(why))?;
-    format.map_or(Ok(()), |format| format.check(hidden))?;
-    let ApplyArgs { pattern, eps, weight_bias, scale, .. } = *args;
-    let setting =
-        EpilogueConfig { pattern, format, hidden, eps, weight_bias, scale, scale_on_device: false };
-    Ok(Some(EpilogueInputs { setting, residual, gamma }))
-}
-
 /// Collective. The inner outcome is rank 0's, of writing the file.
 fn write_outputs(rank: &Rank, trial: &Trial, shape: &[usize], path: &Path) -> Outcome<Outcome> {
     let (dtype, output) = (Some(trial.input.dtype()), trial.output.as_bytes());
-    let mut outputs = vec![(
-        if trial.fused.is_some() { "residual_out" } else { "output" },
-        dtype,
-        shape.to_vec(),
-        output,
-    )];
+    let name = match trial.fused {
+        None => Some("output"),
+        Some(fused) => fused.setting.pattern.has_residual().then_some("residual_out"),
+    };
+    let mut outputs = Vec::from_iter(name.map(|name| (name, dtype, shape.to_vec(), output)));
     for (name, memory) in trial.fused.iter().flat_map(|fused| fused.outputs()) {
         outputs.push(match name {
             "norm_out" => (name, dtype, shape.into(), memory),
@@ -236,21 +205,6 @@ fn write_outputs(rank: &Rank, trial: &Trial, shape: &[usize], path: &Path) -> Ou
         .map(|((name, dtype, shape, _), bytes)| Entry { name, dtype, shape, bytes });
     let is_writer = rank.communicator.group().rank() == 0;
     Ok(if is_writer { tensor_file::write(path, &entries.collect::<Vec<_>>()) } else { Ok(()) })
-}
-
-fn split_by_rank<'a>(tensor: &HostTensor<'a>, ranks: usize) -> Result<Inputs<'a>, String> {
-    if tensor.shape.first() != Some(&ranks) {
-        let shape = &tensor.shape;
-        return Err(format!(
-            "`input` has shape {shape:?}, but its first axis must be the number of ranks, {ranks}"
-        ));
-    }
-    let bytes = tensor.bytes.len() / ranks;
-    if bytes > MAX_BYTES {
-        return Err(format!("`input` has {bytes} bytes a rank, and the limit is 16 GiB"));
-    }
-    let slices = (0..ranks).map(|rank| &tensor.bytes[rank * bytes..][..bytes]);
-    Ok(Inputs { dtype: tensor.dtype, ranks: slices.collect() })
 }
 
 /// For an input of this shape, whose first axis counts the ranks.
@@ -299,19 +253,34 @@ fn check(
         || Tolerance::of_other(collective, dtype, world),
         |plan| Tolerance::of(&plan, dtype, world.size()),
     );
+    let sharded = trial.fused.map(|fused| fused.setting).filter(|own| own.is_sharded);
+    let is_own = |index: &usize| {
+        sharded.is_none_or(|own| {
+            rank.communicator.own_tokens(trial.count / own.hidden).contains(&(index / own.hidden))
+        })
+    };
     let first_wrong = match trial.is_plain_sum() {
-        true => inputs.wrong_in(&output, residual, tolerance).next(),
+        true => inputs.wrong_in(&output, residual, tolerance).find(is_own),
         false => inputs.first_wrong(collective, world.rank(), &output, tolerance),
     };
     let mut first_wrong = first_wrong.map(|index| index as u64);
+    let mut digest = None;
     if let Some(oracle) = oracle {
         let finding = oracle.verify(&[*trial])?[0];
+        digest = sharded.map(|_| finding.digest);
         first_wrong = first_wrong.or((finding.wrong > 0).then_some(finding.first_wrong));
     }
     // Ranks take different times over a large file, which the set-up deadline allows for.
     world.vote("check its output", Ok(()))?;
-    let by_rank = world.host_all_gather(first_wrong)?;
-    let Some(&first) = by_rank.iter().flatten().next() else { return Ok(()) };
+    let (by_rank, digests): (Vec<_>, Vec<_>) =
+        world.host_all_gather((first_wrong, digest))?.into_iter().unzip();
+    let Some(&first) = by_rank.iter().flatten().next() else {
+        if digests.iter().all(|&own| own == digest) {
+            return Ok(());
+        }
+        let message = "each rank's own rows are right, but the copies of them differ".into();
+        return Err(Failure::wrong_output(Vec::new(), 0, message, evidence(&json!({}))));
+    };
     let culprits: Vec<usize> = (0..world.size()).filter(|&rank| by_rank[rank].is_some()).collect();
     let (method, (output, index)) =
         (plan.map_or(collective.kind.name(), |own| own.method().name()), epilogue::place(first));

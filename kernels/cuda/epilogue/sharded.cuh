@@ -1,0 +1,111 @@
+// Two-shot with a sharded residual, within one domain: a rank normalises only its own rows, and
+// sends them finished. In a round, a block takes the same few rows of every rank's shard.
+//
+//   1. Publish the input and pass the entry barrier.
+//   2. Sum the own rows over all ranks, add the residual and normalise them, into the own slot of
+//      the staging area: here, or through a switch on all ranks. No other rank reads those terms.
+//   3. Pass the exit barrier. Its release covers step 2, so all slots are whole and the input free.
+//   4. Store every rank's rows, and quantise them. The slots are reused two epochs later.
+#pragma once
+
+#include "all_reduce/operands.cuh"
+#include "epilogue/fused.cuh"
+#include "prims/multicast.cuh"
+
+namespace symheap {
+
+// In place of a quantiser: gives each normalised vector to a sink.
+template <class Sink>
+struct ToSlot {
+  static constexpr bool kScalesRows = false;
+  Sink sink;
+  u32 row_vectors;
+
+  SYMHEAP_DEVICE void store(Place at, const Vec& y, float) const {
+    if (at.exists) sink(at.row * row_vectors + at.column, y);
+  }
+};
+
+template <class T, class Fabric, class Operands, class Access, class Quant>
+class ShardedRound {
+ public:
+  SYMHEAP_DEVICE ShardedRound(const EpilogueArgs& args, const Round& round)
+      : args_(args), round_(round), rank_(round.args.rank) {}
+
+  SYMHEAP_DEVICE bool run() const {
+    if (!enter()) return false;
+    normalize_own_rows();
+    if (!barrier<Fabric>(round_, kExit)) return false;
+    const Quant quant(args_);
+    // Each rank starts with another, so that all links are in use.
+#pragma unroll 1
+    for (u32 step = 0; step < kRanks; ++step) deliver_rows_of((rank_ + step) % kRanks, quant);
+    if (round_.index == 0) quant.pad();
+    return true;
+  }
+
+ private:
+  using Passes = TwoPasses<Access, NoSharedRows, 2>;
+
+  SYMHEAP_DEVICE Range tokens_of(u32 owner) const {
+    const Range shard = Range{0, args_.tokens}.part(owner, (args_.tokens + kRanks - 1) / kRanks);
+    return shard.part(round_.index * gridDim.x + blockIdx.x, args_.batch_rows);
+  }
+
+  SYMHEAP_DEVICE u64 first_byte(Range tokens) const {
+    return u64(tokens.begin) * args_.row_vectors * sizeof(Vec);
+  }
+
+  SYMHEAP_DEVICE View slot_of(u32 owner) const {
+    return round_.scratch(round_.args.staging).skip(owner * round_.args.shard);
+  }
+
+  SYMHEAP_DEVICE bool enter() const {
+    if constexpr (!Operands::kStaged) return Direct<T>{round_}.template enter<Fabric>();
+#pragma unroll 1
+    for (u32 owner = 0; owner < kRanks; ++owner) {
+      const Range tokens = tokens_of(owner), vectors = {0, tokens.size() * args_.row_vectors};
+      Tensor<T>(round_.args.input + first_byte(tokens), vectors.end * sizeof(Vec))
+          .template send<Operands::kLoads>(vectors, write_to(slot_of(owner).on(rank_)));
+    }
+    return barrier<Fabric>(round_, kEntry);
+  }
+
+  SYMHEAP_DEVICE auto to_own_slot() const {
+    if constexpr (Fabric::kIsMulticast) {
+      return Fabric::store(slot_of(rank_));
+    } else {
+      return write_to(slot_of(rank_).on(rank_));
+    }
+  }
+
+  SYMHEAP_DEVICE void normalize_own_rows() const {
+    const Range tokens = tokens_of(rank_);
+    const View terms =
+        Operands::kStaged ? slot_of(rank_) : View{round_.args.inputs, first_byte(tokens)};
+    const auto sums = Fabric::template load_reduce<T>(terms);
+    const ToSlot<decltype(to_own_slot())> slot = {to_own_slot(), args_.row_vectors};
+    const Run run(args_, tokens);
+    (void)Passes(args_, run, {}).apply(slot, ByPlace<decltype(sums)>{sums, args_.row_vectors, 0});
+  }
+
+  SYMHEAP_DEVICE void deliver_rows_of(u32 owner, const Quant& quant) const {
+    const auto rows = read_from(slot_of(owner).on(Fabric::kIsMulticast ? rank_ : owner));
+    const Run run(args_, tokens_of(owner));
+    Passes(args_, run, {}).deliver(quant, ByPlace<decltype(rows)>{rows, args_.row_vectors, 0});
+  }
+
+  const EpilogueArgs& args_;
+  const Round& round_;
+  const u32 rank_;
+};
+
+template <class T, class Fabric, class Operands, class Access, class Quant>
+SYMHEAP_DEVICE void run_sharded(const FusedArgs& args) {
+  const auto no_span = [](u32) { return Extent{}; };
+  run_rounds(args, args.call, no_span, [&](const Round& round) {
+    return ShardedRound<T, Fabric, Operands, Access, Quant>(args.epilogue, round).run();
+  });
+}
+
+}  // namespace symheap
