@@ -33,7 +33,13 @@ impl Collective {
     /// The same for any `reduction`, among so many `domains`.
     pub fn program_for(self, reduction: Reduction, ranks: usize, domains: usize) -> Program {
         let arithmetic = self.dtype().map(|dtype| (reduction, dtype));
-        specialise(&self.description(), arithmetic, ranks, domains)
+        specialise(&self.description(), arithmetic, Fabric::Unicast, ranks, domains)
+    }
+
+    /// The same over any `fabric`, for one that works on the callers' buffers. If it reduces, it sums.
+    pub fn program_over(self, fabric: Fabric, ranks: usize) -> Program {
+        let arithmetic = self.dtype().map(|dtype| (Reduction::Sum, dtype));
+        specialise(&self.description(), arithmetic, fabric, ranks, 1)
     }
 }
 
@@ -44,7 +50,7 @@ impl Delivery {
             Self::Reduce { reduction, dtype, .. } => Some((reduction, dtype)),
             _ => None,
         };
-        specialise(&self.description(), arithmetic, ranks, domains)
+        specialise(&self.description(), arithmetic, Fabric::Unicast, ranks, domains)
     }
 }
 
@@ -58,16 +64,16 @@ impl Description {
 fn specialise(
     row: &Description,
     arithmetic: Option<(Reduction, Dtype)>,
+    fabric: Fabric,
     ranks: usize,
     domains: usize,
 ) -> Program {
-    let scope = scope(domains > 1);
+    let policies = [scope(domains > 1), ("Fabric", format!("{fabric:?}"))];
     let words = || row.function.split(['<', ',', ' ', '>']).filter(|word| !word.is_empty());
-    // `scatter_by_pull<T>` becomes `scatter_by_pull_bf16`.
+    // `scatter_by_pull<T, Fabric>` becomes `scatter_by_pull_bf16_unicast`.
     let spelled = words().map(|word| match (word, arithmetic) {
         ("T", Some((reduction, dtype))) => format!("{dtype}{}", reduction.suffix()),
-        ("Scope", _) => scope.1.clone(),
-        _ => word.into(),
+        _ => policies.iter().find(|own| own.0 == word).map_or(word, |own| &own.1).into(),
     });
     let spelled: Vec<String> = spelled.collect();
     let name = format!("symheap_{}_x{ranks}", spelled.join("_").to_lowercase());
@@ -75,7 +81,7 @@ fn specialise(
         name: &name,
         headers: vec![row.header],
         // A header need not know the policies that its function does not take.
-        policies: words().any(|word| word == scope.0).then_some(scope).into_iter().collect(),
+        policies: policies.into_iter().filter(|own| words().any(|word| word == own.0)).collect(),
         entry: row.entry,
         function: row.function,
         max_threads: row.max_threads(ranks),
@@ -84,6 +90,6 @@ fn specialise(
     if let Some((reduction, dtype)) = arithmetic {
         reduction.add_to(&mut template, dtype, domains);
     }
-    let program = Program::new(&name, &template.fill(), ranks, Fabric::Unicast);
+    let program = Program::new(&name, &template.fill(), ranks, fabric);
     Program { uses_network: domains > 1, ..program }
 }

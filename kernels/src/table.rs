@@ -222,7 +222,7 @@ impl Collective {
             Self::GatherByPush => Description {
                 direct: DirectOperands::Output,
                 domains: Domains::One,
-                ..row("all_gather/push.cuh", "gather_by_push", Batch)
+                ..row("all_gather/push.cuh", "gather_by_push<Fabric>", Batch)
             },
             Self::GatherByPull => Description {
                 scratch_spans: |usage| usage.domains,
@@ -231,7 +231,7 @@ impl Collective {
             Self::ScatterByPull(_) => Description {
                 direct: DirectOperands::Input,
                 domains: Domains::One,
-                ..row("reduce_scatter/pull.cuh", "scatter_by_pull<T>", Batch)
+                ..row("reduce_scatter/pull.cuh", "scatter_by_pull<T, Fabric>", Batch)
             },
             Self::ScatterByPush(_) => Description {
                 scratch_spans: |usage| usage.ranks * usage.domains,

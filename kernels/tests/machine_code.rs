@@ -225,6 +225,15 @@ fn gathers_and_scatters_use_16_byte_accesses_and_never_spill() {
 }
 
 #[test]
+fn gathers_and_scatters_can_go_through_the_switch() {
+    let [gather, scatter] = [Collective::GatherByPush, Collective::ScatterByPull(Dtype::Bf16)]
+        .map(|own| MachineCode::of_program(&own.program_over(Fabric::Hardware, 8), 90));
+    gather.assert_lean();
+    scatter.assert_lean();
+    assert!(gather.count("STG", &["128", "SYS"]) > 0 && scatter.count("LDGMC", &["BF16x8"]) > 0);
+}
+
+#[test]
 fn other_reductions_and_types_never_spill() {
     let cases = Dtype::EVERY.iter().zip(Reduction::ALL.iter().cycle().skip(1));
     check_each(

@@ -1,8 +1,7 @@
 // All-gather by stores into outputs that peers map. Within one domain.
 //
 //   1. Pass the entry barrier, which says that the outputs may be overwritten. A session needs
-//   none:
-//      its memory has been free since the barrier that ended the last one.
+//      none: its memory has been free since the barrier that ended the last one.
 //   2. Store the input to this rank's slice of every rank's output.
 //   3. Pass a barrier whose release covers step 2.
 #pragma once
@@ -13,12 +12,14 @@
 
 namespace symheap {
 
+template <class Fabric>
 SYMHEAP_DEVICE void push_span(const Slices& slices) {
   const View to = slices.shared(slices.args.call.outputs);
   const Tensor<Byte> input = slices.own<Byte>(slices.segment.input);
   const u32 whole = to.offset % sizeof(Vec) == 0 ? slices.extent.bytes / sizeof(Vec) : 0;
   // Each load feeds W stores, so few loads in flight are enough.
-  input.send<4>({0, whole}, Unicast::store(to));
+  input.send<4>({0, whole}, Fabric::store(to));
+  // Multicast has no accesses of single bytes.
 #pragma unroll 1
   for (u32 at = whole * sizeof(Vec) + threadIdx.x; at < slices.extent.bytes; at += blockDim.x) {
     const u8 byte = load_scalar<u8>(slices.segment.input + slices.extent.first_byte + at);
@@ -27,11 +28,12 @@ SYMHEAP_DEVICE void push_span(const Slices& slices) {
   }
 }
 
+template <class Fabric>
 SYMHEAP_DEVICE void gather_by_push(const BatchArgs& args) {
   run_rounds(args.call, [&](const Round& round) {
-    if (args.needs_entry && !barrier<Unicast, Order::kRelaxed>(round, kEntry)) return false;
-    for_each_span(args, [](const Slices& slices) { push_span(slices); });
-    return barrier<Unicast>(round, args.needs_entry ? kExit : kEntry);
+    if (args.needs_entry && !barrier<Fabric, Order::kRelaxed>(round, kEntry)) return false;
+    for_each_span(args, [](const Slices& slices) { push_span<Fabric>(slices); });
+    return barrier<Fabric>(round, args.needs_entry ? kExit : kEntry);
   });
 }
 

@@ -25,6 +25,7 @@ pub struct CommunicatorBuilder {
     is_growing: bool,
     max_sms: u32,
     deterministic: bool,
+    multicast_slices: Option<bool>,
     start_epoch: u64,
     tuning_file: Option<PathBuf>,
     is_watched: bool,
@@ -47,6 +48,7 @@ impl CommunicatorBuilder {
             is_growing: false,
             max_sms: u32::MAX,
             deterministic: false,
+            multicast_slices: None,
             start_epoch: 0,
             tuning_file: None,
             is_watched: true,
@@ -79,6 +81,13 @@ impl CommunicatorBuilder {
     /// Makes `auto` pick only methods whose bits do not depend on the message's size.
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Whether all-gather and reduce-scatter use multicast, in hardware or emulated, on symmetric
+    /// operands in one domain. A reduce-scatter's sums are then bounded, and not ordered. By default
+    /// only gathers do, through a switch and from five ranks.
+    pub fn multicast_slices(self, is_used: bool) -> Self {
+        Self { multicast_slices: Some(is_used), ..self }
     }
 
     /// Whether gathers, reduce-scatters and barriers use programmatic dependent launch, as they do
@@ -162,6 +171,7 @@ impl CommunicatorBuilder {
         group.vote("create a communicator", self.check())?;
         let options = (self.full_scratch(), self.max_sms, self.deterministic, self.start_epoch);
         group.exchange().agree("(scratch bytes, SM cap, deterministic, start epoch)", options)?;
+        group.exchange().agree("multicast_slices", self.multicast_slices)?;
         let full = self.layout(self.full_scratch());
         let has_room = self.has_room_for(&full)?;
         let is_growing = self.is_growing || (self.scratch_bytes.is_none() && !has_room);
@@ -197,6 +207,7 @@ impl CommunicatorBuilder {
             prices,
             rail_preference: self.rail_preference,
             deterministic: self.deterministic,
+            multicast_slices: self.multicast_slices,
         };
 
         let mut first = Workspace::new(group, planner)?;

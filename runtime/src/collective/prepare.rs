@@ -59,8 +59,16 @@ impl Communicator {
         let all = Collective::all(dtypes, self.first.planner.domains > 1);
         self.load_together(Ok(all
             .into_iter()
-            .map(|own| Spec::Collective(own, Reduction::Sum))
+            .flat_map(|own| self.forms_of(own, Reduction::Sum))
             .collect()))
+    }
+
+    /// For operands in the heap, and for others.
+    fn forms_of(&self, collective: Collective, reduction: Reduction) -> [Spec; 2] {
+        [
+            self.first.planner.kernel_in_heap(collective, reduction),
+            Spec::Collective(collective, reduction),
+        ]
     }
 
     /// Compiles and loads every kernel that `operation` may need, by `auto` if it has methods.
@@ -74,7 +82,7 @@ impl Communicator {
         let crosses = self.first.planner.domains > 1;
         let of_kinds = |kinds: &[Collective], reduction| {
             let usable = kinds.iter().filter(|own| own.description().domains.admits(crosses));
-            usable.map(|&own| Spec::Collective(own, reduction)).collect()
+            usable.flat_map(|&own| self.forms_of(own, reduction)).collect()
         };
         let both_ways =
             |of: &dyn Fn(bool) -> Delivery| [true, false].map(of).map(Spec::Delivery).into();
@@ -125,6 +133,7 @@ impl Communicator {
             Spec::Sharded(spec) => spec.program_sharded(),
             Spec::Rows(kernel, spec, dtype) => spec.program_of(kernel, dtype),
             Spec::Collective(own, reduction) => own.program_for(reduction, ranks, domains),
+            Spec::Multicast(own, fabric) => own.program_over(fabric, ranks),
             Spec::Delivery(own) => own.program(ranks, domains),
         };
         let program = if self.is_watched { program } else { program.unwatched() };

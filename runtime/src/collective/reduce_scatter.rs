@@ -1,15 +1,18 @@
 //! The reduce-scatter.
 
+use symheap_kernels::Collective;
+
 use super::{Communicator, pair::Pair};
 use crate::{
     memory::Tensor,
+    plan::Spec,
     stream::Stream,
     types::{Dtype, Error, Reduction, Result},
 };
 
 impl Communicator {
     /// Queues a sum of every member's `input`, of which `output` gets this rank's slice. Within one
-    /// domain it has the bits of an ordered all-reduce.
+    /// domain it has the bits of an ordered all-reduce, unless it [uses multicast](Self::scatters_by_multicast).
     ///
     /// `output` may be this rank's slice of `input`. A symmetric `input` must be the same range on
     /// all ranks, and takes no copy.
@@ -22,7 +25,14 @@ impl Communicator {
         self.reduce_scatter_with(input, output, Reduction::Sum, stream)
     }
 
-    /// The same for any `reduction`.
+    /// Whether sums of a symmetric input go through [multicast](crate::CommunicatorBuilder::multicast_slices).
+    pub fn scatters_by_multicast(&self) -> bool {
+        let planner = &self.first.planner;
+        let kernel = planner.kernel_in_heap(Collective::ScatterByPull(Dtype::Fp32), Reduction::Sum);
+        planner.domains == 1 && matches!(kernel, Spec::Multicast(..))
+    }
+
+    /// The same as [`reduce_scatter`](Self::reduce_scatter) for any `reduction`.
     pub fn reduce_scatter_with<'a>(
         &self,
         input: impl Into<Tensor<'a>>,

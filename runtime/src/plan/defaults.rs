@@ -19,7 +19,7 @@ const TWO_SHOT_LL_LIMIT: usize = M;
 /// The same in SGLang's for four and eight B300s.
 const BLACKWELL_TWO_SHOT_LL_LIMIT: usize = 8 * M;
 /// Published figures show no gain from in-switch reduction at four GPUs.
-const FEWEST_RANKS_FOR_SWITCH: usize = 5;
+pub(super) const FEWEST_RANKS_FOR_SWITCH: usize = 5;
 
 /// A limit of 0 leaves a step out.
 fn rules(steps: &[(usize, Method)]) -> Vec<Rule> {

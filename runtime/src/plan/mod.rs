@@ -66,6 +66,8 @@ pub(crate) struct Planner {
     pub prices: Prices,
     pub rail_preference: rail::RailPreference,
     pub deterministic: bool,
+    /// As the user has asked.
+    pub multicast_slices: Option<bool>,
 }
 
 impl Planner {

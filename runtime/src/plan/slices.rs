@@ -2,12 +2,13 @@
 //!
 //! Each tensor is two operands: all its slices, and then this rank's own.
 
-use symheap_kernels::{Collective, abi::MAX_SEGMENTS};
+use symheap_kernels::{Collective, Fabric, abi::MAX_SEGMENTS};
 
 use super::{
-    Call, Label, Place, Planner, Shared, Spec, Tail, batch::rounds_for, fingerprint, step::Segment,
+    Call, Label, Place, Planner, Shared, Spec, Tail, batch::rounds_for,
+    defaults::FEWEST_RANKS_FOR_SWITCH, fingerprint, step::Segment,
 };
-use crate::types::{Dtype, Operation, Reduction, Result};
+use crate::types::{Dtype, Multicast, Operation, Reduction, Result};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sliced {
@@ -57,6 +58,27 @@ impl Planner {
         self.domains == 1 && batch.iter().all(follows_first)
     }
 
+    /// The kernel of `collective` on operands in the heap.
+    pub fn kernel_in_heap(&self, collective: Collective, reduction: Reduction) -> Spec {
+        let pays = self.multicast == Multicast::Hardware && self.ranks >= FEWEST_RANKS_FOR_SWITCH;
+        let is_wanted = match collective {
+            Collective::GatherByPush => self.multicast_slices.unwrap_or(pays),
+            // A switch does not add in rank order, so this is never the default.
+            Collective::ScatterByPull(dtype) => {
+                self.multicast_slices == Some(true) && reduction.is_plain_sum(dtype)
+            }
+            _ => false,
+        };
+        match self.multicast {
+            _ if !is_wanted || self.multicast_failure.is_some() => {
+                Spec::Collective(collective, reduction)
+            }
+            Multicast::Hardware => Spec::Multicast(collective, Fabric::Hardware),
+            Multicast::Emulated => Spec::Multicast(collective, Fabric::Emulated),
+            Multicast::Unavailable => Spec::Collective(collective, reduction),
+        }
+    }
+
     /// A barrier stands for the call when the data has moved by other means.
     pub(super) fn batch_call(&self, movement: Movement, batch: &[Sliced]) -> Result<Call> {
         let Movement { operation, collective, arithmetic, is_direct, needs_entry } = movement;
@@ -83,8 +105,14 @@ impl Planner {
         let label = Label::plain(operation, arithmetic, &grid);
         let kind = [label.encode(), needs_entry.into(), grid.word()];
         let tensors = batch.iter().flat_map(|own| [own.bytes as u64, Shared::word(shared(own))]);
+        let reduction = arithmetic.map(|own| own.0).unwrap_or_default();
+        // Only the heap has a multicast address.
+        let spec = match shared(&batch[0]) {
+            Some(Shared { registration: None, .. }) => self.kernel_in_heap(collective, reduction),
+            _ => Spec::Collective(collective, reduction),
+        };
         Ok(Call {
-            spec: Spec::Collective(collective, arithmetic.map(|own| own.0).unwrap_or_default()),
+            spec,
             grid,
             label,
             fingerprint: fingerprint(kind.into_iter().chain(tensors)),

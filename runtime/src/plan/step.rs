@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symheap_kernels::{Collective, Delivery, EpilogueSpec, KernelSpec, RowKernel};
+use symheap_kernels::{Collective, Delivery, EpilogueSpec, Fabric, KernelSpec, RowKernel};
 
 use super::{Grid, Label};
 use crate::types::{Dtype, LaunchShape, Pattern, Reduction};
@@ -151,6 +151,7 @@ pub(crate) enum Spec {
     Sharded(KernelSpec),
     Rows(RowKernel, EpilogueSpec, Dtype),
     Collective(Collective, Reduction),
+    Multicast(Collective, Fabric),
     Delivery(Delivery),
 }
 

@@ -24,6 +24,7 @@ pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Pl
         prices: Prices::separate_gpus(90),
         rail_preference: Default::default(),
         deterministic: false,
+        multicast_slices: None,
     }
 }
 

@@ -108,6 +108,7 @@ impl<'a> SliceOracle<'a> {
             world.size() as u32
         } else {
             domains.next_power_of_two().ilog2()
+                + u32::from(self.rank.communicator.scatters_by_multicast())
         };
         let task = Task {
             input: memory.address(),

@@ -1,8 +1,8 @@
 //! How close to the true sum an output must be.
 
-use symheap::{Dtype, Group, Plan, Reduction};
+use symheap::{Communicator, Dtype, Plan, Reduction};
 
-use super::collective::Collective;
+use super::collective::{Collective, Kind};
 
 /// What a method promises of its sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,11 +25,17 @@ impl Tolerance {
     }
 
     /// For a collective other than all-reduce.
-    pub fn of_other(collective: Collective, dtype: Dtype, group: &Group) -> Self {
-        let domains = group.shape().0;
-        // One for each halving of the rail, and one for an average's second division.
+    pub fn of_other(collective: Collective, dtype: Dtype, communicator: &Communicator) -> Self {
+        let (group, domains) = (communicator.group(), communicator.group().shape().0);
+        let is_switched = collective.kind == Kind::ReduceScatter
+            && collective.reduction.is_plain_sum(dtype)
+            && communicator.scatters_by_multicast();
+        // One for each halving of the rail, and one for an average's second division or a switch.
         let roundings = domains.next_power_of_two().ilog2() + 1;
-        match domains > 1 && collective.kind.reduces() && rounds(collective.reduction, dtype) {
+        match (domains > 1 || is_switched)
+            && collective.kind.reduces()
+            && rounds(collective.reduction, dtype)
+        {
             true => Self::bounded(dtype, group.size(), roundings),
             false => Self::Exact,
         }

@@ -229,6 +229,9 @@ impl<'a> Context<'a> {
             .deterministic(self.common.deterministic)
             .rail_preference(self.common.rail.unwrap_or_default())
             .max_sms(self.common.max_sms.unwrap_or(u32::MAX));
+        if let Some(is_used) = self.common.multicast_slices {
+            options = options.multicast_slices(is_used);
+        }
         if let Some(path) = &self.tuning {
             options = options.tuning_file(path);
         }

@@ -48,6 +48,10 @@ pub struct Common {
     /// auto picks only methods whose bits do not depend on the message size
     #[arg(long)]
     pub deterministic: bool,
+    /// Whether all-gather and reduce-scatter use multicast on symmetric buffers [default: only gathers,
+    /// through a switch]
+    #[arg(long, value_parser = values::boolean, value_name = "true|false")]
+    pub multicast_slices: Option<bool>,
     /// The table for auto [default: $SYMHEAP_TUNING or ~/.config/symheap/tuning.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     pub tuning: Option<PathBuf>,

@@ -118,7 +118,7 @@ impl<'a> Bench<'a> {
                 collective.reduction,
                 dtype,
             )?;
-            (None, Tolerance::of_other(collective, dtype, world))
+            (None, Tolerance::of_other(collective, dtype, communicator))
         };
         let used = trials.iter().take(self.repeats.calls as usize);
         let mut trials: Vec<_> = used.map(|&trial| Trial { tolerance, ..trial }).collect();

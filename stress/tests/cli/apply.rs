@@ -95,3 +95,20 @@ fn a_bad_file_gets_one_message_and_leaves_no_output() {
         assert_eq!(fs::read(folder.path("in")).unwrap(), contents);
     }
 }
+
+#[test]
+fn a_reduce_scatter_leaves_rank_order_only_if_it_is_asked_to_use_multicast() {
+    let folder = Folder::new();
+    // Emulated multicast adds in reverse.
+    let terms = [16_777_216.0_f32, 1.0, -16_777_216.0].map(|term| [term; 12]);
+    let input = TensorView::new(Dtype::F32, vec![3, 12], bytemuck::cast_slice(&terms)).unwrap();
+    fs::write(folder.path("in"), safetensors::serialize([("input", input)], None).unwrap())
+        .unwrap();
+    for (flags, sum) in [("", 0.0_f32), (" --multicast-slices true", 1.0)] {
+        let apply = "apply --input in --output out --collective reduce_scatter";
+        folder.stress(3, &format!("{apply}{flags}")).ends(0, "pass");
+        let file = fs::read(folder.path("out")).unwrap();
+        let output = SafeTensors::deserialize(&file).unwrap().tensor("output").unwrap();
+        assert_eq!(output.data(), bytemuck::cast_slice::<f32, u8>(&[sum; 12]), "{flags}");
+    }
+}

@@ -22,7 +22,11 @@ fn all_gather_passes_with_its_defaults_in_one_domain_and_in_two() {
 fn tensors_larger_than_the_workspace_and_batches_larger_than_a_launch_pass() {
     let flags = "all-gather --no-bench --num-ops 12 --num-stress-iterations 1 --shape 301,400";
     stress(6, &format!("{flags} --domain-size 2")).ends(0, "pass");
-    stress(3, &format!("{flags} --num-max-inflight-agrs 12 --overlap-from 1G")).ends(0, "pass");
+    stress(
+        3,
+        &format!("{flags} --num-max-inflight-agrs 12 --overlap-from 1G --multicast-slices true"),
+    )
+    .ends(0, "pass");
 }
 
 #[test]

@@ -68,7 +68,11 @@ fn methods() -> Vec<Scenario> {
 
 fn through_a_switch() -> Vec<Scenario> {
     let methods = Method::all().filter(|method| method.uses_multicast());
-    on_both_memories(methods.map(Kind::Sum)).map(|own| Scenario { switch: true, ..own }).collect()
+    let slices = [Kind::Gather, Kind::Scatter].map(|kind| Scenario::of(kind, true));
+    on_both_memories(methods.map(Kind::Sum))
+        .chain(slices)
+        .map(|own| Scenario { switch: true, ..own })
+        .collect()
 }
 
 fn mixed_paths() -> Vec<Scenario> {

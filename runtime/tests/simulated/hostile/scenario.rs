@@ -157,8 +157,9 @@ impl Scenario {
         let builder = simulator().domain_size(self.domain_size).simulated_device(device);
         let adversary = Adversary::new(self.ranks, self.resident_blocks).without(mutant.removed);
         let preference = self.rail.map(|text| text.parse().unwrap()).unwrap_or_default();
-        let options =
-            |usual: CommunicatorBuilder| usual.scratch_bytes(256 << 10).rail_preference(preference);
+        let options = |usual: CommunicatorBuilder| {
+            usual.scratch_bytes(256 << 10).rail_preference(preference).multicast_slices(self.switch)
+        };
         let by_rank = job_with_options(self.ranks, builder, options, |rank| {
             self.run(rank, &adversary, seeds.clone()).unwrap()
         });

@@ -250,7 +250,7 @@ fn check(
         (rank.communicator.group(), rank.stream.download(trial.output.as_bytes())?);
     let (collective, dtype) = (trial.collective, inputs.dtype);
     let tolerance = plan.map_or_else(
-        || Tolerance::of_other(collective, dtype, world),
+        || Tolerance::of_other(collective, dtype, &rank.communicator),
         |plan| Tolerance::of(&plan, dtype, world.size()),
     );
     let sharded = trial.fused.map(|fused| fused.setting).filter(|own| own.is_sharded);

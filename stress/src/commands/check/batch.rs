@@ -47,7 +47,7 @@ impl Runner<'_> {
         let mut trials = self.pools.lay_out(cases)?;
         for (case, trial) in cases.iter().zip(&mut trials) {
             if case.collective.kind != collective::Kind::AllReduce {
-                trial.tolerance = Tolerance::of_other(case.collective, case.dtype, world);
+                trial.tolerance = Tolerance::of_other(case.collective, case.dtype, communicator);
                 methods.push(Method::Auto);
                 continue;
             }
