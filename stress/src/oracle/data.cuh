@@ -110,6 +110,8 @@ SYMHEAP_DEVICE u64 mix(u64 x) {
 template <class F, Data kData>
 class Column {
  public:
+  using Type = F;
+
   SYMHEAP_DEVICE Column(const Task& task, u64 index)
       : hash_(mix(task.key + task.first + index)),
         // Runs of four neighbours share a pattern, so that whole words and vectors hold it.
@@ -153,7 +155,7 @@ class Column {
 };
 
 // Whether `bits` is the rounded sum; or, with a `residual`, that plus the residual, rounded again.
-template <class F, class Terms>
+template <class Terms, class F = typename Terms::Type>
 SYMHEAP_DEVICE bool is_right(const Task& task, const Terms& column, u32 bits,
                              const float* residual = nullptr) {
   if (task.slack < 0) {

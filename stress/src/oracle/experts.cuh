@@ -39,6 +39,8 @@ struct ExpertData {
 // In place of a `Column`.
 template <class F>
 struct FinalizedColumn {
+  using Type = F;
+
   ExpertData<F> data;
   u64 index;
 

@@ -219,7 +219,7 @@ struct Verify : Operands<F> {
     const float residual = this->residual(i);
     const auto check = [&](const auto& column) {
       if (this->owns(i / args.hidden)) {
-        expect(is_right<F>(args.sum, column, z, &residual), kResidualOut, i);
+        expect(is_right(args.sum, column, z, &residual), kResidualOut, i);
       } else {
         const bool is_in_place = args.sum.output == args.sum.input;
         const u32 before = is_in_place ? column.bits(args.sum.rank) : this->kPoisonBits;

@@ -34,7 +34,7 @@ struct Verify {
       const Column<F, kData> column(task, i);
       const u32 bits = reinterpret_cast<const Bits*>(task.output)[i];
       own.digest += mix(i << 32 ^ i >> 32 ^ bits);
-      if (!is_right<F>(task, column, bits) && own.wrong++ == 0) own.first_wrong = i;
+      if (!is_right(task, column, bits) && own.wrong++ == 0) own.first_wrong = i;
       if (task.input == task.output) continue;
       own.trampled += reinterpret_cast<const Bits*>(task.input)[i] != column.bits(task.rank);
     }

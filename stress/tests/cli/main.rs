@@ -8,6 +8,7 @@ mod diagnose;
 mod diagnose_campaign;
 mod files;
 mod fused;
+mod gpu_sources;
 mod harness;
 mod launchers;
 mod lifecycle;
