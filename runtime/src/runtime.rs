@@ -355,7 +355,8 @@ impl Runtime {
     /// Wraps the caller's own `CUstream`.
     ///
     /// # Safety
-    /// The stream must belong to this rank's device and outlive the runtime. Whatever is captured
+    /// The stream must belong to this rank's device and outlive the runtime, or its last call if the
+    /// communicators have [brief streams](crate::CommunicatorBuilder::brief_streams). Whatever is captured
     /// from it other than by [`Stream::capture`] must not be replayed after its buffers or its
     /// communicator are dropped or freed.
     pub unsafe fn stream_from_raw(&self, stream: *mut std::ffi::c_void) -> Result<Stream> {

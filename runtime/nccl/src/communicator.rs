@@ -44,8 +44,12 @@ impl Communicator {
         // Never the world or a split, since aborting a communicator would abort those below it.
         let group = membership.world.subgroup(&ascending)?;
         // NCCL's programs run several communicators at once, for which PDL leaves no room.
-        let builder =
-            group.communicator().growing().pdl(false).max_sms(max_sms.unwrap_or(u32::MAX));
+        let builder = group
+            .communicator()
+            .growing()
+            .brief_streams()
+            .pdl(false)
+            .max_sms(max_sms.unwrap_or(u32::MAX));
         let endpoint = Endpoint::new(Arc::clone(&membership.job), builder.create()?)?;
 
         let member_of = |job_rank| ascending.partition_point(|own| own < job_rank);

@@ -29,6 +29,7 @@ pub struct CommunicatorBuilder {
     start_epoch: u64,
     tuning_file: Option<PathBuf>,
     is_watched: bool,
+    has_brief_streams: bool,
     pdl: bool,
     rail_preference: RailPreference,
 }
@@ -52,6 +53,7 @@ impl CommunicatorBuilder {
             start_epoch: 0,
             tuning_file: None,
             is_watched: true,
+            has_brief_streams: false,
             pdl: true,
             rail_preference: RailPreference::default(),
         }
@@ -112,6 +114,13 @@ impl CommunicatorBuilder {
     #[cfg(feature = "testing")]
     pub fn unwatched(self) -> Self {
         Self { is_watched: false, ..self }
+    }
+
+    /// Lets you destroy a [wrapped stream](crate::Runtime::stream_from_raw) as soon as a call on it
+    /// has been queued. Each call then records an event, which a call on another stream waits for.
+    /// Without this, that call uses the earlier stream itself, and one stream costs no events.
+    pub fn brief_streams(self) -> Self {
+        Self { has_brief_streams: true, ..self }
     }
 
     /// Overrides the cost model's choice of how data crosses the network, to test or time another.
@@ -213,7 +222,13 @@ impl CommunicatorBuilder {
         let mut first = Workspace::new(group, planner)?;
         let id = group.next_communicator();
         let prepare = || {
-            let recorder = Recorder::new(group, id, self.start_epoch, &first.memory.token)?;
+            let recorder = Recorder::new(
+                group,
+                id,
+                self.start_epoch,
+                self.has_brief_streams,
+                &first.memory.token,
+            )?;
             let rails = Rails::new(group)?;
             context.service.synchronize()?;
             Ok((recorder, rails))

@@ -63,6 +63,7 @@ impl Recorder {
         group: &Group,
         id: CommunicatorId,
         start_epoch: u64,
+        has_brief_streams: bool,
         workspace: &Token,
     ) -> Result<Arc<Self>> {
         let context = group.context();
@@ -81,7 +82,12 @@ impl Recorder {
             group: group.clone(),
             device_state: DeviceState::new(context, peers.ranks.len())?,
             peers,
-            order: StreamOrder::new(context.device.event()?, workspace.clone(), at_end),
+            order: StreamOrder::new(
+                context.device.event()?,
+                has_brief_streams,
+                workspace.clone(),
+                at_end,
+            ),
             counters,
             log: Mutex::default(),
             status: Mapped::new(context, REFUSAL + size_of::<u64>())?,

@@ -14,8 +14,10 @@ use super::{Access, Stream};
 use crate::{backend::Event, context::Token, types::Result};
 
 pub(crate) struct StreamOrder {
-    last: Mutex<Option<Stream>>,
+    last: Mutex<Option<LastTurn>>,
     handover: Box<dyn Event>,
+    /// Whether `handover` is recorded as each turn ends, and not only when the stream changes.
+    marks_each_turn: bool,
     /// The claim on the communicator's workspace, which is revoked when it is destroyed.
     workspace: Token,
     enqueued: AtomicU64,
@@ -36,19 +38,40 @@ pub(super) struct Share {
     pub calls: u64,
 }
 
+struct LastTurn {
+    stream: Stream,
+    /// Present if `handover` marks the turn's end, with the id of the capture that held it.
+    mark: Option<Option<u64>>,
+}
+
 /// Held while the work is queued.
-pub(crate) type Turn<'a> = MutexGuard<'a, Option<Stream>>;
+pub(crate) struct Turn<'a> {
+    last: MutexGuard<'a, Option<LastTurn>>,
+    to_mark: Option<(&'a dyn Event, &'a Access<'a>)>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if let (Some((event, access)), Some(last)) = (self.to_mark, &mut *self.last) {
+            // If it fails, the next stream meets the same error when it tries for itself.
+            last.mark =
+                access.queue().record(event).and_then(|()| access.queue().capture_id()).ok();
+        }
+    }
+}
 
 impl StreamOrder {
     /// `at_end` gets the count of calls once neither the communicator nor a graph can add one.
     pub fn new(
         handover: Box<dyn Event>,
+        marks_each_turn: bool,
         workspace: Token,
         at_end: impl Fn(Option<u64>) + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             last: Mutex::default(),
             handover,
+            marks_each_turn,
             workspace,
             enqueued: 0.into(),
             has_lost_count: false.into(),
@@ -70,33 +93,42 @@ impl StreamOrder {
     }
 
     /// Prepares a stream for that many `calls`.
-    pub fn take_turn<'a>(self: &'a Arc<Self>, access: &Access<'_>, calls: u64) -> Result<Turn<'a>> {
+    pub fn take_turn<'a>(
+        self: &'a Arc<Self>,
+        access: &'a Access<'a>,
+        calls: u64,
+    ) -> Result<Turn<'a>> {
         let (stream, mut last) = (access.stream, self.last.lock());
         if let Some(recording) = &*access.recording {
             // Nothing runs yet; each replay will take a turn.
             let mut uses = recording.uses.lock();
             let share = uses.communicators.entry(Arc::as_ptr(self).addr());
             share.or_insert_with(|| Share { order: Arc::clone(self), calls: 0 }).calls += calls;
-            return Ok(last);
+            return Ok(Turn { last, to_mark: None });
         }
         if stream.0.is_borrowed && access.queue().capture_id()?.is_some() {
             self.lose_count();
         }
         match &*last {
-            Some(earlier) if Arc::ptr_eq(&earlier.0, &stream.0) => {}
+            Some(earlier) if Arc::ptr_eq(&earlier.stream.0, &stream.0) => {}
             earlier => {
                 if let Some(earlier) = earlier {
-                    self.hand_over(&earlier.access()?, access)?;
+                    self.hand_over(earlier, access)?;
                 }
-                *last = Some(stream.clone());
+                *last = Some(LastTurn { stream: stream.clone(), mark: None });
             }
         }
         self.enqueued.fetch_add(calls, Ordering::Relaxed);
-        Ok(last)
+        Ok(Turn { last, to_mark: self.marks_each_turn.then_some((&*self.handover, access)) })
     }
 
-    fn hand_over(&self, from: &Access<'_>, to: &Access<'_>) -> Result<()> {
+    fn hand_over(&self, earlier: &LastTurn, to: &Access<'_>) -> Result<()> {
         let capture = to.queue().capture_id()?;
+        let from = match earlier.mark {
+            Some(its_own) if its_own == capture => return to.queue().wait(&*self.handover),
+            Some(_) => return Ok(()),
+            None => earlier.stream.access()?,
+        };
         match &*from.recording {
             Some(recording) if capture.is_none() => to.queue().wait(&*recording.start),
             None if from.queue().capture_id()? == capture => {

@@ -129,3 +129,21 @@ fn a_graph_keeps_its_dropped_buffers_and_set_up_is_refused_during_capture() {
         assert_eq!(rank.stream.download(&target).unwrap(), [5; 9]);
     });
 }
+
+#[test]
+fn with_brief_streams_a_call_follows_the_last_call_and_not_the_rest_of_its_stream() {
+    job(2, simulator(), |rank| {
+        let communicator = rank.world.communicator().brief_streams().create().unwrap();
+        let (first, second) = (&rank.stream, &rank.runtime.stream().unwrap());
+        let data = rank.runtime.alloc::<f32>(4).unwrap();
+        first.upload(&data, &[1.0; 4]).unwrap();
+        let call = AllReduce::in_place(&data);
+        let late = call.delay(symheap::DelayPoint::Launch, Duration::from_millis(100));
+        communicator.all_reduce(&late, first).unwrap();
+        // Had the second stream waited for this, the last sum would be of zeros.
+        let _hold = first.hold(Duration::from_secs(20)).unwrap();
+        first.fill(&data, 0).unwrap();
+        communicator.all_reduce(&call, second).unwrap();
+        assert_eq!(second.download(&data).unwrap(), [4.0; 4]);
+    });
+}

@@ -47,7 +47,8 @@ impl Endpoint {
     /// The stream that a `cudaStream_t` means.
     ///
     /// # Safety
-    /// It must be of this rank's GPU, and live until a call on another stream has been queued.
+    /// It must be of this rank's GPU, and live until a call on another stream has been queued,
+    /// unless the communicator has brief streams.
     pub unsafe fn stream(&self, raw: *mut c_void) -> Result<Stream> {
         let known = match &self.streams {
             Streams::Simulated(stream) => return Ok(stream.clone()),
