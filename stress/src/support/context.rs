@@ -347,12 +347,7 @@ impl<'a> Context<'a> {
     /// Notes who has waited for whom so far. Collective.
     pub fn record_waits(&mut self, communicator: &Communicator) -> Outcome {
         let waits = communicator.waits()?;
-        // A root or a leaf has a part of its own to play, and in long calls that looks like lateness.
-        let is_lopsided = self.report.results.iter().any(|row| {
-            ["broadcast", "reduce"].contains(&row.op) || row.method == Method::DoubleTree.name()
-        });
-        let late = waits.stragglers().into_iter().filter(|_| !is_lopsided);
-        self.report.stragglers = late
+        self.report.stragglers = (waits.stragglers().into_iter())
             .map(|late| Straggler {
                 rank: late.rank,
                 lateness_us: late.lateness.as_secs_f64() * 1e6,

@@ -85,6 +85,7 @@ fn time(row: &Row, gauges: &mut Gauges) {
         ("op", row.op.as_str()),
         ("reduction", row.reduction.as_deref().unwrap_or_default()),
         ("hidden", &row.hidden.map_or(String::new(), |hidden| hidden.to_string())),
+        ("residual", if row.sharded_residual { "sharded" } else { "" }),
         ("method", row.series()),
         ("dtype", &row.dtype),
         ("buffers", row.buffers.as_deref().unwrap_or_default()),

@@ -172,6 +172,8 @@ pub struct Row {
     /// The length of a fused pattern's rows.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hidden: Option<usize>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sharded_residual: bool,
     pub time_us: f64,
     /// The cost model's, for our own all-reduce.
     pub expected_us: Option<f64>,

@@ -140,6 +140,8 @@ pub struct Row {
     pub op: String,
     pub reduction: Option<String>,
     pub hidden: Option<usize>,
+    #[serde(default)]
+    pub sharded_residual: bool,
     pub method: String,
     #[serde(default)]
     pub auto: bool,
@@ -176,6 +178,7 @@ pub struct Workload<'a> {
     /// None for a sum too, which is all that reports without the key could time.
     reduction: Option<&'a str>,
     hidden: Option<usize>,
+    is_sharded: bool,
     dtype: &'a str,
     buffers: Option<&'a str>,
 }
@@ -185,7 +188,7 @@ impl std::fmt::Display for Workload<'_> {
         f.write_str(self.op)?;
         self.reduction.map_or(Ok(()), |reduction| write!(f, ", {reduction}"))?;
         self.hidden.map_or(Ok(()), |hidden| write!(f, ", rows of {hidden}"))?;
-        write!(f, ", {}", self.dtype)?;
+        write!(f, "{}, {}", if self.is_sharded { ", sharded" } else { "" }, self.dtype)?;
         self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))
     }
 }
@@ -194,7 +197,14 @@ impl Row {
     pub fn workload(&self) -> Workload<'_> {
         let (hidden, buffers) = (self.hidden, self.buffers.as_deref());
         let reduction = self.reduction.as_deref().filter(|&name| name != "sum");
-        Workload { op: &self.op, reduction, hidden, dtype: &self.dtype, buffers }
+        Workload {
+            op: &self.op,
+            reduction,
+            hidden,
+            is_sharded: self.sharded_residual,
+            dtype: &self.dtype,
+            buffers,
+        }
     }
 
     /// The method that was asked for: `auto`, whatever it then chose.

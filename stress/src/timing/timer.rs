@@ -48,6 +48,7 @@ impl Timing {
             dtype,
             bytes,
             hidden: None,
+            sharded_residual: false,
             time_us: micros(self.median),
             expected_us: None,
             spread_us: micros(self.spread),

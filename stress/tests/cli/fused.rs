@@ -234,7 +234,7 @@ fn bench_and_sweep_time_a_sharded_residual_after_a_moe_finalize() {
         "--pattern kMoEFinalizeARResidualRMSNorm --hidden-dims 512 --token-nums 3 --iters 2";
     let folder = Folder::new();
     let run = folder.stress(2, &format!("bench {flags} --method two_shot --sharded-residual"));
-    assert_eq!(run.ends(0, "pass")["results"].as_array().unwrap().len(), 2);
+    assert_eq!(run.ends(0, "pass")["results"][0]["sharded_residual"], true);
     let sweep = format!("sweep {flags} --output-file rows.csv --use-oneshot false --fp32-acc true");
     folder.stress(2, &format!("{sweep} --sharded-residual")).ends(0, "pass");
     folder.stress(2, &sweep).is_refused("and --sharded-residual, but this is");

@@ -69,12 +69,13 @@ fn a_healthy_machine_passes_on_cuda_where_no_rank_is_stopped_or_killed() {
     assert_eq!(launches.matches("--backend cuda").count(), launches.lines().count());
     assert_eq!(launches.matches("--method one_shot ").count(), 4);
     assert_eq!(launches.matches("--inject").count(), 11);
+    assert_eq!(["--collective all", "--pattern"].map(|own| launches.matches(own).count()), [2, 1]);
     assert!(!launches.contains("--inject stop") && !launches.contains("--inject kill"));
 
     let is_skipped = |case: &TestCase| matches!(case.status, TestCaseStatus::Skipped { .. });
     let skipped = night.cases().into_iter().find(is_skipped).unwrap();
     assert_eq!(skipped.name.as_str(), "check-two_shot_multimem");
-    assert!(night.read("out/index.html").contains("All 13 runs passed"));
+    assert!(night.read("out/index.html").contains("All 16 runs passed"));
     assert!(night.read("out/self-test.html").contains("signal_lost"));
 }
 

@@ -43,7 +43,7 @@ pub fn write(
         let row = pair.new;
         json!({
             "file": report.name, "op": row.op, "reduction": row.reduction,
-            "hidden": row.hidden, "method": row.series(),
+            "hidden": row.hidden, "sharded_residual": row.sharded_residual, "method": row.series(),
             "dtype": row.dtype, "bytes": row.bytes, "buffers": row.buffers,
             "time_us": row.time_us, "baseline_us": pair.old.time_us, "limit_us": pair.limit_us(),
         })

@@ -30,14 +30,17 @@ const TIME_LIMIT: Duration = Duration::from_secs(1800);
 const STRAGGLER: &str = "--simulate-straggler --straggler-max-ms 1";
 
 /// Each job's name, and its flags in parts.
-const JOBS: [(&str, &[&str]); 9] = [
-    ("methods", &["--method all --dtype all --iters 3", STRAGGLER]),
+const JOBS: [(&str, &[&str]); 12] = [
+    ("methods", &["--method all --dtype bf16,fp16,fp32 --iters 3", STRAGGLER]),
     ("graphs", &["--method all --graph --iters 1 --max-nbytes 128M", STRAGGLER]),
     ("wrap", &["--method all --iters 1 --start-epoch 18446744073709551600"]),
     (
         "patterns",
         &["--method all --pattern all --iters 1 --verify-shapes 2 --verify-hang 10", STRAGGLER],
     ),
+    ("sharded", &["--pattern all --sharded-residual --iters 1 --verify-shapes 2 --verify-hang 10"]),
+    ("collectives", &["--collective all --multicast-slices true --graph --iters 2", STRAGGLER]),
+    ("reductions", &["--op all --dtype all --iters 1 --verify-shapes 1 --verify-hang 3"]),
     ("rails", &["--method all --domain-size 1 --iters 1", STRAGGLER]),
     ("all-gather", &["all-gather --dtype all"]),
     ("barrier", &["barrier --do-pressure-test"]),

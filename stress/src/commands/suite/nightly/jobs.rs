@@ -6,6 +6,8 @@ use super::expectation::{Evidence, Expectation};
 use crate::support::failure::Status;
 
 const STRAGGLER: &str = "--simulate-straggler --straggler-max-ms 2";
+/// The types that every method takes.
+const FLOATS: &str = "--dtype bf16,fp16,fp32";
 
 /// One launch of `stress`.
 pub struct Job {
@@ -47,10 +49,11 @@ impl Matrix {
             Backend::Sim => "--iters 1 --verify-shapes 5 --verify-hang 10",
             _ => "--iters 2",
         };
-        let check = |name: &str, methods: &str, flags: &str| {
-            let flags = format!("check --method {methods} --dtype all {flags}");
+        let check = |name: &str, subject: &str, flags: &str| {
+            let flags = format!("check {subject} {flags}");
             self.job(&format!("check-{name}"), &flags, Status::Pass, Evidence::CheckedCalls)
         };
+        let of_methods = |methods: &str| format!("--method {methods} {FLOATS}");
         let alone = if self.quick { &[] } else { methods };
         let mut jobs = Vec::new();
         for method in alone.iter().map(String::as_str).chain(["all"]) {
@@ -61,23 +64,33 @@ impl Matrix {
                 ("-graph-straggler", "--graph", STRAGGLER),
             ] {
                 let flags = format!("{effort} {graph} {straggler}");
-                jobs.push(check(&format!("{method}{suffix}"), method, &flags));
+                jobs.push(check(&format!("{method}{suffix}"), &of_methods(method), &flags));
             }
         }
+        let late = format!("{effort} --graph {STRAGGLER}");
+        jobs.push(check("collectives", "--collective all", &late));
+        jobs.push(check("fused", "--pattern kARResidualRMSNormOutFP8Quant", &late));
         if !self.quick {
             let largest = if self.backend == Backend::Sim { "1M" } else { "64M" };
             let large =
                 format!("--max-nbytes {largest} --iters 1 --verify-shapes 3 --verify-hang 3");
-            jobs.push(check("all-small", "all,auto", &format!("{effort} --max-nbytes 4K")));
-            jobs.push(check("all-large", "all,auto", &large));
+            jobs.push(check(
+                "all-small",
+                &of_methods("all,auto"),
+                &format!("{effort} --max-nbytes 4K"),
+            ));
+            jobs.push(check("all-large", &of_methods("all,auto"), &large));
+            let briefly = "--iters 1 --verify-shapes 1 --verify-hang 3";
+            jobs.push(check("reductions", "--op all --dtype all", briefly));
         }
         jobs
     }
 
     pub fn bench(&self) -> Job {
-        let scope = if self.quick { "--sizes 1K,8K,64K" } else { "--dtype all" };
+        let scope = if self.quick { "--sizes 1K,8K,64K" } else { FLOATS };
         let effort = if self.backend == Backend::Sim { "--iters 5 --warmup-iters 1" } else { "" };
-        let flags = format!("bench --method all,auto --compare copy {scope} {effort}");
+        let flags =
+            format!("bench --collective all --method all,auto --compare copy {scope} {effort}");
         self.job("bench", &flags, Status::Pass, Evidence::CheckedCalls)
     }
 
