@@ -132,8 +132,8 @@ class Courier {
         return {nullptr, nullptr, 0, false, true};
       }
       Lane& lane = all().lanes[turn_];
-      if (!lane.message.is_send()) return receive(lane, payload_of(poll.seen), progress);
-      if (may_send(lane)) return send(lane);
+      if (!lane.message.is_send()) return take_chunk(lane, payload_of(poll.seen), progress);
+      if (may_send(lane)) return send_chunk(lane);
       if (lane.is_granted) {
         ++lane.answered;
         if (!lane.is_open()) close(lane, &lane.channel->sent);
@@ -187,7 +187,7 @@ class Courier {
   }
 
   // Step 2.
-  SYMHEAP_DEVICE Move send(Lane& lane) const {
+  SYMHEAP_DEVICE Move send_chunk(Lane& lane) const {
     const Message& message = lane.message;
     const u32 chunk = lane.tally.chunks + lane.moved;
     u32 most = lane.landing.is_direct() ? kMostDirectBytes : lane.landing.slot_bytes();
@@ -215,7 +215,7 @@ class Courier {
   }
 
   // Step 3.
-  SYMHEAP_DEVICE Move receive(Lane& lane, u32 bytes, u32 progress) const {
+  SYMHEAP_DEVICE Move take_chunk(Lane& lane, u32 bytes, u32 progress) const {
     const Message& message = lane.message;
     const u32 chunk = lane.tally.chunks + lane.moved;
     if constexpr (kCrossesNetwork) {

@@ -42,6 +42,8 @@ enum Fate {
 #[derive(Default, Serialize, Deserialize)]
 struct Progress {
     key: String,
+    /// The site that is taken out just now.
+    on_trial: Option<String>,
     fates: BTreeMap<String, Fate>,
 }
 
@@ -85,7 +87,19 @@ impl Progress {
         let program = fs::read(env::current_exe().unwrap()).unwrap();
         let key = format!("{:x} {:?}", Sha256::digest(program), ordinary::seeds());
         let saved = fs::read_to_string(path).ok().and_then(|text| toml::from_str(&text).ok());
-        saved.filter(|own: &Self| own.key == key).unwrap_or(Self { key, fates: BTreeMap::new() })
+        let saved = saved.filter(|own: &Self| own.key == key);
+        let mut progress = saved.unwrap_or(Self { key, ..Self::default() });
+        let on_trial = progress.on_trial.take();
+        // A kernel that has lost a barrier may follow a wild pointer, which ends the process.
+        if env::var_os("SYMHEAP_MUTANT_CRASHED").is_some() {
+            let site = on_trial.expect("the simulator crashed with nothing removed");
+            progress.fates.insert(site, Fate::Caught("it crashes".into()));
+        }
+        progress
+    }
+
+    fn save(&self, path: &Path) {
+        fs::write(path, toml::to_string(self).unwrap()).unwrap();
     }
 }
 
@@ -97,8 +111,10 @@ impl Mutator {
         }
     }
 
-    fn fate_of(&self, site: u32) -> Fate {
-        let run = |scenario: &Scenario, removed| {
+    /// `announce` is told before each run whether the site is taken out in it.
+    fn fate_of(&self, site: u32, mut announce: impl FnMut(bool)) -> Fate {
+        let mut run = |scenario: &Scenario, removed: Option<u32>| {
+            announce(removed.is_some());
             scenario.outcome(ordinary::seeds(), Mutant { headers: self.headers, removed })
         };
         let mut fate = Fate::Unreached;
@@ -155,8 +171,12 @@ fn every_removal_is_caught_or_listed() {
     let mut complaints = Vec::new();
     for (site, number) in sites.iter().zip(0..).filter(|(site, _)| site.name.contains(&filter)) {
         println!("{} (line {})", site.name, site.line);
-        let fate =
-            progress.fates.entry(site.name.clone()).or_insert_with(|| mutator.fate_of(number));
+        let fate = &progress.fates.get(&site.name).cloned().unwrap_or_else(|| {
+            mutator.fate_of(number, |is_removed| {
+                progress.on_trial = is_removed.then(|| site.name.clone());
+                progress.save(&path);
+            })
+        });
         let (count, story) = match fate {
             Fate::Caught(finding) => (&mut caught, format!("caught: {finding}")),
             Fate::Survived => (&mut survived, "survived".into()),
@@ -166,7 +186,9 @@ fn every_removal_is_caught_or_listed() {
         println!("    {story}");
         complaints
             .extend(list.complaint(&site.name, fate).map(|why| format!("{}: {why}", site.name)));
-        fs::write(&path, toml::to_string(&progress).unwrap()).unwrap();
+        progress.fates.insert(site.name.clone(), fate.clone());
+        progress.on_trial = None;
+        progress.save(&path);
     }
     let tried = caught + survived + unreached;
     println!(
@@ -190,7 +212,7 @@ fn a_removal_takes_effect_where_a_scenario_reaches_it() {
     let mutator = Mutator::new(&headers, &sites, vec![barrier]);
     let fate_in = |file: &str| {
         let is_it = |site: &Site| site.name.starts_with(file) && site.name.contains(": barrier<");
-        mutator.fate_of(sites.iter().position(is_it).unwrap() as u32)
+        mutator.fate_of(sites.iter().position(is_it).unwrap() as u32, drop)
     };
     assert!(matches!(fate_in("barrier/"), Fate::Caught(_)));
     assert!(matches!(fate_in("all_reduce/"), Fate::Unreached));

@@ -224,9 +224,15 @@ fn sharded_residuals() -> Vec<Scenario> {
     ]
 }
 
-/// In the general path, other threads read a row than wrote it.
+/// Flag-in-data loads its first vectors before the call's own block barrier. In a run that starts
+/// with a row's short last piece, other threads have written those.
 fn after_experts() -> Vec<Scenario> {
-    vec![Scenario { scale: 5, ..Scenario::of(Kind::AfterExperts(Method::TwoShot), false) }]
+    let of = |method| Scenario {
+        scale: 5,
+        block_threads: 64,
+        ..Scenario::of(Kind::AfterExperts(method), false)
+    };
+    vec![of(Method::TwoShot), of(Method::TwoShotLl)]
 }
 
 fn other_collectives() -> Vec<Scenario> {
