@@ -107,7 +107,7 @@ impl Epilogue {
         format: Option<&Bound<'_, PyAny>>,
         quant_out: Option<Py<PyAny>>,
         scale_out: Option<Py<PyAny>>,
-        scale: Option<Bound<'_, PyAny>>,
+        scale: Bound<'_, PyAny>,
         #[pyo3(from_py_with = plain::eps)] eps: f64,
         #[pyo3(from_py_with = plain::weight_bias)] weight_bias: f64,
     ) -> PyResult<Self> {
@@ -117,7 +117,7 @@ impl Epilogue {
             (None, Some(_)) => Err(invalid("format", "quant_out needs one"))?,
             (None, None) => None,
         };
-        let scale = scale.map_or(Ok(GivenScale::Value(1.0)), GivenScale::new)?;
+        let scale = GivenScale::new(scale)?;
         Ok(Self {
             residual,
             gamma,

@@ -1,6 +1,5 @@
 """What can be fused into an all-reduce. These classes are Python's, so that it can be compiled."""
 
-from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 
 from . import _native, _tracing
@@ -18,43 +17,43 @@ class Format(_native.Format):
         self._arguments = (name, int(group_size), scale_layout)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def _field(place: int) -> property:
+    """A frozen dataclass would take microseconds to make, and programs make one for each call."""
+    return property(lambda epilogue: epilogue._fields[place])
+
+
 class Epilogue:
-    """Residual, RMSNorm over the last axis, and quantisation.
+    """Residual, RMSNorm over the last axis, and quantisation. Its attributes are read-only.
 
     The call's output gets z = sum + residual. `norm_out` gets
     y = z * rsqrt(mean(z^2) + eps) * (weight_bias + gamma), and may be the call's input.
     `quant_out` gets y in `format`, and `scale_out` that format's scales; both may have any type.
-    `scale` is a number, or a float32 tensor of one element that the kernel reads.
+    `scale` is a number, by default 1, or a float32 tensor of one element that the kernel reads.
     """
 
-    residual: Tensor
-    gamma: Tensor
-    _: KW_ONLY
-    norm_out: Tensor | None = None
-    format: Format | None = None
-    quant_out: Tensor | None = None
-    scale_out: Tensor | None = None
-    scale: float | Tensor = 1.0
-    eps: float = 1e-6
-    weight_bias: float = 0.0
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        residual: Tensor,
+        gamma: Tensor,
+        *,
+        norm_out: Tensor | None = None,
+        format: Format | None = None,
+        quant_out: Tensor | None = None,
+        scale_out: Tensor | None = None,
+        scale: float | Tensor | None = None,
+        eps: float = 1e-6,
+        weight_bias: float = 0.0,
+    ) -> None:
+        outputs, scale = (norm_out, format, quant_out, scale_out), 1.0 if scale is None else scale
+        self._fields = (residual, gamma, *outputs, scale, eps, weight_bias)
         if not _tracing.is_on():
-            vars(self)["_native"] = self._checked()
+            self._native = _native.Epilogue(*self._fields)
 
-    def _checked(self) -> _native.Epilogue:
-        return _native.Epilogue(
-            self.residual,
-            self.gamma,
-            self.norm_out,
-            self.format,
-            self.quant_out,
-            self.scale_out,
-            self.scale,
-            self.eps,
-            self.weight_bias,
-        )
+    residual, gamma, norm_out, format, quant_out, scale_out, scale, eps, weight_bias = map(
+        _field, range(9)
+    )
 
-    # For one that was made in compiled code, and is used outside it.
-    _native = cached_property(_checked)
+    @cached_property
+    def _native(self) -> _native.Epilogue:
+        """For one that was made in compiled code, and is used outside it."""
+        return _native.Epilogue(*self._fields)

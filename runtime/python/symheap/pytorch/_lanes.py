@@ -164,7 +164,9 @@ class _Thread:
         return _ThreadProgress(outcome)
 
     def make_way(self) -> None:
-        concurrent.futures.wait(self._latest)
+        for outcome in self._latest:
+            # Its failure is for its own `wait` to raise.
+            outcome.exception()
 
     def close(self) -> None:
         self._stop()

@@ -7,6 +7,7 @@ from contextlib import nullcontext, suppress
 from datetime import timedelta
 from itertools import chain
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,16 @@ Options = Any
 Lists = list[list[Tensor]]
 
 _JOBS = Jobs()
+_latest_world: WeakSet[dist.ProcessGroup] = WeakSet()
+
+
+def _jobs_of(world: dist.ProcessGroup) -> Jobs:
+    """PyTorch 2.6 tells no back end that a world is destroyed, so its jobs end with the next."""
+    if world not in _latest_world:
+        _JOBS.abandon_all()
+        _latest_world.clear()
+        _latest_world.add(world)
+    return _JOBS
 
 
 def _only(items: list[Tensor]) -> Tensor:
@@ -46,9 +57,8 @@ class SymheapGroup(dist.ProcessGroup):
         ranks = list(description.global_ranks_in_group)
         if ranks != sorted(ranks):
             raise UnsupportedError(f"a group's ranks must ascend, and {ranks} do not")
-        if not ranks:
-            # This is a new world. PyTorch 2.6 tells no back end that the last one was destroyed.
-            _JOBS.abandon_all()
+        # The world is the one group that is given no ranks.
+        jobs = _jobs_of(dist.group.WORLD if ranks else self)
         self._members = Membership(
             description.group_id, description.store, ranks or list(range(size)), rank
         )
@@ -57,7 +67,7 @@ class SymheapGroup(dist.ProcessGroup):
         given = options if isinstance(options, Mapping) else {}
         self._options = {"timeout": description.timeout.total_seconds(), **given}
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        self._own = DeviceGroup(_JOBS, self._members, self._device_type, self._options)
+        self._own = DeviceGroup(jobs, self._members, self._device_type, self._options)
         self._by_device = {self._device_type: self._own}
         self._coalesced: list[Progress] | None = None
         # A longer timeout holds for the whole job, so one that nobody chose must not replace it.

@@ -10,13 +10,15 @@ from torch.distributed import ReduceOp
 from .._errors import InvalidArgumentError, UnsupportedError
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# By number, since PyTorch's enumerations are slow to hash and to compare.
+_PREMUL_SUM = ReduceOp.PREMUL_SUM.value
 _NAMES = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.PREMUL_SUM: "sum",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.AVG: "avg",
+    ReduceOp.SUM.value: "sum",
+    _PREMUL_SUM: "sum",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.AVG.value: "avg",
 }
 # As in PyTorch, True + True is True.
 _NAMES_FOR_BOOL = {"sum": "max", "prod": "min", "min": "min", "max": "max"}
@@ -66,13 +68,13 @@ def numbers(tensor: Tensor) -> Tensor:
 
 def terms(tensor: Tensor, op: ReduceOp) -> tuple[Tensor, str]:
     """What a dense tensor contributes to `op`, and the reduction that combines such terms."""
-    kind, dtype = op.op, tensor.dtype
+    kind, dtype = op.op.value, tensor.dtype
     name = _NAMES.get(kind)
     if dtype is torch.bool:
         name = _NAMES_FOR_BOOL.get(name or "")
     if name is None or dtype.is_complex and name not in ("sum", "avg"):
-        raise UnsupportedError(f"the back end has no {kind.name} of {dtype}")
-    if kind == ReduceOp.PREMUL_SUM:
+        raise UnsupportedError(f"the back end has no {op.op.name} of {dtype}")
+    if kind == _PREMUL_SUM:
         # Only newer releases have the attribute `factor`.
         tensor = tensor.detach().clone().mul_(_as_scalar(op.__getstate__()[1]))
     return numbers(tensor), name

@@ -1,6 +1,7 @@
 """Checks of the back end, for three ranks under torchrun. They use a GPU if there is one.
 
 Each argument names a file here, or one check as FILE.CHECK. PyTorch must find the back end itself.
+A file's WORLD names another back end for its world, and IS_FATAL gives each check a new world.
 """
 
 import importlib
@@ -32,8 +33,8 @@ for argument in sys.argv[1:]:
     module = importlib.import_module(f"{__package__}.{file}")
     names = [only] if only else [name for name in vars(module) if name.startswith("check_")]
     assert names, f"{file} has no checks"
-    # A check that ends its job needs one of its own.
-    for together in [[name] for name in names] if file == "failures" else [names]:
-        with world():
+    backend, is_fatal = getattr(module, "WORLD", "symheap"), getattr(module, "IS_FATAL", False)
+    for together in [[name] for name in names] if is_fatal else [names]:
+        with world(backend):
             for name in together:
                 report(f"{file}.{name}", getattr(module, name))

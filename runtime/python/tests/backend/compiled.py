@@ -63,6 +63,13 @@ def check_an_epilogue_has_the_bits_that_it_has_eagerly():
         assert_equal(found, eager)
 
 
+def check_an_epilogue_from_compiled_code_works_outside_it():
+    data, residual = values(RANK, 2, 16), values(7, 2, 16)
+    make = compiled(lambda: symheap.Epilogue(residual, data[0] * 0 + 1, norm_out=data))
+    symheap.pytorch.communicator().all_reduce(data, epilogue=make())
+    assert_equal(residual, of_all(2, 16).sum(0) + values(7, 2, 16))
+
+
 def check_gradients():
     name = symheap.pytorch.communicator().name
 

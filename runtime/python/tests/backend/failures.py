@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .groups import TELLS_OF_THE_END
 from .rank import DEVICE, PATIENCE, RANK, RANKS, meet, raises, zeros
 
+IS_FATAL = True
+
 
 def blamed(rank):
     return raises("HangError", rf"rank {rank} \(host {socket.gethostname()}")

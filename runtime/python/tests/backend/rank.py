@@ -23,9 +23,9 @@ def meet():
 
 
 @contextmanager
-def world():
+def world(backend):
     store = dist.PrefixStore(f"world {next(_numbers)}", STORE)
-    dist.init_process_group("symheap", store=store, rank=RANK, world_size=RANKS, timeout=PATIENCE)
+    dist.init_process_group(backend, store=store, rank=RANK, world_size=RANKS, timeout=PATIENCE)
     meet()
     yield
     if dist.is_initialized():
