@@ -67,8 +67,8 @@ class SymheapGroup(dist.ProcessGroup):
         given = options if isinstance(options, Mapping) else {}
         self._options = {"timeout": description.timeout.total_seconds(), **given}
         self._device_type = "cuda" if torch.cuda.is_available() else "cpu"
-        self._own = DeviceGroup(jobs, self._members, self._device_type, self._options)
-        self._by_device = {self._device_type: self._own}
+        own = DeviceGroup(jobs, self._members, self._device_type, self._options)
+        self._by_device = {self._device_type: own}
         self._coalesced: list[Progress] | None = None
         # A longer timeout holds for the whole job, so one that nobody chose must not replace it.
         if ranks and description.timeout != dist.constants.default_pg_timeout:
@@ -76,16 +76,18 @@ class SymheapGroup(dist.ProcessGroup):
 
     @property
     def communicator(self) -> Communicator:
-        return self._own.collectives.communicator
+        return self._group_on(self._device_type).collectives.communicator
 
     def _group_for(self, tensor: Tensor) -> DeviceGroup:
-        device_type = "cuda" if tensor.is_cuda else tensor.device.type
+        return self._group_on("cuda" if tensor.is_cuda else tensor.device.type)
+
+    def _group_on(self, device_type: str) -> DeviceGroup:
         if group := self._by_device.get(device_type):
             return group
         if not self._by_device:
             raise ClosedError("group", "it has been destroyed")
         if device_type != "cpu":
-            raise InvalidArgumentError("tensors", f"they are on {tensor.device}")
+            raise InvalidArgumentError("tensors", f"they are on {device_type}")
         # Few programs with a GPU need the simulator, so it starts only now, over this group alone.
         group = DeviceGroup(Jobs(), self._members, device_type, self._options)
         return self._by_device.setdefault(device_type, group)
@@ -207,7 +209,10 @@ class SymheapGroup(dist.ProcessGroup):
 
     def barrier(self, opts: Options = None) -> Work:
         start_held()
-        channel, seconds = self._own.collectives, seconds_of(getattr(opts, "timeout", None))
+        channel, seconds = (
+            self._group_on(self._device_type).collectives,
+            seconds_of(getattr(opts, "timeout", None)),
+        )
 
         def call() -> None:
             with channel.communicator.timeout(seconds) if seconds else nullcontext():

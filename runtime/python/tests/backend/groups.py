@@ -65,15 +65,16 @@ def check_ranks_leave_a_group_one_by_one_and_its_room_is_used_again():
     if not TELLS_OF_THE_END:
         raise SkipTest(f"in PyTorch {torch.__version__}")
     world, places = symheap.pytorch.communicator(), set()
-    for _ in range(3):
+    for is_aborted in [True, False, False]:
         group = dist.new_group()
         assert_sums(group, range(RANKS))
+        meet()
         for rank in range(RANKS):
             if rank == RANK:
-                dist.destroy_process_group(group)
+                group.abort() if is_aborted else dist.destroy_process_group(group)
             meet()
         with raises("ClosedError", "destroyed"):
-            group.allreduce([values(RANK, 9)])
+            group.barrier()
         # Too large for the holes between workspaces, so it shows where those end.
         probe = world.empty(16 << 20, torch.uint8)
         places.add(probe.data_ptr())
