@@ -18,7 +18,7 @@ class Format(_native.Format):
 
 
 def _field(place: int) -> property:
-    """A frozen dataclass would take microseconds to make, and programs make one for each call."""
+    """A frozen dataclass would be slower to make, and programs make one for each call."""
     return property(lambda epilogue: epilogue._fields[place])
 
 

@@ -41,4 +41,6 @@ for name in unittest.defaultTestLoader.getTestCaseNames(Symheap):
     if re.search(OVERRULED, reason) and not re.search(FOREIGN, name):
         case.__unittest_skip__ = False
 
-unittest.main(verbosity=2)
+result = unittest.main(verbosity=2, exit=False).result
+if not result.wasSuccessful() or result.testsRun == len(result.skipped):
+    raise SystemExit("FAIL: a case has failed, or none has run")

@@ -1,4 +1,4 @@
-"""Checks with PyTorch's tensors, on a GPU if there is one. The argument names the check."""
+"""Checks with PyTorch's tensors, on a GPU if there is one. The arguments name the checks."""
 
 import contextlib
 import ctypes

@@ -24,7 +24,7 @@ class Collectives:
 
     def all_reduce(self, tensors: list[Tensor], op: ReduceOp) -> None:
         for tensor in tensors:
-            # Without `written`, whose generator would add a microsecond to the most usual call.
+            # Without `written`, whose generator would slow the most usual call.
             values = dense(tensor)
             own, name = terms(values, op)
             self._calls.all_reduce(own, numbers(values), name)

@@ -90,5 +90,5 @@ class Work(dist.Work):
         return self._parts[-1].complete(self._results)
 
 
-#: For a call that ran on the caller's own stream. Making a `Work` would cost as much as the call.
+#: For a call that ran on the caller's own stream. It is shared, since a `Work` is slow to make.
 ENDED = Work((), [])
