@@ -38,9 +38,9 @@ impl<'a, 'py> Arguments<'a, 'py> {
         })
     }
 
-    /// What gets the sum: by default the input, or with an epilogue, its residual.
+    /// What gets the sum: by default the input, or an epilogue's residual if there is one.
     pub fn output(&self) -> &Argument<'a, 'py> {
-        let residual = self.epilogue.as_ref().map(|epilogue| &epilogue.residual);
+        let residual = self.epilogue.as_ref().and_then(|epilogue| epilogue.residual.as_ref());
         self.output.as_ref().or(residual).unwrap_or(&self.input)
     }
 
@@ -50,7 +50,11 @@ impl<'a, 'py> Arguments<'a, 'py> {
     }
 
     pub fn written(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
-        [self.output()].into_iter().chain(self.epilogue.iter().flat_map(EpilogueArguments::written))
+        let finalized = self.epilogue.iter().flat_map(|own| &own.experts).map(|_| &self.input);
+        [self.output()]
+            .into_iter()
+            .chain(finalized)
+            .chain(self.epilogue.iter().flat_map(EpilogueArguments::written))
     }
 
     pub fn describe<'v>(&self, views: &'v Views<'_>) -> Outcome<AllReduce<'v>> {
@@ -59,9 +63,9 @@ impl<'a, 'py> Arguments<'a, 'py> {
         let (epilogue, output) = match &self.epilogue {
             None => (None, self.output().write_beside(&input)?),
             Some(own) => {
-                let residual = own.residual.read()?;
-                let epilogue = own.describe(views, &input, &residual)?;
-                (Some(epilogue), self.output().write_beside(&residual)?)
+                let residual = own.residual.as_ref().map(Argument::read).transpose()?;
+                let epilogue = own.describe(views, &input, residual.as_ref())?;
+                (Some(epilogue), self.output().write_beside(residual.as_ref().unwrap_or(&input))?)
             }
         };
         output.check_shape(input.shape)?;

@@ -5,6 +5,7 @@ use symheap::{Dtype, Scale};
 
 use crate::{
     error::{Outcome, invalid},
+    experts::{ExpertArguments, Experts},
     heap::Views,
     operand::{Argument, Operand},
     plain,
@@ -30,10 +31,12 @@ impl Format {
             "dynamic_fp8" => symheap::Format::DynamicFp8,
             "group_fp8" => symheap::Format::GroupFp8(group_size),
             "group_fp8_f32" => symheap::Format::GroupFp8F32(group_size),
+            "mxfp8" => symheap::Format::Mxfp8(layout),
             "fp4" => symheap::Format::Fp4(layout),
             _ => {
-                let reason =
-                    format!("'{name}' is not fp8, dynamic_fp8, group_fp8, group_fp8_f32 or fp4");
+                let reason = format!(
+                    "'{name}' is not fp8, dynamic_fp8, group_fp8, group_fp8_f32, mxfp8 or fp4"
+                );
                 return Err(invalid("name", reason));
             }
         };
@@ -85,7 +88,7 @@ impl GivenScale {
 /// A `symheap.Epilogue`, checked, in a form that a call reads quickly.
 #[pyclass(frozen, module = "symheap._native")]
 pub struct Epilogue {
-    residual: Py<PyAny>,
+    residual: Option<Py<PyAny>>,
     gamma: Py<PyAny>,
     norm_out: Option<Py<PyAny>>,
     format: Option<symheap::Format>,
@@ -94,6 +97,8 @@ pub struct Epilogue {
     scale: GivenScale,
     eps: f64,
     weight_bias: f64,
+    sharded_residual: bool,
+    experts: Option<Experts>,
 }
 
 #[pymethods]
@@ -101,7 +106,7 @@ impl Epilogue {
     #[new]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
     fn new(
-        residual: Py<PyAny>,
+        residual: Option<Py<PyAny>>,
         gamma: Py<PyAny>,
         norm_out: Option<Py<PyAny>>,
         format: Option<&Bound<'_, PyAny>>,
@@ -110,6 +115,8 @@ impl Epilogue {
         scale: Bound<'_, PyAny>,
         #[pyo3(from_py_with = plain::eps)] eps: f64,
         #[pyo3(from_py_with = plain::weight_bias)] weight_bias: f64,
+        #[pyo3(from_py_with = plain::sharded_residual)] sharded_residual: bool,
+        experts: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let format = match (format, &quant_out) {
             (Some(format), Some(_)) => Some(instance::<Format>(format, "format")?.get().0),
@@ -117,6 +124,10 @@ impl Epilogue {
             (None, Some(_)) => Err(invalid("format", "quant_out needs one"))?,
             (None, None) => None,
         };
+        let experts = experts.map(|own| {
+            let reason = || format!("it is a {}, not a symheap.Experts", type_name(own));
+            own.extract().map_err(|_| invalid("experts", reason()))
+        });
         let scale = GivenScale::new(scale)?;
         Ok(Self {
             residual,
@@ -128,12 +139,18 @@ impl Epilogue {
             scale,
             eps,
             weight_bias,
+            sharded_residual,
+            experts: experts.transpose()?,
         })
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        let optional = [&self.norm_out, &self.quant_out, &self.scale_out].into_iter().flatten();
-        let mut tensors = optional.chain([&self.residual, &self.gamma]).chain(self.scale.tensor());
+        let optional = [&self.residual, &self.norm_out, &self.quant_out, &self.scale_out]
+            .into_iter()
+            .flatten();
+        let of_experts = self.experts.iter().flat_map(Experts::tensors);
+        let mut tensors =
+            optional.chain([&self.gamma]).chain(self.scale.tensor()).chain(of_experts);
         tensors.try_for_each(|tensor| visit.call(tensor))
     }
 }
@@ -146,7 +163,8 @@ pub fn native_epilogue<'py>(given: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Py
 /// An `Epilogue` in one call. Its tensors are read anew, since they can be resized in place.
 pub struct EpilogueArguments<'a, 'py> {
     given: &'a Epilogue,
-    pub residual: Argument<'a, 'py>,
+    pub residual: Option<Argument<'a, 'py>>,
+    pub experts: Option<ExpertArguments<'a, 'py>>,
     gamma: Argument<'a, 'py>,
     norm_out: Option<Argument<'a, 'py>>,
     quant_out: Option<Argument<'a, 'py>>,
@@ -162,7 +180,8 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
         };
         Ok(Self {
             given,
-            residual: Argument::new(given.residual.bind(py), "residual")?,
+            residual: optional(given.residual.as_ref(), "residual")?,
+            experts: given.experts.as_ref().map(|own| ExpertArguments::new(py, own)).transpose()?,
             gamma: Argument::new(given.gamma.bind(py), "gamma")?,
             norm_out: optional(given.norm_out.as_ref(), "norm_out")?,
             quant_out: optional(given.quant_out.as_ref(), "quant_out")?,
@@ -172,7 +191,13 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Argument<'a, 'py>> {
-        [&self.residual, &self.gamma].into_iter().chain(&self.scale).chain(self.written())
+        let of_experts = self.experts.iter().flat_map(ExpertArguments::tensors);
+        self.residual
+            .iter()
+            .chain([&self.gamma])
+            .chain(&self.scale)
+            .chain(of_experts)
+            .chain(self.written())
     }
 
     /// Besides the call's output.
@@ -185,7 +210,7 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
         &self,
         views: &'v Views<'_>,
         input: &Operand<'_>,
-        residual: &Operand<'_>,
+        residual: Option<&Operand<'_>>,
     ) -> Outcome<symheap::Epilogue<'v>> {
         let like_input = |operand: &Operand<'_>, shape| {
             operand.check_type(input)?;
@@ -193,10 +218,16 @@ impl<'a, 'py> EpilogueArguments<'a, 'py> {
             views.tensor(operand)
         };
         let (given, row) = (self.given, &input.shape[input.shape.len().saturating_sub(1)..]);
-        let residual = like_input(residual, input.shape)?;
-        let mut epilogue = symheap::Epilogue::new(residual, like_input(&self.gamma.read()?, row)?)
+        let residual = residual.map(|own| like_input(own, input.shape)).transpose()?;
+        let gamma = like_input(&self.gamma.read()?, row)?;
+        let bare = symheap::Epilogue::without_residual(gamma);
+        let mut epilogue = (residual.map_or(bare, |own| symheap::Epilogue::new(own, gamma)))
+            .sharded_residual(given.sharded_residual)
             .eps(given.eps as f32)
             .weight_bias(given.weight_bias as f32);
+        if let Some(experts) = &self.experts {
+            epilogue = epilogue.moe_finalize(experts.describe(views, &input.writable()?)?);
+        }
         if let Some(out) = &self.norm_out {
             epilogue = epilogue.norm_out(like_input(&out.write_beside(input)?, input.shape)?);
         }

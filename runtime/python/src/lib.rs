@@ -8,6 +8,7 @@ mod communicator;
 mod dlpack;
 mod epilogue;
 mod error;
+mod experts;
 mod export;
 mod heap;
 mod job;

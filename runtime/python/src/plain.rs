@@ -78,7 +78,7 @@ macro_rules! readers {
 readers! {
     color complete_late eps flat fp32_acc group_size hidden max_bytes max_calls members method
     name overlap_from pdl peer recvs root scale_layout sends shape shapes slice_bytes tokens
-    weight_bias
+    sharded_residual weight_bias
 }
 
 /// The lengths of a tensor's axes. Whatever has `__index__` is a length, and alone it is one axis.

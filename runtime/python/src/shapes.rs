@@ -96,7 +96,10 @@ impl Quantized {
             Format::GroupFp8F32(_) => groups,
             other => {
                 out.check_contiguous()?;
-                if other == Format::Fp4(ScaleLayout::Linear) {
+                if matches!(
+                    other,
+                    Format::Fp4(ScaleLayout::Linear) | Format::Mxfp8(ScaleLayout::Linear)
+                ) {
                     self.check_not_transposed(out, groups)?;
                 }
                 return Ok(out.bytes());

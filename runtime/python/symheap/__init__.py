@@ -2,7 +2,7 @@
 
 from ._bootstrap import Store
 from ._communicator import Communicator, Support
-from ._epilogue import Epilogue, Format
+from ._epilogue import Epilogue, Experts, Format
 from ._errors import (
     AbortedError,
     ClosedError,
@@ -25,6 +25,7 @@ __all__ = [
     "Communicator",
     "Epilogue",
     "Error",
+    "Experts",
     "Format",
     "HangError",
     "InvalidArgumentError",

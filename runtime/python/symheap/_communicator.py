@@ -177,6 +177,11 @@ class Communicator:
         """
         self._native.free(tensor)
 
+    def own_tokens(self, tokens: int) -> range:
+        """This rank's rows of a sharded residual that has so many."""
+        each = -(-tokens // self.world_size)
+        return range(tokens)[self.rank * each :][:each]
+
     def supports(
         self,
         input: Tensor,

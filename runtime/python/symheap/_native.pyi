@@ -24,7 +24,7 @@ class Format:
 class Epilogue:
     def __new__(
         cls,
-        residual: Tensor,
+        residual: Tensor | None,
         gamma: Tensor,
         norm_out: Tensor | None,
         format: Format | None,
@@ -33,6 +33,8 @@ class Epilogue:
         scale: float | Tensor,
         eps: float,
         weight_bias: float,
+        sharded_residual: bool,
+        experts: object | None,
     ) -> Epilogue: ...
 
 @final

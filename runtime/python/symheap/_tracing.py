@@ -59,7 +59,7 @@ class Calls:
         complete_late: bool,
     ) -> Tensor:
         if output is None:
-            output = input if epilogue is None else epilogue.residual
+            output = input if epilogue is None or epilogue.residual is None else epilogue.residual
         plain = (input, output, self._on(stream), op, method, fp32_acc, pdl, complete_late)
         if epilogue is None:
             operators.all_reduce_into(*plain)
@@ -77,6 +77,9 @@ class Calls:
             epilogue.weight_bias,
             None if is_in_memory else scale,
             scale if is_in_memory else None,
+            epilogue.sharded_residual,
+            None if epilogue.experts is None else input,
+            *(epilogue.experts or (None,) * 4),
             *(() if format is None else format._arguments),
         )
         return output

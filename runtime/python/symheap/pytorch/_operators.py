@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from .. import _tracing
-from .._epilogue import Epilogue, Format
+from .._epilogue import Epilogue, Experts, Format
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._tracing import communicator_named
 
@@ -47,8 +47,10 @@ def all_reduce_into(
 
 
 @_operator(
-    f"({_ALL_REDUCE}, Tensor residual, Tensor gamma, Tensor(b!)? norm_out, Tensor(c!)? quant_out, "
+    f"({_ALL_REDUCE}, Tensor? residual, Tensor gamma, Tensor(b!)? norm_out, Tensor(c!)? quant_out, "
     "Tensor(d!)? scale_out, float eps, float weight_bias, float? scale, Tensor? scale_in_memory, "
+    "bool sharded_residual, Tensor(e!)? finalized, Tensor? expert_out, Tensor? row_of, "
+    "Tensor? expert_weight, Tensor? shared_out, "
     "str? format=None, int group_size=128, str scale_layout='128x4') -> ()"
 )
 def fused_all_reduce_into(
@@ -60,7 +62,7 @@ def fused_all_reduce_into(
     fp32_acc: bool,
     pdl: bool,
     complete_late: bool,
-    residual: Tensor,
+    residual: Tensor | None,
     gamma: Tensor,
     norm_out: Tensor | None,
     quant_out: Tensor | None,
@@ -69,10 +71,20 @@ def fused_all_reduce_into(
     weight_bias: float,
     scale: float | None,
     scale_in_memory: Tensor | None,
+    sharded_residual: bool,
+    finalized: Tensor | None,
+    expert_out: Tensor | None,
+    row_of: Tensor | None,
+    expert_weight: Tensor | None,
+    shared_out: Tensor | None,
     format: str | None = None,
     group_size: int = 128,
     scale_layout: str = "128x4",
 ) -> None:
+    """A MoE finalize writes its input, so that is given once more, as `finalized`."""
+    experts = None
+    if finalized is not None:
+        input, experts = finalized, Experts(expert_out, row_of, expert_weight, shared_out)
     epilogue = Epilogue(
         residual,
         gamma,
@@ -83,6 +95,8 @@ def fused_all_reduce_into(
         scale=scale if scale_in_memory is None else scale_in_memory,
         eps=eps,
         weight_bias=weight_bias,
+        sharded_residual=sharded_residual,
+        experts=experts,
     )
     calls = communicator_named(communicator)._calls
     calls.all_reduce(input, output, op, None, epilogue, method, fp32_acc, pdl, complete_late)

@@ -63,6 +63,29 @@ def check_an_epilogue_has_the_bits_that_it_has_eagerly():
         assert_equal(found, eager)
 
 
+def check_the_other_fusions_have_the_bits_that_they_have_eagerly():
+    world = symheap.pytorch.communicator()
+
+    def block(expert_out, row_of, weights, residual, gamma):
+        data = torch.empty_like(residual)
+        options = {"norm_out": data, "sharded_residual": True}
+        experts = symheap.Experts(expert_out, row_of, weights)
+        world.all_reduce(
+            data, epilogue=symheap.Epilogue(residual, gamma, **options, experts=experts)
+        )
+        world.all_reduce(data, epilogue=symheap.Epilogue(None, gamma, norm_out=data))
+        return data, residual
+
+    row_of = torch.tensor([[1], [0]], dtype=torch.int32, device=DEVICE)
+    eager, found = (
+        run(values(RANK, 2, 16), row_of, zeros(2, 1) + 1, zeros(2, 16), values(8, 16))
+        for run in [block, compiled(block)]
+    )
+    own = list(world.own_tokens(2))
+    assert_equal(eager[1][own], of_all(2, 16).sum(0).flip(0)[own])
+    assert_equal(found, eager)
+
+
 def check_an_epilogue_from_compiled_code_works_outside_it():
     data, residual = values(RANK, 2, 16), values(7, 2, 16)
     make = compiled(lambda: symheap.Epilogue(residual, data[0] * 0 + 1, norm_out=data))
