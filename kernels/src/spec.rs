@@ -179,7 +179,7 @@ impl KernelSpec {
         let mut template = self.template(&name, Reduction::Sum, 1);
         template.policies.retain(|(alias, _)| !["Form", "Scope"].contains(alias));
         self.compose(&Template {
-            headers: vec!["epilogue/sharded.cuh"],
+            headers: vec!["all_reduce/two_shot_sharded.cuh"],
             entry: Entry::Sharded,
             function: "run_sharded<T, Fabric, Operands, Access, Quant>",
             ..template

@@ -99,6 +99,22 @@ impl Communicator {
         having_written([&tensor], py.detach(|| self.job().heap.free(address)))
     }
 
+    /// Its address, if peers have mapped it. The caller then keeps it.
+    fn register(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>) -> PyResult<Option<u64>> {
+        let (open, heap) = (self.open()?, &self.job().heap);
+        let tensor = Argument::new(tensor, "tensor")?;
+        let (address, bytes) = (heap.views_for([&tensor])?.bytes(&tensor.read()?))
+            .map(|view| (view.address(), view.len()))?;
+        // SAFETY: the view was of this device, and `symheap.Communicator` keeps the tensor.
+        let is_shared = py.detach(|| unsafe { heap.register(open.group(), address, bytes) })?;
+        Ok(is_shared.then_some(address))
+    }
+
+    fn unregister(&self, py: Python<'_>, address: u64) -> Outcome<()> {
+        let _open = self.open()?;
+        py.detach(|| self.job().heap.unregister(address))
+    }
+
     fn plan(&self, given: Given<'_>) -> PyResult<String> {
         self.with_call(given, |open, call| Ok(open.supports(call)?.to_string()))
     }

@@ -1,11 +1,12 @@
 //! The symmetric tensors that Python holds: those that are live, and those that have outlived
 //! their memory. An address cannot tell them apart, since freed memory is handed out again.
+//! It also knows the ordinary tensors that peers have mapped.
 
 use std::collections::BTreeMap;
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use pyo3::prelude::*;
-use symheap::{DeviceSlice, SymmetricBuffer, Tensor};
+use symheap::{DeviceSlice, Group, Registration, SymmetricBuffer, Tensor};
 
 use crate::{
     dlpack::Device,
@@ -25,11 +26,18 @@ pub struct Heap {
     live: RwLock<BTreeMap<u64, Allocation>>,
     /// Those that Python may still hold.
     stale: Mutex<Vec<Trace>>,
+    /// As `live`. Python keeps their tensors.
+    registered: RwLock<BTreeMap<u64, Registration<'static, u8>>>,
 }
 
 impl Heap {
     pub fn new(device: Device) -> Self {
-        Self { device, live: RwLock::default(), stale: Mutex::default() }
+        Self {
+            device,
+            live: RwLock::default(),
+            stale: Mutex::default(),
+            registered: RwLock::default(),
+        }
     }
 
     pub fn add(&self, allocation: Allocation) {
@@ -60,6 +68,39 @@ impl Heap {
         buffer.free()?;
         self.mark_stale([trace]);
         Ok(())
+    }
+
+    /// False if peers cannot map it. Collective.
+    ///
+    /// # Safety
+    /// It must be this device's memory, and stay allocated until it is unregistered.
+    pub unsafe fn register(&self, group: &Group, address: u64, bytes: usize) -> Outcome<bool> {
+        let end = address + bytes as u64;
+        let reaches_in = |own: DeviceSlice<u8>| own.address() + own.len() as u64 > address;
+        let is_known =
+            self.live.read_recursive().range(..end).any(|own| reaches_in(own.1.buffer.as_slice()))
+                || self
+                    .registered
+                    .read_recursive()
+                    .range(..end)
+                    .any(|own| reaches_in(own.1.as_slice()));
+        let memory = match is_known {
+            true => Err(invalid("tensor", "it is symmetric, or is registered already").0),
+            // SAFETY: the caller's promise.
+            false => unsafe { DeviceSlice::from_raw(address, bytes) },
+        };
+        group.vote("register a tensor", memory.clone().map(drop))?;
+        let registration = group.register(memory?)?;
+        let is_shared = registration.is_shared();
+        self.registered.write().extend(is_shared.then_some((address, registration)));
+        Ok(is_shared)
+    }
+
+    /// Collective.
+    pub fn unregister(&self, address: u64) -> Outcome<()> {
+        let registration = self.registered.write().remove(&address);
+        // SAFETY: the manual forbids replaying a graph after the end of what it uses.
+        Ok(registration.map_or(Ok(()), |own| unsafe { own.unregister() })?)
     }
 
     /// Says that the memory of these tensors is no longer theirs.
@@ -97,6 +138,7 @@ impl Heap {
     /// Lets go of all allocations without freeing them, unless a call is still using them.
     pub fn forget(&self) {
         drop(self.live.try_write().map(|mut live| std::mem::take(&mut *live)));
+        drop(self.registered.try_write().map(|mut all| std::mem::take(&mut *all)));
     }
 
     /// Refuses those of a call's `tensors` that are stale. Read them only afterwards.
@@ -105,7 +147,11 @@ impl Heap {
         tensors: impl IntoIterator<Item = &'a Argument<'a, 'py>>,
     ) -> PyResult<Views<'_>> {
         self.refuse_stale(tensors)?;
-        Ok(Views { live: self.live.read_recursive(), device: self.device })
+        Ok(Views {
+            live: self.live.read_recursive(),
+            registered: self.registered.read_recursive(),
+            device: self.device,
+        })
     }
 }
 
@@ -113,9 +159,10 @@ fn not_live() -> Failure {
     invalid("tensor", "it is not a live one from empty")
 }
 
-/// Turns operands into the library's views: symmetric ones, where they lie in such a tensor.
+/// Turns operands into the library's views: symmetric or registered, where they lie in such a tensor.
 pub struct Views<'h> {
     live: RwLockReadGuard<'h, BTreeMap<u64, Allocation>>,
+    registered: RwLockReadGuard<'h, BTreeMap<u64, Registration<'static, u8>>>,
     device: Device,
 }
 
@@ -132,9 +179,11 @@ impl Views<'_> {
                 format!("it is on {}, but must be on {}", device.name(), self.device.name());
             return Err(invalid(name, reason));
         }
-        if let Some((start, Allocation { buffer, .. })) = self.live.range(..=address).next_back() {
+        let symmetric = self.live.range(..=address).next_back().map(|own| own.1.buffer.as_slice());
+        let registered = self.registered.range(..=address).next_back().map(|own| own.1.as_slice());
+        for buffer in symmetric.into_iter().chain(registered) {
             // Tested here, because `slice` would word an error for every ordinary tensor.
-            let (buffer, offset) = (buffer.as_slice(), (address - start) as usize);
+            let offset = (address - buffer.address()) as usize;
             if offset < buffer.len() && bytes <= buffer.len() - offset {
                 return Ok(buffer.slice(offset..offset + bytes)?);
             }

@@ -45,6 +45,7 @@ class Communicator:
         self._native = native
         self._calls = _native.Collectives(native, marks_writes=True)
         self._children: list[Communicator] = []
+        self._registered: dict[int, Tensor] = {}
         self._session_buffers: WeakSet[_native.SessionBuffer] = WeakSet()
         #: This rank's number here; the members' numbers in the whole job; "hardware", "emulated"
         #: or "unavailable".
@@ -177,6 +178,25 @@ class Communicator:
         """
         self._native.free(tensor)
 
+    def register(self, tensor: Tensor) -> bool:
+        """Lets peers map an ordinary tensor, so that calls here need not copy it. Collective.
+
+        All ranks must then pass the same part of it, and must not resize it. It is kept until
+        `unregister` or `close`. False, on all ranks, if one's memory cannot be shared.
+        """
+        address = self._native.register(tensor)
+        if address is not None:
+            self._registered[address] = tensor
+        return address is not None
+
+    def unregister(self, tensor: Tensor) -> None:
+        """Undoes a `register` that gave True. Collective."""
+        address = next((at for at, own in self._registered.items() if own is tensor), None)
+        if address is None:
+            raise InvalidArgumentError("tensor", "it is not registered with this communicator")
+        self._native.unregister(address)
+        del self._registered[address]
+
     def own_tokens(self, tokens: int) -> range:
         """This rank's rows of a sharded residual that has so many."""
         each = -(-tokens // self.world_size)
@@ -270,11 +290,17 @@ class Communicator:
             self._abandon()
         elif self._native.is_world:
             try:
+                self._unregister_all()
                 self._native.job.close()
             finally:
                 self._abandon()
         else:
+            self._unregister_all()
             self._native.close(True)
+
+    def _unregister_all(self) -> None:
+        for tensor in list(self._registered.values()):
+            self.unregister(tensor)
 
     def _abandon(self) -> None:
         """Lets go of all that this communicator and its splits hold, and waits for no rank."""
@@ -290,6 +316,8 @@ class Communicator:
 
     def _forget(self) -> None:
         self._native.close(False)
+        _still_mapped.extend(self._registered.values())
+        self._registered.clear()
         for buffer in self._session_buffers:
             buffer.forget()
         for child in self._children:
@@ -307,6 +335,8 @@ class Communicator:
 
 
 _open_worlds: set[Communicator] = set()
+#: Registered tensors of communicators that were abandoned. Peers may yet write to them.
+_still_mapped: list[Tensor] = []
 
 
 @atexit.register

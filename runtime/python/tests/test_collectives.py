@@ -37,6 +37,30 @@ def test_only_a_view_that_lies_within_a_symmetric_tensor_needs_no_copy():
     job(2, body)
 
 
+def test_a_registered_tensor_needs_no_copy_until_it_is_unregistered():
+    def body(communicator):
+        def is_staged(tensor):
+            return "staged" in communicator.supports(tensor, method="two_shot").detail
+
+        # The simulator shares only its own memory. To the package, unused heap is ordinary.
+        symmetric = communicator.empty(64, np.float32)
+        data = np.lib.stride_tricks.as_strided(symmetric, [8192])[4096:]
+        assert is_staged(data) and communicator.register(data) and not is_staged(data[8:])
+        data[:] = integers(communicator.rank, 4096)
+        communicator.all_reduce(data, method="two_shot")
+        assert_array_equal(data, total(range(2), 4096))
+        for known in [symmetric, data[8:]]:
+            with pytest.raises(symheap.Error, match="symmetric, or is registered already"):
+                communicator.register(known)
+        communicator.unregister(data)
+        assert is_staged(data) and not communicator.register(np.zeros(64, np.float32))
+        with pytest.raises(symheap.InvalidArgumentError, match="not registered"):
+            communicator.unregister(data)
+        assert communicator.register(data)
+
+    job(2, body)
+
+
 def test_an_epilogue_follows_its_formulas():
     def body(communicator):
         residual, gamma = integers(7, (3, 64)), integers(8, 64) / 64

@@ -27,6 +27,10 @@ def collectives():
         for tensor in wrong + ([torch.ones(4)] if DEVICE == "cuda" else []):
             assert communicator.supports(tensor).detail.startswith("invalid input")
 
+        own = filled(1, 1 << 16)
+        assert communicator.register(own) == (DEVICE == "cuda")
+        assert (communicator.all_reduce(own, method="two_shot") == RANKS).all()
+
         gamma, normed = torch.nn.Parameter(filled(3, 64)), filled(0, 2, 64)
         codes = filled(0, 2, 64).to(torch.float8_e4m3fn)
         epilogue = symheap.Epilogue(

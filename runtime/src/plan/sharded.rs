@@ -24,7 +24,7 @@ pub(crate) fn own_tokens(tokens: usize, rank: usize, ranks: usize) -> Range<usiz
 }
 
 impl Planner {
-    /// For kernels/cuda/epilogue/sharded.cuh. None if that cannot run the call.
+    /// For kernels/cuda/all_reduce/two_shot_sharded.cuh. None if that cannot run the call.
     pub(super) fn sharded_grid(
         &self,
         kernel: &KernelSpec,
