@@ -26,6 +26,9 @@ int main(int argc, char** argv) {
   symheap_communicator_t* communicator;
   check(symheap_runtime_create(&id, rank, ranks, NULL, &runtime));
   check(symheap_communicator_create(runtime, NULL, &communicator));
+  const char* warnings;
+  check(symheap_runtime_warnings(runtime, &warnings));
+  if (rank == 0 && *warnings) fprintf(stderr, "%s\n", warnings);
 
   float values[] = {1, 2, (float)rank};
   void* data;

@@ -444,6 +444,7 @@ symheap_status_t symheap_download(struct symheap_communicator_t *communicator,
 symheap_status_t symheap_unique_id(struct symheap_unique_id_t *id);
 
 // Starts rank `rank` of `ranks` on the calling thread's current GPU. Collective over the job.
+// If the thread has none, a host's ranks take its GPUs in turn.
 // `options` may be NULL. A process can have one runtime on a GPU.
 symheap_status_t symheap_runtime_create(const struct symheap_unique_id_t *id,
                                         int rank,

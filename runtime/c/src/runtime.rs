@@ -101,6 +101,7 @@ pub unsafe extern "C" fn symheap_unique_id(id: *mut IdBytes) -> Status {
 }
 
 /// Starts rank `rank` of `ranks` on the calling thread's current GPU. Collective over the job.
+/// If the thread has none, a host's ranks take its GPUs in turn.
 /// `options` may be NULL. A process can have one runtime on a GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symheap_runtime_create(
@@ -131,7 +132,10 @@ pub unsafe extern "C" fn symheap_runtime_create(
         let verdict = Arc::<KeptVerdict>::default();
         let mut builder = Runtime::builder().timeout(timeout).setup_timeout(setup);
         builder = builder.backend(backend.unwrap_or_else(cuda::backend));
-        builder = builder.device(cuda::current_device()?).on_verdict(verdict.clone());
+        builder = builder.on_verdict(verdict.clone());
+        if cuda::Context::current().is_some() {
+            builder = builder.device(cuda::current_device()?);
+        }
         if options.heap_bytes != 0 {
             builder = builder.heap_bytes(options.heap_bytes);
         }

@@ -204,8 +204,8 @@ static void epilogue(void) {
 
 static void refuse_bad_starts(void) {
   symheap_unique_id_t id = {{0}};
-  REFUSED(INVALID_ARGUMENT, "id", symheap_unique_id(NULL));
-  REFUSED(INVALID_ARGUMENT, "id", symheap_runtime_create(&id, 0, 1, NULL, &runtime));
+  REFUSED(INVALID_ARGUMENT, "invalid id", symheap_unique_id(NULL));
+  REFUSED(INVALID_ARGUMENT, "invalid id", symheap_runtime_create(&id, 0, 1, NULL, &runtime));
   OK(symheap_unique_id(&id));
   REFUSED(INVALID_ARGUMENT, "rank", symheap_runtime_create(&id, 1, 1, NULL, &runtime));
   REFUSED(INVALID_ARGUMENT, "ranks", symheap_runtime_create(&id, 0, -1, NULL, &runtime));
@@ -286,7 +286,7 @@ static void skipped_call(void) {
 
   OK(symheap_runtime_verdict(runtime, &verdict));
   CHECK(verdict.culprit_count == 1 && verdict.culprits[0] == 1 && verdict.call == 0);
-  CHECK(*verdict.kind && strstr(verdict.text, "rank 1"));
+  CHECK(!strcmp(verdict.kind, "not_issued") && strstr(verdict.text, "rank 1"));
   REFUSED(VERDICT, verdict.text, symheap_synchronize(world, NULL));
   meet();
   OK(symheap_communicator_destroy(world));

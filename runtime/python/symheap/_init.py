@@ -40,7 +40,7 @@ def init(
     is by default PyTorch's current one, if it has started CUDA, and otherwise a host's ranks take
     its GPUs in turn. The heap holds all symmetric tensors and workspaces, and never grows. With
     `growing`, a workspace starts small, and takes more of the heap when an eager call needs it.
-    `pdl` says whether gathers, reduce-scatters and barriers use programmatic dependent launch.
+    `pdl` says whether the collectives other than all-reduce use programmatic dependent launch.
 
     `timeout` is the longest wait, in seconds, for a rank that makes no progress. By default that is
     30 in calls, and 120 in set-up steps such as `empty` and `close`. Start-up gets at least 120.

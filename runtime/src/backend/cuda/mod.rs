@@ -81,17 +81,18 @@ impl Context {
 
     /// The same, for a call that a framework's capture forbids by default, even on other threads
     /// and streams.
-    fn call_despite_capture(
+    fn call_despite_capture<T>(
         self,
         action: &str,
-        call: impl FnOnce() -> Result<(), result::DriverError>,
-    ) -> Result<()> {
+        call: impl FnOnce() -> Result<T, result::DriverError>,
+    ) -> Result<T> {
         let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is to a live local. The second exchange restores the thread's mode.
         let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode).result() };
         self.call(action, || {
             exchange()?;
-            call().and(exchange())
+            let outcome = call();
+            exchange().and(outcome)
         })
     }
 }
@@ -218,16 +219,16 @@ impl Device for Gpu {
         let symbol = CString::new(name).map_err(|_| Error::invalid("name", "it holds a NUL"))?;
         let action = format!("load kernel {name}");
         // SAFETY: the image is a whole cubin, by its checksum.
-        let module = self
-            .context
-            .call(&action, || unsafe { result::module::load_data(image.as_ptr().cast()) })?;
+        let module = self.context.call_despite_capture(&action, || unsafe {
+            result::module::load_data(image.as_ptr().cast())
+        })?;
         // SAFETY: the module was linked with NVSHMEM, and `unload_all` withdraws it.
         let registered =
             program.uses_network.then(|| unsafe { nvshmem::register(module as usize) });
         self.modules.lock().push((module as usize, matches!(registered, Some(Ok(())))));
         registered.transpose()?;
         // SAFETY: the module is loaded, and the pointers are to live locals.
-        self.context.call(&action, || unsafe {
+        self.context.call_despite_capture(&action, || unsafe {
             let function = result::module::get_function(module, symbol)?;
             let (mut offset, mut argument_bytes) = (0, 0);
             sys::cuFuncGetParamInfo(function, 0, &mut offset, &mut argument_bytes).result()?;
