@@ -368,6 +368,7 @@ pub struct Message {
 impl Message {
     pub const IS_SEND: u32 = 1 << 31;
     pub const IS_REMOTE: u32 = 1 << 30;
+    pub const FOLLOWS: u32 = 1 << 29;
 }
 
 /// transfer/lanes.cuh, up to its window.

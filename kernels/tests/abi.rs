@@ -67,6 +67,7 @@ fn host_and_device_agree_on_every_field() {
             format!("kTransferSlots == {}", abi::TRANSFER_SLOTS),
             format!("sizeof(Transfers) <= {}", abi::TRANSFER_SHARED_BYTES),
             format!("kIsSend == {}", abi::Message::IS_SEND),
+            format!("kFollows == {}", abi::Message::FOLLOWS),
             format!("kIsRemote == {}", abi::Message::IS_REMOTE),
             format!("kGrant == {}", abi::ChannelWord::GRANT),
             format!("kArrival == {}", abi::ChannelWord::ARRIVAL),

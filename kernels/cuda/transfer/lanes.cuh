@@ -2,6 +2,9 @@
 //
 // A message's lanes depend only on its size, so both of its sides cut it alike, whatever else they
 // send. The grid has at least as many blocks as a message has lanes.
+//
+// Messages that go the same way between two ranks form a chain. They use the same channels, so
+// their lanes go to the same blocks, where each is queued until the one before it has closed.
 #pragma once
 
 #include "prims/transform.cuh"
@@ -16,16 +19,19 @@ constexpr u32 kMaxMessages = 64;
 // A few blocks keep a NIC busy, and it wants large puts.
 constexpr u32 kRemoteLaneFactor = 8;
 constexpr u32 kIsSend = 1u << 31, kIsRemote = 1u << 30;
+// It is in the chain of the message before it.
+constexpr u32 kFollows = 1u << 29;
 
 struct Message {
   char* data;
   u64 bytes;
   u32 member;  // the other side, in the group
-  u32 route;   // the two flags, and its rank in the domain or else its PE
+  u32 route;   // the three flags, and its rank in the domain or else its PE
 
   SYMHEAP_DEVICE bool is_send() const { return route & kIsSend; }
   SYMHEAP_DEVICE bool is_remote() const { return route & kIsRemote; }
-  SYMHEAP_DEVICE u32 peer() const { return route % kIsRemote; }
+  SYMHEAP_DEVICE bool follows() const { return route & kFollows; }
+  SYMHEAP_DEVICE u32 peer() const { return route % kFollows; }
 };
 
 struct TransferArgs {
@@ -56,7 +62,8 @@ struct Lane {
   Tally tally;      // before the message
   u32 number;
   u32 moved, answered;  // chunks
-  bool is_granted;
+  bool is_granted, is_queued, was_queued;
+  u8 words_owed;  // of its grant, by a receive that was queued
 
   // An empty message has one empty chunk.
   SYMHEAP_DEVICE bool has_more() const { return moved == 0 || bytes_left > 0; }
@@ -88,8 +95,29 @@ SYMHEAP_DEVICE bool apply_counts(const TransferArgs& args, Message& message) {
   return fits;
 }
 
-// This block's lane of `message`, whose lanes are numbered from `first` among all `count`.
-SYMHEAP_DEVICE Lane open_lane(const TransferArgs& args, Message message, u32 first, u32 count) {
+// Where a message's lanes are among those of all chains.
+struct LaneNumbers {
+  u32 first, count;
+  u32 taken;  // the lanes that earlier messages of its chain use
+};
+
+// Of message `n`, given each message's `lane_counts`.
+SYMHEAP_DEVICE LaneNumbers number_lanes(const TransferArgs& args, const u32* lane_counts, u32 n) {
+  LaneNumbers numbers = {};
+  u32 widest = 0;
+#pragma unroll 1
+  for (u32 other = 0; other < args.message_count; ++other) {
+    if (!args.messages[other].follows()) numbers.count += widest, widest = 0;
+    if (other == n) numbers.first = numbers.count, numbers.taken = widest;
+    if (lane_counts[other] > widest) widest = lane_counts[other];
+  }
+  numbers.count += widest;
+  return numbers;
+}
+
+// This block's lane of `message`.
+SYMHEAP_DEVICE Lane open_lane(const TransferArgs& args, Message message, LaneNumbers numbers) {
+  const auto [first, count, taken] = numbers;
   const u32 lanes = lanes_of(args, message);
   const u32 number = (blockIdx.x + gridDim.x - first % gridDim.x) % gridDim.x;
   if (number >= lanes) return {{}, 0, nullptr, {}, {}, {}, 0, 1, 1, true};
@@ -110,12 +138,14 @@ SYMHEAP_DEVICE Lane open_lane(const TransferArgs& args, Message message, u32 fir
 
   Channel* const channel = View{args.heap, args.channels}.on<Channel>(
       args.rank, u64(message.member) * args.most_lanes + number);
+  const bool is_queued = number < taken;
   const u64 tally = load_scalar<u64>(message.is_send() ? &channel->sent : &channel->received);
-  return {message, least(message.bytes - start, share),
-          channel, is_mapped ? Landing::in_operand(offset) : own,
-          own,     Tally::of(tally),
-          number,  0,
-          0,       !message.is_send()};
+  return {message,   least(message.bytes - start, share),
+          channel,   is_mapped ? Landing::in_operand(offset) : own,
+          own,       Tally::of(tally),
+          number,    0,
+          0,         !message.is_send(),
+          is_queued, is_queued};
 }
 
 }  // namespace symheap

@@ -36,13 +36,24 @@ struct Transfers {
   Move move;
 };
 
+// The whole units of `Bits` from byte `at` on. Gives the byte after the last.
+template <class Bits>
+SYMHEAP_DEVICE u32 copy_units(char* to, const char* from, u32 at, u32 bytes) {
+  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % sizeof(Bits) != 0) return at;
+  const u32 end = bytes - bytes % sizeof(Bits);
+#pragma unroll 4
+  for (at += threadIdx.x * sizeof(Bits); at < end; at += blockDim.x * sizeof(Bits))
+    store_scalar(to + at, load_scalar<Bits>(from + at));
+  return end;
+}
+
+// By the widest accesses that suit both addresses.
 SYMHEAP_DEVICE void copy_bytes(char* to, const char* from, u32 bytes) {
   const u32 whole = is_vector_aligned(to) && is_vector_aligned(from) ? bytes / sizeof(Vec) : 0;
   transform({0, whole}, read_from(reinterpret_cast<const Vec*>(from)),
             write_to(reinterpret_cast<Vec*>(to)));
-#pragma unroll 4
-  for (u32 at = whole * sizeof(Vec) + threadIdx.x; at < bytes; at += blockDim.x)
-    store_scalar(to + at, load_scalar<u8>(from + at));
+  const u32 in_words = copy_units<u32>(to, from, whole * sizeof(Vec), bytes);
+  copy_units<u8>(to, from, copy_units<u16>(to, from, in_words, bytes), bytes);
 }
 
 template <bool kCrossesNetwork>
@@ -58,15 +69,8 @@ class Courier {
     if (!fits) store_flag<Order::kRelaxed>(args_.refusal, 1 + message.is_send());
     if (n < args_.message_count) all().lane_counts[n] = lanes_of(args_, message);
     if (!__syncthreads_and(fits)) return false;
-    if (n < args_.message_count) {
-      u32 first = 0, count = 0;
-#pragma unroll 1
-      for (u32 other = 0; other < args_.message_count; ++other) {
-        if (other == n) first = count;
-        count += all().lane_counts[other];
-      }
-      all().lanes[n] = open_lane(args_, message, first, count);
-    }
+    if (n < args_.message_count)
+      all().lanes[n] = open_lane(args_, message, number_lanes(args_, all().lane_counts, n));
     __syncthreads();
     return true;
   }
@@ -75,10 +79,8 @@ class Courier {
   SYMHEAP_DEVICE void grant() const {
     const auto word = [&](u32 n) {
       const Lane& lane = all().lanes[n / 2];
-      if (!lane.is_open() || lane.message.is_send()) return Put{};
-      Channel* const theirs = other_side(lane);
-      return n % 2 == 0 ? signal(lane, &theirs->grant, grant_of(lane, lane.message.bytes))
-                        : signal(lane, &theirs->landing, grant_of(lane, lane.landing.payload));
+      const bool is_due = lane.is_open() && !lane.was_queued && !lane.message.is_send();
+      return is_due ? grant_word(lane, n % 2) : Put{};
     };
     const auto is_remote = [&](u32 n) { return all().lanes[n / 2].message.is_remote(); };
 #pragma unroll 1
@@ -132,6 +134,10 @@ class Courier {
         return {nullptr, nullptr, 0, false, true};
       }
       Lane& lane = all().lanes[turn_];
+      if (lane.words_owed > 0)
+        return {nullptr, nullptr,
+                0,       lane.message.is_remote(),
+                false,   grant_word(lane, --lane.words_owed)};
       if (!lane.message.is_send()) return take_chunk(lane, payload_of(poll.seen), progress);
       if (may_send(lane)) return send_chunk(lane);
       if (lane.is_granted) {
@@ -151,7 +157,7 @@ class Courier {
     for (u32 tries = 0; tries < args_.message_count; ++tries) {
       turn_ = turn_ + 1 == args_.message_count ? 0 : turn_ + 1;
       const Lane& lane = all().lanes[turn_];
-      if (!lane.is_open()) continue;
+      if (!lane.is_open() || lane.is_queued) continue;
       const Poll poll = look_at(lane);
       if (poll.arrived) return poll;
       if (told.expected == 0 || (poll.seen ^ poll.expected) >> kPayloadBits == 0) told = poll;
@@ -169,6 +175,7 @@ class Courier {
       return Poll{seen - (is_news ? payload_of(seen) : 0) == expected, peer, expected, seen};
     };
     Channel& channel = *lane.channel;
+    if (lane.words_owed > 0) return {true, peer, 0, 0};
     if (!message.is_send()) {
       const u32 chunk = lane.tally.chunks + lane.moved;
       return look(&channel.arrivals[chunk % kTransferSlots], word_of(kArrival, chunk), true);
@@ -241,8 +248,24 @@ class Courier {
     lane.message.data += bytes, lane.bytes_left -= bytes, ++lane.moved;
   }
 
-  static SYMHEAP_DEVICE void close(const Lane& lane, u64* tally) {
-    store_scalar(tally, Tally{lane.tally.chunks + lane.moved, lane.tally.messages + 1}.word());
+  // Of the lane whose turn it is. It hands its channel to the next of its chain.
+  SYMHEAP_DEVICE void close(const Lane& lane, u64* tally) const {
+    const Tally after = {lane.tally.chunks + lane.moved, lane.tally.messages + 1};
+    store_scalar(tally, after.word());
+#pragma unroll 1
+    for (u32 n = turn_ + 1; n < args_.message_count && args_.messages[n].follows(); ++n) {
+      Lane& next = all().lanes[n];
+      if (!next.is_queued) continue;
+      next.tally = after, next.is_queued = false, next.words_owed = next.message.is_send() ? 0 : 2;
+      return;
+    }
+  }
+
+  // One of the two words of step 1.
+  SYMHEAP_DEVICE Put grant_word(const Lane& lane, u32 which) const {
+    Channel* const theirs = other_side(lane);
+    return which == 0 ? signal(lane, &theirs->grant, grant_of(lane, lane.message.bytes))
+                      : signal(lane, &theirs->landing, grant_of(lane, lane.landing.payload));
   }
 
   static SYMHEAP_DEVICE u64 grant_of(const Lane& lane, u64 payload) {

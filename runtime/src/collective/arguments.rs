@@ -229,8 +229,10 @@ impl Communicator {
             drops_signal: (tamper == Some(Tamper::DropSignal)).into(),
             ..Zeroable::zeroed()
         };
+        let mut chain = None;
         for (written, &Message { place, member, is_send }) in all.messages.iter_mut().zip(messages)
         {
+            let follows = chain.replace((member, is_send)) == Some((member, is_send));
             let peer = self.rank_in_domain(member).map_or_else(
                 || {
                     abi::Message::IS_REMOTE
@@ -242,7 +244,9 @@ impl Communicator {
                 data: self.view(place, of)?.address(),
                 bytes: place.bytes as u64,
                 member: member as u32,
-                route: peer | if is_send { abi::Message::IS_SEND } else { 0 },
+                route: peer
+                    | (u32::from(is_send) * abi::Message::IS_SEND)
+                    | (u32::from(follows) * abi::Message::FOLLOWS),
             };
         }
         arguments.push(all);

@@ -22,7 +22,7 @@ use crate::{
     group::Group,
     memory::{DeviceBuffer, Mapped},
     process::Moment,
-    stream::StreamOrder,
+    stream::{Handover, StreamOrder},
     types::{Error, ExpiredWait, Members, Result, VERDICT_TIME},
     watch::{CommunicatorId, CommunicatorState, TransferWait, Wait, Watched},
 };
@@ -77,17 +77,17 @@ impl Recorder {
                 shared.note_dropped(id, enqueued);
             }
         };
+        let event = || context.device.event();
+        let handover = match has_brief_streams {
+            true => Handover::AfterEach { eager: event()?, captured: event()?, capture: None },
+            false => Handover::OnChange { last: None, event: event()? },
+        };
         let recorder = Arc::new(Self {
             id,
             group: group.clone(),
             device_state: DeviceState::new(context, peers.ranks.len())?,
             peers,
-            order: StreamOrder::new(
-                context.device.event()?,
-                has_brief_streams,
-                workspace.clone(),
-                at_end,
-            ),
+            order: StreamOrder::new(handover, workspace.clone(), at_end),
             counters,
             log: Mutex::default(),
             status: Mapped::new(context, REFUSAL + size_of::<u64>())?,

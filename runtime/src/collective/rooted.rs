@@ -13,8 +13,8 @@ use crate::{
 impl Communicator {
     /// Queues a copy of the `input` of member `root` to every member's `output`, bit for bit.
     ///
-    /// Only the root's input is read, and the others may pass their output for it. If both operands
-    /// are symmetric they must be the same ranges on all ranks, and take no copy.
+    /// Only the root's input is read. If both operands are symmetric on one rank, they must be the
+    /// same ranges on all, and take no copy. Where the output is ordinary, it can serve as the input.
     ///
     /// ```
     /// # use symheap::*;
@@ -42,8 +42,8 @@ impl Communicator {
     /// Queues a `reduction` of every member's `input` into the `output` of member `root`. Within one
     /// domain it has the bits of an ordered all-reduce.
     ///
-    /// Only the root's output is written, and any rank may pass its input for it. If both operands
-    /// are symmetric they must be the same ranges on all ranks, and take no copy.
+    /// Only the root's output is written. If both operands are symmetric on one rank, they must be the
+    /// same ranges on all, and take no copy. Where the input is ordinary, it can serve as the output.
     pub fn reduce<'a>(
         &self,
         input: impl Into<Tensor<'a>>,

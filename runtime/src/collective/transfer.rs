@@ -58,7 +58,8 @@ impl Communicator {
     }
 
     /// Queues sends and receives that progress together, so their order matters only among those
-    /// that go the same way between the same two ranks. A rank may send to itself.
+    /// that go the same way between the same two ranks. A rank may send to itself. Of more than 64, only
+    /// that many progress at once, so their peers must then group theirs alike.
     ///
     /// ```
     /// # use symheap::*;

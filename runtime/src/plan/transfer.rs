@@ -40,7 +40,7 @@ impl Lanes {
 impl Planner {
     /// For member `rank`. Messages between two ranks match in the order given.
     ///
-    /// One launch takes at most one message each way for a member. Where that makes several, every
+    /// Where they do not fit in one launch, every
     /// rank takes its messages in one order: the first for each member before the second, and nearer
     /// members before farther ones. So the earliest that is unfinished is always under way on both sides.
     pub fn transfer_steps(
@@ -64,21 +64,19 @@ impl Planner {
         let row = Delivery::Transfer.description();
         let threads = self.max_threads.min(row.max_threads(self.ranks));
         let capacity = MAX_MESSAGES.min(threads as usize);
-        let mut launches: Vec<(usize, Vec<Message>)> = Vec::new();
+        let mut launches: Vec<Vec<_>> = Vec::new();
         for pair in turns.chunk_by(|a, b| a.0 == b.0) {
-            let ((repeat, _), own) = (pair[0].0, pair.iter().map(|&(_, message)| message));
-            match launches.last_mut() {
-                Some((last, messages))
-                    if *last == repeat && messages.len() + pair.len() <= capacity =>
-                {
-                    messages.extend(own)
-                }
-                _ => launches.push((repeat, own.collect())),
+            match launches.last_mut().filter(|last| last.len() + pair.len() <= capacity) {
+                Some(last) => last.extend_from_slice(pair),
+                None => launches.push(pair.into()),
             }
         }
 
         let Lanes { bytes: lane_bytes, most } = self.lanes;
-        let step = |(_, messages): (usize, Vec<Message>)| {
+        let step = |mut turns: Vec<((usize, usize), Message)>| {
+            // The kernel takes those that go one way between two ranks as neighbours.
+            turns.sort_by_key(|&((_, distance), message)| (distance, message.is_send));
+            let messages: Vec<Message> = turns.into_iter().map(|(_, message)| message).collect();
             // At most, since a message that leaves the domain has fewer.
             let lanes =
                 |own: &Message| (own.place.bytes / lane_bytes as usize + 1).min(most as usize);

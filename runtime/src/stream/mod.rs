@@ -18,7 +18,7 @@ use access::Recording;
 use bytemuck::Pod;
 pub use graph::Graph;
 pub use kernel::{Kernel, KernelArgs};
-pub(crate) use order::StreamOrder;
+pub(crate) use order::{Handover, StreamOrder};
 use parking_lot::RwLock;
 use symheap_kernels::abi::HoldArgs;
 

@@ -14,10 +14,7 @@ use super::{Access, Stream};
 use crate::{backend::Event, context::Token, types::Result};
 
 pub(crate) struct StreamOrder {
-    last: Mutex<Option<LastTurn>>,
-    handover: Box<dyn Event>,
-    /// Whether `handover` is recorded as each turn ends, and not only when the stream changes.
-    marks_each_turn: bool,
+    handover: Mutex<Handover>,
     /// The claim on the communicator's workspace, which is revoked when it is destroyed.
     workspace: Token,
     enqueued: AtomicU64,
@@ -38,24 +35,29 @@ pub(super) struct Share {
     pub calls: u64,
 }
 
-struct LastTurn {
-    stream: Stream,
-    /// Present if `handover` marks the turn's end, with the id of the capture that held it.
-    mark: Option<Option<u64>>,
+/// How a call finds the end of the one before it.
+pub(crate) enum Handover {
+    /// By an event that is recorded on the last call's stream when a call comes on another.
+    OnChange { last: Option<Stream>, event: Box<dyn Event> },
+    /// By events that are recorded after every call, so that no earlier stream is touched. No event
+    /// can pass the edge of someone else's capture, so captured calls have one of their own.
+    AfterEach { eager: Box<dyn Event>, captured: Box<dyn Event>, capture: Option<u64> },
 }
 
 /// Held while the work is queued.
 pub(crate) struct Turn<'a> {
-    last: MutexGuard<'a, Option<LastTurn>>,
-    to_mark: Option<(&'a dyn Event, &'a Access<'a>)>,
+    handover: MutexGuard<'a, Handover>,
+    to_mark: Option<(&'a Access<'a>, Option<u64>)>,
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        if let (Some((event, access)), Some(last)) = (self.to_mark, &mut *self.last) {
-            // If it fails, the next stream meets the same error when it tries for itself.
-            last.mark =
-                access.queue().record(event).and_then(|()| access.queue().capture_id()).ok();
+        if let (Some((access, id)), Handover::AfterEach { eager, captured, capture }) =
+            (self.to_mark, &mut *self.handover)
+        {
+            *capture = id.or(*capture);
+            // It fails only on a stream that has failed, which its owner finds out.
+            let _ = access.queue().record(if id.is_some() { &**captured } else { &**eager });
         }
     }
 }
@@ -63,15 +65,12 @@ impl Drop for Turn<'_> {
 impl StreamOrder {
     /// `at_end` gets the count of calls once neither the communicator nor a graph can add one.
     pub fn new(
-        handover: Box<dyn Event>,
-        marks_each_turn: bool,
+        handover: Handover,
         workspace: Token,
         at_end: impl Fn(Option<u64>) + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
-            last: Mutex::default(),
-            handover,
-            marks_each_turn,
+            handover: handover.into(),
             workspace,
             enqueued: 0.into(),
             has_lost_count: false.into(),
@@ -98,45 +97,47 @@ impl StreamOrder {
         access: &'a Access<'a>,
         calls: u64,
     ) -> Result<Turn<'a>> {
-        let (stream, mut last) = (access.stream, self.last.lock());
+        let (stream, mut handover) = (access.stream, self.handover.lock());
         if let Some(recording) = &*access.recording {
             // Nothing runs yet; each replay will take a turn.
             let mut uses = recording.uses.lock();
             let share = uses.communicators.entry(Arc::as_ptr(self).addr());
             share.or_insert_with(|| Share { order: Arc::clone(self), calls: 0 }).calls += calls;
-            return Ok(Turn { last, to_mark: None });
+            return Ok(Turn { handover, to_mark: None });
         }
-        if stream.0.is_borrowed && access.queue().capture_id()?.is_some() {
+        let id = if stream.0.is_borrowed { access.queue().capture_id()? } else { None };
+        if id.is_some() {
             self.lose_count();
         }
-        match &*last {
-            Some(earlier) if Arc::ptr_eq(&earlier.stream.0, &stream.0) => {}
-            earlier => {
-                if let Some(earlier) = earlier {
-                    self.hand_over(earlier, access)?;
+        match &mut *handover {
+            Handover::OnChange { last: Some(last), .. } if Arc::ptr_eq(&last.0, &stream.0) => {}
+            Handover::OnChange { last, event } => {
+                if let Some(earlier) = last {
+                    hand_over(&**event, &earlier.access()?, access)?;
                 }
-                *last = Some(LastTurn { stream: stream.clone(), mark: None });
+                *last = Some(stream.clone());
             }
+            // Also on the same handle, which may be another stream by now, or on another thread.
+            Handover::AfterEach { eager, .. } if id.is_none() => access.queue().wait(&**eager)?,
+            Handover::AfterEach { captured, capture, .. } if *capture == id => {
+                access.queue().wait(&**captured)?
+            }
+            Handover::AfterEach { .. } => {}
         }
         self.enqueued.fetch_add(calls, Ordering::Relaxed);
-        Ok(Turn { last, to_mark: self.marks_each_turn.then_some((&*self.handover, access)) })
+        Ok(Turn { handover, to_mark: Some((access, id)) })
     }
+}
 
-    fn hand_over(&self, earlier: &LastTurn, to: &Access<'_>) -> Result<()> {
-        let capture = to.queue().capture_id()?;
-        let from = match earlier.mark {
-            Some(its_own) if its_own == capture => return to.queue().wait(&*self.handover),
-            Some(_) => return Ok(()),
-            None => earlier.stream.access()?,
-        };
-        match &*from.recording {
-            Some(recording) if capture.is_none() => to.queue().wait(&*recording.start),
-            None if from.queue().capture_id()? == capture => {
-                from.queue().record(&*self.handover)?;
-                to.queue().wait(&*self.handover)
-            }
-            // Across the edge of someone else's capture no event can pass; its owner orders replays.
-            _ => Ok(()),
+fn hand_over(event: &dyn Event, from: &Access<'_>, to: &Access<'_>) -> Result<()> {
+    let capture = to.queue().capture_id()?;
+    match &*from.recording {
+        Some(recording) if capture.is_none() => to.queue().wait(&*recording.start),
+        None if from.queue().capture_id()? == capture => {
+            from.queue().record(event)?;
+            to.queue().wait(event)
         }
+        // Across the edge of someone else's capture no event can pass; its owner orders replays.
+        _ => Ok(()),
     }
 }

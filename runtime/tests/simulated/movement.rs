@@ -7,7 +7,7 @@ use symheap::{
     testing::SimulatedDevice,
 };
 
-use crate::harness::{Rank, job, job_with_options, simulator};
+use crate::harness::{Rank, integers, job, job_with_options, simulator};
 
 const GUARD: u8 = 0x5a;
 
@@ -320,4 +320,33 @@ fn bad_arguments_are_named_and_queue_nothing() {
         communicator.transfer(&[], stream).unwrap();
         assert_eq!(communicator.dump_state().enqueued, Some(0));
     });
+}
+
+/// As two stages of a pipeline do, when one sends several tensors and waits for their gradient.
+#[test]
+fn a_receive_does_not_hold_up_the_sends_that_are_grouped_with_it() {
+    const COUNTS: [usize; 4] = [40_000, 3, 0, 90_001];
+    for size in [2, 1] {
+        job(2, simulator().domain_size(size), |rank @ Rank { communicator, stream, .. }| {
+            let tensors = COUNTS.map(|count| rank.runtime.alloc::<f32>(count).unwrap());
+            let reply = rank.runtime.alloc::<f32>(3).unwrap();
+            let values = |at: usize| integers(at, 0, COUNTS[at]);
+            let stage = |at: usize| stream.upload(&tensors[at], &values(at)).unwrap();
+            if rank.number == 0 {
+                (0..COUNTS.len()).for_each(stage);
+                let sends = tensors.iter().map(|own| Transfer::send(own, 1));
+                let all = Vec::from_iter(sends.chain([Transfer::recv(&reply, 1)]));
+                communicator.transfer(&all, stream).unwrap();
+                assert_eq!(stream.download(&reply).unwrap(), values(1));
+            } else {
+                communicator.recv(&tensors[0], 0, stream).unwrap();
+                let rest = Vec::from_iter(tensors[1..].iter().map(|own| Transfer::recv(own, 0)));
+                communicator.transfer(&rest, stream).unwrap();
+                communicator.send(&tensors[1], 0, stream).unwrap();
+            }
+            assert!(
+                (0..COUNTS.len()).all(|at| stream.download(&tensors[at]).unwrap() == values(at))
+            );
+        });
+    }
 }

@@ -252,7 +252,7 @@ fn every_method_does_another_reduction_or_says_why_not() {
             }
         }
         // Flag-in-data lacks two of them, the switch all four, and the trees one.
-        assert_eq!(refused.len(), 3 * 2 + 2 * 4 + 1, "{refused:?}");
+        assert_eq!(refused.len(), 4 * 2 + 2 * 4 + 1, "{refused:?}");
     });
 }
 

@@ -99,7 +99,7 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
         ("a gather into an output that is still in use", Scenario::of(Kind::Gather, true),
             ["all_gather/push.cuh", "if (args.needs_entry &&", "if (false &&"], "race"),
         ("a scatter lets its input go too early", Scenario::of(Kind::Scatter, true),
-            ["reduce_scatter/pull.cuh", "return barrier<Unicast>(round, kExit);", "return true;"], "race"),
+            ["reduce_scatter/pull.cuh", "return barrier<Fabric>(round, kExit);", "return true;"], "race"),
     ]);
 }
 

@@ -35,7 +35,7 @@ pub enum Kind {
     AllToAll,
     /// With its counts on the device.
     AllToAllV,
-    /// Each rank sends to one and receives from another.
+    /// Each rank sends two messages to one, and receives two from another.
     Ring,
     /// By the kernel, or by copies.
     Session {
@@ -346,7 +346,13 @@ impl Scenario {
             Kind::Ring => {
                 let [next, previous] = [self.stride(), self.ranks - self.stride()]
                     .map(|distance| (rank.number + distance) % self.ranks);
-                let ring = [Transfer::send(input, next), Transfer::recv(output, previous)];
+                let cut = input.len() / 12 * 4;
+                let ring = [
+                    Transfer::send(input.slice(..cut)?, next),
+                    Transfer::send(input.slice(cut..)?, next),
+                    Transfer::recv(output.slice(..cut)?, previous),
+                    Transfer::recv(output.slice(cut..)?, previous),
+                ];
                 communicator.transfer(&ring, stream)
             }
             Kind::Session { copies } => {
