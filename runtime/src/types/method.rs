@@ -59,8 +59,8 @@ pub(crate) const REGISTRY: &[Recipe] = &[
     Recipe { method: Method::OneShotMultimemLl, name: "one_shot_multimem_ll", protocol: Protocol::OneShotLl,   multicast: true,  ordered: true },
     Recipe { method: Method::TwoShotMultimem,   name: "two_shot_multimem",    protocol: Protocol::TwoShot,     multicast: true,  ordered: false },
     Recipe { method: Method::TwoShotMultimemSt, name: "two_shot_multimem_st", protocol: Protocol::TwoShotPush, multicast: true,  ordered: true },
-    Recipe { method: Method::TwoShotMultimemLl, name: "two_shot_multimem_ll", protocol: Protocol::TwoShotLl,   multicast: true,  ordered: true },
     Recipe { method: Method::DoubleTree,        name: "double_tree",          protocol: Protocol::DoubleTree,  multicast: false, ordered: false },
+    Recipe { method: Method::TwoShotMultimemLl, name: "two_shot_multimem_ll", protocol: Protocol::TwoShotLl,   multicast: true,  ordered: true },
 ];
 
 impl Recipe {

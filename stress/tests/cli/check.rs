@@ -44,7 +44,7 @@ fn all_methods_pass_with_stragglers_and_across_the_wrap() {
         );
         let report = run.ends(0, "pass");
         assert_eq!(report["methods_run"], json!(Method::all().collect::<Vec<_>>()));
-        assert_eq!(report["calls_checked"], 60 * if flags == graph { 3 } else { 1 });
+        assert_eq!(report["calls_checked"], 66 * if flags == graph { 3 } else { 1 });
     }
 }
 

@@ -114,7 +114,7 @@ fn every_way_to_fail_shows_and_the_run_goes_on() {
     ];
     assert_eq!(night.failures(), expected);
     assert_eq!(night.read("launches").matches("--inject").count(), 15);
-    assert!(night.read("out/index.html").contains("11 of 14 runs failed"));
+    assert!(night.read("out/index.html").contains("11 of 16 runs failed"));
 }
 
 #[test]
