@@ -120,8 +120,10 @@ ensure_wheels() {
 ensure_pytorch() {
   [[ $(cat "$1/pins" 2>/dev/null) != "${pytorch_packages[*]}" ]] || return 0
   say "Installing ${pytorch_packages[*]}"
-  micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$1" \
-    "${pytorch_packages[@]}" >&2
+  local create=(micromamba create --quiet --yes --override-channels --channel conda-forge
+    --prefix "$1" "${pytorch_packages[@]}")
+  # It is a large download, and what has arrived is kept for the second try.
+  "${create[@]}" >&2 || { rm -rf "$1" && "${create[@]}" >&2; }
   echo "${pytorch_packages[*]}" >"$1/pins"
 }
 

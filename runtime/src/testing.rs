@@ -21,7 +21,7 @@ use crate::{
     memory::{Origin, Tensor},
     runtime::Runtime,
     stream::{Graph, Kernel, Stream},
-    types::{Error, Result},
+    types::{Dtype, Error, Result},
 };
 
 /// The hostile simulator: replays the graphs of a job whose ranks are threads of this process.
@@ -116,6 +116,9 @@ impl Runtime {
         stream: &Stream,
     ) -> Result<()> {
         let access = stream.access()?;
+        if !Dtype::ALL.contains(&input.dtype()) {
+            return Err(Error::invalid("input", "it is not bf16, fp16 or fp32"));
+        }
         let is_symmetric =
             |tensor: Tensor<'_>| matches!(tensor.as_bytes().origin, Origin::Symmetric { .. });
         if !is_symmetric(input)

@@ -85,17 +85,16 @@ fn large_messages_get_more_room_without_the_other_ranks_and_destroy_gives_all_ba
 
 #[test]
 fn sixty_four_communicators_of_a_gpus_sizes_fit_in_the_default_heap() {
-    job_with_options(
-        8,
-        simulator().heap_bytes(256 * MIB),
-        |usual| usual.scratch_bytes(96 * MIB).growing(),
-        |rank| {
-            let like_a_gpus = rank.world.communicator().scratch_bytes(96 * MIB);
-            let (small, full) = (heap_in_use(rank), like_a_gpus.workspace_bytes().unwrap());
-            // By default the first two have their full size, and the others grow.
-            assert!(3 * full > 256 * MIB && 2 * full + 62 * small <= 256 * MIB, "{full}, {small}");
-        },
-    );
+    let like_a_gpus = |usual: CommunicatorBuilder| usual.scratch_bytes(96 * MIB);
+    let size = |rank: &Rank| like_a_gpus(rank.world.communicator()).workspace_bytes().unwrap();
+    // By default the first two have their full size. The others start small, in what those leave.
+    let (full, small) = (job(8, simulator(), size)[0], |usual| like_a_gpus(usual).growing());
+    assert!(3 * full > 256 * MIB);
+    job_with_options(8, simulator().heap_bytes(256 * MIB - 2 * full), small, |rank| {
+        let others =
+            Vec::from_iter((3..64).map(|_| small(rank.world.communicator()).create().unwrap()));
+        others.into_iter().for_each(|own| own.destroy().unwrap());
+    });
 }
 
 #[test]

@@ -46,7 +46,8 @@ fn each_slow_part_is_named_with_its_evidence() {
         assert_eq!(suspects(&run), json!([[kind, "slow", ranks]]), "{run}");
         assert_eq!(suspect["host"], run.report["ranks"][0]["host"]);
         assert!(
-            suspect["evidence"]["measured_us"].as_f64() > suspect["evidence"]["limit_us"].as_f64()
+            suspect["evidence"]["measured_us"].as_f64().unwrap()
+                > suspect["evidence"]["limit_us"].as_f64().unwrap()
         );
         ["Suspect: ", "Next: ", "DEGRADED: 1 suspect"].iter().for_each(|words| run.prints(words));
     }
