@@ -61,15 +61,22 @@ impl Planner {
         let Some(grid) = self.grid_of(recipe.protocol, &kernel, bytes as u64, lay_out) else {
             return self.plan_with_second_kernel(&Request { method: recipe.method, ..*request });
         };
+        // The error of every partial product reaches the result, and not only those on one term's way.
+        let is_product = reduction == Reduction::Prod;
         let in_domain = match kernel.protocol {
+            Protocol::DoubleTree if is_product => self.ranks as u32 - 1,
             Protocol::DoubleTree => self.ranks.ilog2(),
             _ if kernel.stepwise => self.ranks as u32 - 1,
             // A switch may truncate its sum, which can lose as much as two roundings.
             _ if kernel.fabric == Fabric::Hardware && !recipe.ordered => 1,
             _ => 0,
         };
-        // Each domain's average is divided once more, on its way to the rail.
-        let on_rail = |sums: u32| sums + u32::from(reduction == Reduction::Avg);
+        let on_rail = |sums: u32| match reduction {
+            Reduction::Prod => 2 * (self.domains as u32 - 1),
+            // Each domain's average is divided once more, on its way to the rail.
+            Reduction::Avg => sums + 1,
+            _ => sums,
+        };
         Ok(Plan {
             method: recipe.method,
             reduction,

@@ -58,7 +58,7 @@ impl Plan {
     }
 
     /// How often a term is rounded to the tensor's type before the final rounding, at most. A
-    /// switch may truncate its sum, and that counts as one more.
+    /// switch may truncate its sum, and that counts as one more. For a product, all partial results count.
     pub fn partial_roundings(&self) -> u32 {
         self.partial_roundings
     }

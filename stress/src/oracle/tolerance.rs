@@ -30,8 +30,12 @@ impl Tolerance {
         let is_switched = collective.kind == Kind::ReduceScatter
             && collective.reduction.is_plain_sum(dtype)
             && communicator.scatters_by_multicast();
-        // One for each halving of the rail, and one for an average's second division or a switch.
-        let roundings = domains.next_power_of_two().ilog2() + 1;
+        let roundings = match collective.reduction {
+            // Every partial product's error reaches the result.
+            Reduction::Prod => 2 * (domains as u32 - 1),
+            // One for each halving of the rail, and one for an average's second division or a switch.
+            _ => domains.next_power_of_two().ilog2() + 1,
+        };
         match (domains > 1 || is_switched)
             && collective.kind.reduces()
             && rounds(collective.reduction, dtype)

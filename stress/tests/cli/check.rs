@@ -211,3 +211,10 @@ fn a_rank_that_passes_other_sizes_to_any_collective_is_named() {
         );
     }
 }
+
+#[test]
+fn a_products_bound_counts_every_partial_result() {
+    let flags = "--op prod --iters 1 --verify-shapes 4 --verify-hang 0 --max-nbytes 64K";
+    stress(6, &format!("{flags} --collective all_reduce,reduce --domain-size 2")).ends(0, "pass");
+    stress(7, &format!("{flags} --method double_tree")).ends(0, "pass");
+}
