@@ -76,14 +76,12 @@ impl Heap {
     /// It must be this device's memory, and stay allocated until it is unregistered.
     pub unsafe fn register(&self, group: &Group, address: u64, bytes: usize) -> Outcome<bool> {
         let end = address + bytes as u64;
-        let reaches_in = |own: DeviceSlice<u8>| own.address() + own.len() as u64 > address;
-        let is_known =
-            self.live.read_recursive().range(..end).any(|own| reaches_in(own.1.buffer.as_slice()))
-                || self
-                    .registered
-                    .read_recursive()
-                    .range(..end)
-                    .any(|own| reaches_in(own.1.as_slice()));
+        let is_known = {
+            let (live, registered) = (self.live.read_recursive(), self.registered.read_recursive());
+            let symmetric = live.range(..end).map(|own| own.1.buffer.as_slice());
+            let mut earlier = symmetric.chain(registered.range(..end).map(|own| own.1.as_slice()));
+            earlier.any(|own| own.address() + own.len() as u64 > address)
+        };
         let memory = match is_known {
             true => Err(invalid("tensor", "it is symmetric, or is registered already").0),
             // SAFETY: the caller's promise.

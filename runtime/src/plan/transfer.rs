@@ -40,9 +40,9 @@ impl Lanes {
 impl Planner {
     /// For member `rank`. Messages between two ranks match in the order given.
     ///
-    /// Where they do not fit in one launch, every
-    /// rank takes its messages in one order: the first for each member before the second, and nearer
-    /// members before farther ones. So the earliest that is unfinished is always under way on both sides.
+    /// Where they do not fit in one launch, every rank takes its messages in one order: the first for
+    /// each member before the second, and nearer members before farther ones. So the earliest that is
+    /// unfinished is always under way on both sides.
     pub fn transfer_steps(
         &self,
         messages: Vec<Message>,
