@@ -321,7 +321,7 @@ symheap_status_t symheap_reduce_scatter(struct symheap_communicator_t *communica
                                         struct CUstream_st *stream);
 
 // Queues a copy of the `input` of member `root` to every member's `output`, which may be the
-// `input`. Only the root's input is read, so the others may pass their output for it.
+// `input`. Only the root's input is read, so the others may pass an ordinary output for it.
 symheap_status_t symheap_broadcast(struct symheap_communicator_t *communicator,
                                    const void *input,
                                    void *output,
@@ -331,7 +331,7 @@ symheap_status_t symheap_broadcast(struct symheap_communicator_t *communicator,
                                    struct CUstream_st *stream);
 
 // Queues a reduction of every member's `input` into the `output` of member `root`. Only the root's
-// output is written, and any member may pass its input for it.
+// output is written, and any member may pass an ordinary input for it.
 symheap_status_t symheap_reduce(struct symheap_communicator_t *communicator,
                                 const void *input,
                                 void *output,

@@ -87,7 +87,7 @@ pub unsafe extern "C" fn symheap_reduce_scatter(
 }
 
 /// Queues a copy of the `input` of member `root` to every member's `output`, which may be the
-/// `input`. Only the root's input is read, so the others may pass their output for it.
+/// `input`. Only the root's input is read, so the others may pass an ordinary output for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symheap_broadcast(
     communicator: *mut CommunicatorHandle,
@@ -109,7 +109,7 @@ pub unsafe extern "C" fn symheap_broadcast(
 }
 
 /// Queues a reduction of every member's `input` into the `output` of member `root`. Only the root's
-/// output is written, and any member may pass its input for it.
+/// output is written, and any member may pass an ordinary input for it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn symheap_reduce(
     communicator: *mut CommunicatorHandle,

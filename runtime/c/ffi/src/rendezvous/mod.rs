@@ -112,7 +112,7 @@ impl Meeting {
         };
         let relay = connect().map_err(|cause| lost(address, cause))?;
         let mut meeting = Self { relay, address, rank };
-        meeting.ask(&Hello { token, rank, ranks, patience })?;
+        meeting.ask(&Hello { token, rank, ranks, patience, process: wire::this_process() })?;
         Ok(meeting)
     }
 

@@ -20,6 +20,8 @@ const ACCEPT_PERIOD: Duration = Duration::from_millis(2);
 #[derive(Default)]
 struct Relay {
     ranks: BTreeMap<usize, TcpStream>,
+    /// Those in this process.
+    local: Vec<usize>,
 }
 
 pub fn run(listener: TcpListener, token: Token) {
@@ -38,7 +40,7 @@ impl Relay {
                 break arrival;
             }
         };
-        self.ranks.insert(first.rank, socket);
+        self.seat(socket, &first, &first)?;
         listener.set_nonblocking(true).map_err(failed)?;
 
         let start = Instant::now();
@@ -63,6 +65,7 @@ impl Relay {
             )
         } else if let Entry::Vacant(seat) = self.ranks.entry(hello.rank) {
             seat.insert(socket);
+            self.local.extend((hello.process == wire::this_process()).then_some(hello.rank));
             return Ok(());
         } else {
             format!("two processes came as rank {}", hello.rank)
@@ -90,10 +93,12 @@ impl Relay {
         }
     }
 
-    /// Rank 0 hears last, since this is usually its process, which may exit once it has heard.
+    /// This process's ranks hear last, since it may exit once they have heard.
     fn tell_all(&self, answer: &Answer) {
         let frame = wire::frame(answer).expect("an answer can be encoded");
-        for socket in self.ranks.values().rev() {
+        let (local, others): (Vec<_>, Vec<_>) =
+            self.ranks.iter().partition(|(rank, _)| self.local.contains(rank));
+        for (_, socket) in others.into_iter().chain(local) {
             // A rank that has gone is noticed when it is next listened to.
             let _ = wire::send(socket, &frame);
         }

@@ -3,8 +3,11 @@
 //! A rank sends a [`Hello`], and then its bytes for each all-gather. Each gets an [`Answer`].
 
 use std::{
+    hash::{BuildHasher, RandomState},
     io::{self, Read, Write},
     net::TcpStream,
+    process,
+    sync::LazyLock,
     time::Duration,
 };
 
@@ -21,6 +24,14 @@ pub struct Hello {
     pub rank: usize,
     pub ranks: usize,
     pub patience: Duration,
+    /// From [`this_process`].
+    pub process: u64,
+}
+
+/// Tells processes apart, also in containers whose processes have the same ids.
+pub fn this_process() -> u64 {
+    static KEYS: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    KEYS.hash_one(process::id())
 }
 
 /// Every rank's bytes; none in answer to a hello. After an error the relay hangs up.
