@@ -9,6 +9,7 @@
 #include "prims/barrier.cuh"
 #include "prims/batch.cuh"
 #include "prims/multicast.cuh"
+#include "prims/tiles.cuh"
 
 namespace symheap {
 
@@ -28,11 +29,28 @@ SYMHEAP_DEVICE void push_span(const Slices& slices) {
   }
 }
 
+// False, having done nothing, unless the batch is one tensor of whole vectors.
+template <class Fabric>
+SYMHEAP_DEVICE bool try_push_tiles(const BatchArgs& args) {
+  const Segment& only = args.segments[0];
+  if (args.segment_count != 1 || !is_whole_vectors(only.input, only.bytes) ||
+      only.offset % sizeof(Vec) != 0 || !may_draw_tiles(args.call)) {
+    return false;
+  }
+  const View to = Slices{args, only, {}}.shared(args.call.outputs);
+  transform_tiles<1>(
+      args.call, only.bytes / sizeof(Vec),
+      [&](u64 first) { return read_from<2>(reinterpret_cast<const Vec*>(only.input) + first); },
+      [&](u64 first) { return Fabric::store(to.skip(first)); });
+  return true;
+}
+
 template <class Fabric>
 SYMHEAP_DEVICE void gather_by_push(const BatchArgs& args) {
   run_rounds(args.call, [&](const Round& round) {
     if (args.needs_entry && !barrier<Fabric, Order::kRelaxed>(round, kEntry)) return false;
-    for_each_span(args, [](const Slices& slices) { push_span<Fabric>(slices); });
+    if (!try_push_tiles<Fabric>(args))
+      for_each_span(args, [](const Slices& slices) { push_span<Fabric>(slices); });
     return barrier<Fabric>(round, args.needs_entry ? kExit : kEntry);
   });
 }

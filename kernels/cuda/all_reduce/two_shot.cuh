@@ -7,8 +7,7 @@
 //   4. If staged, copy the result out. The copy is reused two epochs later.
 //
 // On the callers' own buffers, any block's entry barrier speaks for the whole message, and the
-// kernel ends only after all exit barriers. So within a domain, step 2 need not keep to spans. It
-// does on registered memory, where prims/tiles.cuh's order is about ten times slower.
+// kernel ends only after all exit barriers. So within a domain, step 2 need not keep to spans.
 //
 // Where peers cannot write the output and no switch spreads the sums, they stay with their owner
 // in step 2, and step 4 reads them from there. That saves writing the whole message once.
@@ -28,7 +27,7 @@ template <class T, class Fabric, class Scope, class Operands, class Output>
 SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
                                 const Output& output) {
   const Range shard = round.shard(round.args.rank);
-  if (Operands::kStagesSums || Scope::kCrossesNetwork || round.args.is_registered) {
+  if (Operands::kStagesSums || Scope::kCrossesNetwork || !may_draw_tiles(round.args)) {
     const Range whole = operands.whole(shard);
     const auto sums = from(Fabric::template load_reduce<T>(operands.inputs()));
     if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))

@@ -34,15 +34,28 @@ SYMHEAP_DEVICE bool is_written(const Round& round, u32 rank, u32 root) {
 template <class Scope>
 SYMHEAP_DEVICE bool broadcast(const Round& round, u32 root, const Direct<Byte>& operands) {
   if (!operands.enter<Unicast>()) return false;
-  const View inputs = operands.inputs(), outputs = operands.outputs();
-  const auto load = [=](u32 i) { return load_vec(inputs.on(root, i)); };
-  const auto to_all = [&](u32 i, const Vec& v) {
-#pragma unroll 8
-    for (u32 peer = 0; peer < kRanks; ++peer) {
-      if (is_written(round, peer, root)) store_vec(outputs.on(peer, i), v);
-    }
+  const CallArgs& args = round.args;
+  const auto from_root = [=](View inputs) {
+    return [=](u32 i) { return load_vec(inputs.on(root, i)); };
   };
-  if (!relay<Scope>(round, root, round.shard(round.args.rank), load, to_all)) return false;
+  const auto to_all = [&](View outputs) {
+    return [&round, root, outputs](u32 i, const Vec& v) {
+#pragma unroll 8
+      for (u32 peer = 0; peer < kRanks; ++peer) {
+        if (is_written(round, peer, root)) store_vec(outputs.on(peer, i), v);
+      }
+    };
+  };
+  if (Scope::kCrossesNetwork || !may_draw_tiles(args)) {
+    const Range shard = round.shard(args.rank);
+    if (!relay<Scope>(round, root, shard, from_root(operands.inputs()), to_all(operands.outputs())))
+      return false;
+  } else if (round.index == 0) {
+    transform_tiles(
+        args, args.bytes / sizeof(Vec),
+        [&](u64 first) { return loaded<2>(from_root(View{args.inputs}.skip(first))); },
+        [&](u64 first) { return to_all(View{args.outputs}.skip(first)); });
+  }
   return barrier<Unicast>(round, kExit);
 }
 

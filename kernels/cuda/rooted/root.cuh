@@ -5,6 +5,7 @@
 #include "all_reduce/operands.cuh"
 #include "prims/multicast.cuh"
 #include "prims/scope.cuh"
+#include "prims/tiles.cuh"
 
 namespace symheap {
 

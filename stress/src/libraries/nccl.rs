@@ -148,12 +148,12 @@ fn load() -> Result<(&'static libloading::Library, c_int)> {
 /// The settings under which NCCL runs several ranks on one GPU. The user's own values win.
 fn share_the_gpu(rank: &Rank, version: c_int) {
     let world = rank.communicator.group();
+    // With more blocks than this it hangs.
+    let blocks = (112 / world.size() as u32).clamp(1, rank.communicator.max_blocks());
     let mut settings = vec![
-        // With more blocks than this it hangs.
-        (
-            "NCCL_MAX_CTAS",
-            (112 / world.size() as u32).clamp(1, rank.communicator.max_blocks()).to_string(),
-        ),
+        ("NCCL_MAX_CTAS", blocks.to_string()),
+        // For sends and receives, it would round that up to a power of two.
+        ("NCCL_MAX_P2P_NCHANNELS", (1_u32 << blocks.ilog2()).to_string()),
         match version >= FIRST_TO_SHARE_A_GPU {
             true => ("NCCL_MULTI_RANK_GPU_ENABLE", "1".into()),
             false => ("NCCL_HOSTID", format!("rank{}", world.rank())),

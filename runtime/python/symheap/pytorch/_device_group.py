@@ -60,6 +60,9 @@ class DeviceGroup:
         self._job, communicator = jobs.join(members.ranks, start)
         self.collectives = Channel(communicator)
         self.transfers = Channel(communicator.subgroup(range(communicator.world_size)))
+        if device_type == "cuda":
+            # Loading a kernel waits for the GPU, where a send may wait for the end of a barrier.
+            communicator.prepare_collectives()
         self._channels = {"collectives": self.collectives, "transfers": self.transfers}
         self._timeouts: list[_native.TimeoutGuard] = []
 
