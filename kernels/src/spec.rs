@@ -142,7 +142,7 @@ impl KernelSpec {
     /// The most vectors that a thread takes on the fast path; 0 if the kernel has none.
     pub fn fast_path_vectors(&self) -> u32 {
         match self.protocol.description().fast_path {
-            Some(path) if !self.across_domains && self.ranks <= FAST_PATH_RANKS => {
+            Some(path) if self.ranks <= FAST_PATH_RANKS => {
                 1 << (path.most_vectors)(self.ranks).min(FAST_PATH_VECTORS).ilog2()
             }
             _ => 0,
@@ -300,11 +300,11 @@ mod tests {
     }
 
     #[test]
-    fn the_fast_path_is_tried_only_in_one_small_domain() {
+    fn the_fast_path_is_tried_only_in_small_domains() {
         let small = staged(Protocol::OneShotLl);
         let tries = |spec: KernelSpec| spec.program().source.contains("try_fast_path");
         assert!(tries(small) && tries(KernelSpec { ranks: 8, ..small }));
         assert!(!tries(KernelSpec { ranks: 9, ..small }));
-        assert!(!tries(KernelSpec { across_domains: true, ..small }));
+        assert!(tries(KernelSpec { across_domains: true, ..small }));
     }
 }

@@ -137,7 +137,7 @@ impl Protocol {
                 head_start: "Outbox<T, ToAll<Fabric>>",
                 fast_path: Some(FastPath {
                     header: "fast_path/one_shot.cuh",
-                    class: "OneShotFastPath<T, Fabric>",
+                    class: "OneShotFastPath<T, Fabric, Scope>",
                     // A thread holds all terms of its vectors at once.
                     most_vectors: |ranks| 8 / ranks,
                 }),
@@ -171,7 +171,7 @@ impl Protocol {
                 head_start: "Outbox<T, ToOwner>",
                 fast_path: Some(FastPath {
                     header: "fast_path/two_shot.cuh",
-                    class: "TwoShotFastPath<T, Fabric>",
+                    class: "TwoShotFastPath<T, Fabric, Scope>",
                     // No thread may have two sums to make.
                     most_vectors: |ranks| ranks,
                 }),

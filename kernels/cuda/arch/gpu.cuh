@@ -261,8 +261,6 @@ SYMHEAP_DEVICE void put_each(u32 count, PutOf put_of) {
   for (u32 n = threadIdx.x; n < count; n += blockDim.x) {
     const Put put = put_of(n);
     if (!put.is_sent) continue;
-    // A NIC reads at system scope.
-    __threadfence_system();
     are_issued &= symheap_put_by_thread(put.to, put.from, put.vectors * sizeof(Vec), put.flag,
                                         put.value, put.pe);
   }

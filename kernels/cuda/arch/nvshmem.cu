@@ -33,7 +33,11 @@ extern "C" __device__ bool symheap_put_by_thread(void* to, const void* from,
                                                  unsigned long long bytes, void* flag,
                                                  unsigned long long value, int pe) {
   uint64_t* const signal = static_cast<uint64_t*>(flag);
-  if (is_copied(to, bytes, pe)) return false;
+  const bool is_for_block = is_copied(to, bytes, pe);
+  // NVSHMEM fences before it hands data to a transport, and a second fence would take 2 us. It does
+  // not before its own stores.
+  if (is_for_block || bytes == 0) __threadfence_system();
+  if (is_for_block) return false;
   if (signal == nullptr) {
     nvshmem_putmem_nbi(to, from, bytes, pe);
   } else if (bytes > 0) {

@@ -2,8 +2,8 @@
 //
 // A small call keeps few warps busy, and a lone warp issues an instruction only every few cycles,
 // so its time is mostly the length of its path. The fast path takes one round of whole, aligned
-// vectors, within a domain of at most eight ranks. It has no loops but the polls, and keeps all
-// data in registers.
+// vectors, in domains of at most eight ranks that are one step apart. It has no loops but the
+// polls, and keeps all data in registers.
 //
 // Its messages are those of the general path, so each block of each rank chooses on its own.
 //
@@ -32,7 +32,7 @@ struct FastPathStart {
   SYMHEAP_DEVICE void send(const CallArgs&, u64 epoch, const Own& own) const {
     const Round round(args, epoch, 0, slots.extent);
     Protocol::send(round, slots, own);
-    PolledFingerprints(round).send();
+    typename Protocol::Fingerprints(round).send();
   }
 };
 
@@ -46,15 +46,17 @@ SYMHEAP_DEVICE bool try_with_slots(const Args& all, const CallArgs& args) {
   // Ahead of the test below: as a part of it, it costs fused kernels up to eight registers.
   const bool is_aligned = is_vector_aligned(args.input);
   if (args.rounds != 1 || is_tampered_with || !is_aligned || !slots.fit(all)) return false;
+  if (!Protocol::fits(args)) return false;
   const FastPathStart<Protocol, ThreadSlots> head_start = {args, slots};
   run_call(all, args, head_start, [&](u64 epoch, const auto& own) {
     const Round round(args, epoch, 0, slots.extent);
-    PolledFingerprints fingerprints(round);
+    typename Protocol::Fingerprints fingerprints(round);
     Output output{all, round, slots};
     Vec sums[ThreadSlots::kVectors] = {};
     const bool has_sums = Protocol::sum(round, slots, own, fingerprints, output, sums);
     const bool is_taken = output.take(sums);
-    return fingerprints.wait() && has_sums && is_taken;
+    // Across domains they have been awaited, before the sums left.
+    return (Protocol::kCrossesNetwork || fingerprints.wait()) && has_sums && is_taken;
   });
   return true;
 }

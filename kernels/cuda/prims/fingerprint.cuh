@@ -37,6 +37,7 @@ class FingerprintExchange {
 
 // For the fast path. Each of the grid's last threads deals with one rank, and looks for its flag
 // whenever it polls for data, so that the wait takes no time of its own.
+template <bool kCrossesNetwork>
 class PolledFingerprints {
  public:
   SYMHEAP_DEVICE explicit PolledFingerprints(const Round& round) : round_(round) {}
@@ -50,16 +51,21 @@ class PolledFingerprints {
     if (peer() < kRanks) seen_ = load_flag<Order::kRelaxed>(flag(round_.args.rank, peer()));
   }
 
-  // The whole block calls it, after `poll`.
+  // After `poll`. False in a thread whose flag has not come.
+  [[nodiscard]] SYMHEAP_DEVICE bool wait_for_own() const {
+    return peer() >= kRanks || seen_ == round_.token() ||
+           wait_for_flag<Order::kRelaxed>(round_, kEntry, peer());
+  }
+
+  // The same for the whole block.
   [[nodiscard]] SYMHEAP_DEVICE bool wait() const {
-    return !block_exchanges_fingerprints() ||
-           __syncthreads_and(peer() >= kRanks || seen_ == round_.token() ||
-                             wait_for_flag<Order::kRelaxed>(round_, kEntry, peer()));
+    return !block_exchanges_fingerprints<kCrossesNetwork>() || __syncthreads_and(wait_for_own());
   }
 
  private:
   static SYMHEAP_DEVICE u32 peer() {
-    return block_exchanges_fingerprints() ? blockDim.x - 1 - threadIdx.x : kRanks;
+    const bool takes_part = kRanks > 1 && block_exchanges_fingerprints<kCrossesNetwork>();
+    return takes_part ? blockDim.x - 1 - threadIdx.x : kRanks;
   }
 
   SYMHEAP_DEVICE u64* flag(u32 receiver, u32 sender) const {

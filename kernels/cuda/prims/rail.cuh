@@ -23,9 +23,19 @@ namespace symheap {
 // A rail's flags begin with this many counters of blocks. Mirrored by kernels/src/abi.rs.
 constexpr u32 kRailCounters = 2048;
 
+// For a rail whose results can only be delivered a chunk at a time.
+struct NoSink {};
+
+template <class Sink>
+constexpr bool kIsSink = true;
+template <>
+constexpr bool kIsSink<NoSink> = false;
+
 template <class T>
 class Rail {
  public:
+  using Chunk = RailChunk<T>;
+
   // All blocks of the rail's ranks must give the same `chunks` and `longest`.
   // A planted fault drops the call's first signal, which a barrier may have sent.
   SYMHEAP_DEVICE Rail(const Round& round, u32 chunks, u32 longest, bool sends_first = kRanks == 1)
@@ -33,9 +43,11 @@ class Rail {
 
   // `cut(number)` gives this block's `RailCut` of a chunk. `produce(chunk)` fills it, and
   // `deliver(chunk)` takes its result. Both say whether their waits succeeded, the second in all
-  // threads alike.
-  template <class Cut, class Produce, class Deliver>
-  [[nodiscard]] SYMHEAP_DEVICE bool run(Cut cut, Produce produce, Deliver deliver) const {
+  // threads alike. Where the last stage makes the whole result, a `sink` takes that instead, which
+  // saves writing it and reading it back.
+  template <class Cut, class Produce, class Deliver, class Sink = NoSink>
+  [[nodiscard]] SYMHEAP_DEVICE bool run(Cut cut, Produce produce, Deliver deliver,
+                                        const Sink& sink = {}) const {
     const u32 stages = round_.args.flow.stages;
 #pragma unroll 1
     for (u32 tick = 0; tick < chunks_ + stages; ++tick) {
@@ -43,20 +55,26 @@ class Rail {
       for (u32 stage = tick - least(tick, chunks_ - 1); stage <= least(tick, stages); ++stage) {
         const Chunk chunk(round_, tick - stage, cut(tick - stage), longest_);
         if (stage == 0) chunk.add_stamps();
-        if (!__syncthreads_and(stage == 0 ? produce(chunk) : take(chunk, stage - 1, tick)))
+        const bool sinks = kIsSink<Sink> && stage == stages && ends_in_whole_sum();
+        const auto intercept = [&](u32 i, const Vec& sum) {
+          if constexpr (kIsSink<Sink>) {
+            if (sinks && i < chunk.range.size())
+              sink(chunk.range.begin + i, OnRail<T>::leaving(sum));
+          }
+          return sinks;
+        };
+        if (!__syncthreads_and(stage == 0 ? produce(chunk)
+                                          : take(chunk, stage - 1, tick, intercept)))
           return false;
         if (stage < stages) {
           send(chunk, stage);
-        } else if (!deliver(chunk)) {
+        } else if (!sinks && !deliver(chunk)) {
           return false;
         }
       }
     }
     return true;
   }
-
- private:
-  using Chunk = RailChunk<T>;
 
   // The block must have met since it wrote the parts.
   SYMHEAP_DEVICE void send(const Chunk& chunk, u32 stage) const {
@@ -78,8 +96,15 @@ class Rail {
     });
   }
 
+ private:
+  SYMHEAP_DEVICE bool ends_in_whole_sum() const {
+    const RailFlow& flow = round_.args.flow;
+    return round_.args.rail.parts == 1 && flow.sums[flow.stages - 1].parts > 0;
+  }
+
   // The second half of a stage. False in the threads whose wait has expired.
-  SYMHEAP_DEVICE bool take(const Chunk& chunk, u32 stage, u32 tick) const {
+  template <class Intercept>
+  SYMHEAP_DEVICE bool take(const Chunk& chunk, u32 stage, u32 tick, Intercept intercept) const {
     const Site site = round_.site(kNetwork, tick);
     const RailSum sum = round_.args.flow.sums[stage];
     bool arrived = true;
@@ -93,17 +118,21 @@ class Rail {
       arrived = threadIdx.x != 0 || wait_for_transport(round_, Errand::kShowArrivals);
     }
     if constexpr (kHasData<T>) {
-      if (sum.parts > 0) return __syncthreads_and(arrived) && add(chunk, stage, sum, site);
+      if (sum.parts > 0)
+        return __syncthreads_and(arrived) && add(chunk, stage, sum, site, intercept);
     }
     return arrived;
   }
 
-  SYMHEAP_DEVICE bool add(const Chunk& chunk, u32 stage, const RailSum& sum, Site site) const {
+  template <class Intercept>
+  SYMHEAP_DEVICE bool add(const Chunk& chunk, u32 stage, const RailSum& sum, Site site,
+                          Intercept intercept) const {
     const auto sender = [&](u32 place) { return sender_of(stage, place); };
     if constexpr (kIsSummable<T>) {
-      if (sum.landed_parts > sum.parts) return StageSum<T, 4>(chunk, sum).run(site, sender);
+      if (sum.landed_parts > sum.parts)
+        return StageSum<T, kLoadsInFlight>(chunk, sum).run(site, sender, intercept);
     }
-    return StageSum<T, 2>(chunk, sum).run(site, sender);
+    return StageSum<T, 2>(chunk, sum).run(site, sender, intercept);
   }
 
   // For a put's signal, or for this block's last stamp in a packet. So only one thread polls while

@@ -28,6 +28,10 @@ constexpr bool kIsSummable = kHasData<T>;
 template <>
 constexpr bool kIsSummable<Byte> = false;
 
+// A long share ends in a whole line of stamps, so that the next begins on one. Mirrored by
+// runtime/src/plan/rail/room.rs.
+SYMHEAP_DEVICE u32 stamped(u32 vectors) { return vectors + (vectors >= 512 ? 8 : 1); }
+
 // A block's vectors of one chunk, which fill the parts in runs of `part`.
 struct RailCut {
   Range range;
@@ -43,7 +47,7 @@ class RailChunk {
         number(number),
         range(cut.range),
         slot(number % round.args.flow.slots),
-        stride(is_packets() ? longest * width() + 1 : longest),
+        stride(is_packets() ? stamped(longest * width()) : longest),
         part_(cut.part) {}
 
   const Round& round;

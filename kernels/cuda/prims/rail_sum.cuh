@@ -14,28 +14,27 @@ class StageSum {
       : chunk_(chunk),
         sum_(sum),
         own_(chunk.own(sum.own) + chunk.share()),
-        landed_(chunk.landing(sum.landed) + chunk.share()),
-        run_(sum.parts * chunk.pitch()),
-        all_landed_(sum.landed_parts * chunk.pitch()) {}
+        landed_(chunk.landing(sum.landed) + chunk.share()) {}
 
-  // `sender_of(place)` says who owes that landing. False in the threads whose wait has expired.
-  template <class SenderOf>
-  [[nodiscard]] SYMHEAP_DEVICE bool run(Site site, SenderOf sender_of) const {
-    if (run_ == 0) return true;
+  // `sender_of(place)` says who owes that landing. `intercept(i, sum)` sees the block's `i`th sum
+  // of a part, and says whether it takes it. False in the threads whose wait has expired.
+  template <class SenderOf, class Intercept>
+  [[nodiscard]] SYMHEAP_DEVICE bool run(Site site, SenderOf sender_of, Intercept intercept) const {
+    const u32 tiles_in_part = (chunk_.stride + kTile - 1) / kTile;
     Vec* const to = chunk_.own(sum_.to) + chunk_.share();
 #pragma unroll 1
-    for (u32 first = threadIdx.x; offset_of(first) < run_; first += kDepth * blockDim.x) {
-      u32 offsets[kDepth];
-#pragma unroll
-      for (u32 k = 0; k < kDepth; ++k) offsets[k] = offset_of(first + k * blockDim.x);
+    for (u32 number = threadIdx.x / kWarpLanes; number < tiles_in_part * sum_.parts;
+         number += blockDim.x / kWarpLanes) {
+      const Tile tile = tile_at(number / tiles_in_part, number % tiles_in_part);
       Vec sums[kDepth];
-      const auto await = [&](u32 term) { return await_terms(first, term, site, sender_of); };
-      if (!add(sums, offsets, await)) return false;
+      if (!add(sums, tile, [&](u32 term) { return await_terms(tile, term, site, sender_of); }))
+        return false;
 #pragma unroll
       for (u32 k = 0; k < kDepth; ++k) {
-        const bool is_stamp = chunk_.is_packets() && (offsets[k] + 1) % chunk_.stride == 0;
-        if (offsets[k] < run_)
-          store_vec(to + offsets[k], is_stamp ? chunk_.stamp_vector() : sums[k]);
+        const u32 i = tile.first + k * kWarpLanes;
+        if (i >= chunk_.stride || intercept(i, sums[k])) continue;
+        const bool is_stamp = chunk_.is_packets() && i + 1 == chunk_.stride;
+        store_vec(to + tile.part * chunk_.pitch() + i, is_stamp ? chunk_.stamp_vector() : sums[k]);
       }
     }
     return true;
@@ -44,29 +43,43 @@ class StageSum {
  private:
   using Term = typename OnRail<T>::Type;
 
-  // The vectors that a thread takes at once.
-  static constexpr u32 kDepth = kTerms == 2 ? 2 : 1;
+  // A warp takes a tile at a time, and each of its threads so many vectors of that.
+  static constexpr u32 kDepth = kLoadsInFlight / kTerms, kTile = kDepth * kWarpLanes;
+
+  struct Tile {
+    u32 part;
+    u32 first;  // this thread's, in the block's share of the part
+    u32 terms;
+  };
+
+  // The last term may have fewer parts than the others.
+  SYMHEAP_DEVICE Tile tile_at(u32 part, u32 number) const {
+    const u32 landed = kTerms == 2 ? part < sum_.landed_parts
+                                   : (sum_.landed_parts + sum_.parts - 1 - part) / sum_.parts;
+    return {part, number * kTile + threadIdx.x % kWarpLanes, landed + (sum_.own_turn <= landed)};
+  }
 
   template <class Await>
-  SYMHEAP_DEVICE bool add(Vec (&sums)[kDepth], const u32 (&offsets)[kDepth], Await await) const {
+  SYMHEAP_DEVICE bool add(Vec (&sums)[kDepth], const Tile& tile, Await await) const {
     Vec terms[kDepth * kTerms];
     if constexpr (kTerms == 2) {
-      if (!take(terms, 0, offsets, await)) return false;
+      if (!take(terms, tile, 0, await)) return false;
 #pragma unroll
       for (u32 k = 0; k < kDepth; ++k) {
         sums[k] = terms[2 * k];
         if constexpr (kIsSummable<T>) {
-          if (has(1, offsets[k])) sums[k] = add_rounded<Term>(sums[k], terms[2 * k + 1]);
+          if (tile.terms > 1) sums[k] = add_rounded<Term>(sums[k], terms[2 * k + 1]);
         }
       }
     } else {
+      static_assert(kDepth == 1);
       Sum<Term> total = Sum<Term>::identity();
 #pragma unroll 1
-      for (u32 first = 0; has(first, offsets[0]); first += kTerms) {
-        if (!take(terms, first, offsets, await)) return false;
+      for (u32 first = 0; first < tile.terms; first += kTerms) {
+        if (!take(terms, tile, first, await)) return false;
 #pragma unroll
         for (u32 k = 0; k < kTerms; ++k) {
-          if (has(first + k, offsets[0])) total.add(terms[k]);
+          if (first + k < tile.terms) total.add(terms[k]);
         }
       }
       sums[0] = total.rounded();
@@ -74,35 +87,34 @@ class StageSum {
     return true;
   }
 
-  // Loads the terms from `first` on, at each of `offsets`. The loop keeps that code to one copy.
+  // Loads the terms from `first` on. The loop keeps that code to one copy.
   template <class Await>
-  SYMHEAP_DEVICE bool take(Vec (&terms)[kDepth * kTerms], u32 first, const u32 (&offsets)[kDepth],
+  SYMHEAP_DEVICE bool take(Vec (&terms)[kDepth * kTerms], const Tile& tile, u32 first,
                            Await await) const {
 #pragma unroll 1
-    for (u32 tries = 1; !try_take(terms, first, offsets) && tries < 2; ++tries) {
+    for (u32 tries = 1; !try_take(terms, tile, first) && tries < 2; ++tries) {
       if (!await(first)) return false;
     }
     return true;
   }
 
   // False if some have not arrived.
-  SYMHEAP_DEVICE bool try_take(Vec (&terms)[kDepth * kTerms], u32 first,
-                               const u32 (&offsets)[kDepth]) const {
+  SYMHEAP_DEVICE bool try_take(Vec (&terms)[kDepth * kTerms], const Tile& tile, u32 first) const {
 #pragma unroll
     for (u32 n = 0; n < kDepth * kTerms; ++n) {
-      const u32 term = first + n % kTerms, offset = offsets[n / kTerms];
+      const u32 term = first + n % kTerms;
       terms[n] = {};
-      if (!has(term, offset)) continue;
-      const Vec* const at = address(term, offset);
+      if (!has(tile, term, n / kTerms)) continue;
+      const Vec* const at = address(tile, term, n / kTerms);
       terms[n] = chunk_.is_packets() ? load_vec_relaxed(at) : load_vec(at);
     }
     if (!chunk_.is_packets()) return true;
     if (!are_whole(terms, kDepth * kTerms)) return false;
 #pragma unroll
     for (u32 n = 0; n < kDepth * kTerms; ++n) {
-      const u32 term = first + n % kTerms, offset = offsets[n / kTerms];
-      if (term != sum_.own_turn && has(term, offset))
-        store_vec(address(term, offset), {kEmpty, kEmpty, kEmpty, kEmpty});
+      const u32 term = first + n % kTerms;
+      if (term != sum_.own_turn && has(tile, term, n / kTerms))
+        store_vec(address(tile, term, n / kTerms), {kEmpty, kEmpty, kEmpty, kEmpty});
     }
     return true;
   }
@@ -110,47 +122,41 @@ class StageSum {
   // For what `try_take` found missing. It is rare, since a packet's stamp has come already, so it
   // spares registers and waits for one vector at a time.
   template <class SenderOf>
-  SYMHEAP_DEVICE bool await_terms(u32 first_vector, u32 first_term, Site site,
+  SYMHEAP_DEVICE bool await_terms(const Tile& tile, u32 first, Site site,
                                   SenderOf sender_of) const {
     bool arrived = true;
 #pragma unroll 1
     for (u32 n = 0; n < kDepth * kTerms && arrived; ++n) {
-      const u32 term = first_term + n % kTerms;
-      const u32 offset = offset_of(first_vector + n / kTerms * blockDim.x);
+      const u32 term = first + n % kTerms, k = n / kTerms;
       const auto has_arrived = [&] {
-        const Vec seen = has(term, offset) ? load_vec_relaxed(address(term, offset)) : Vec{};
+        const Vec seen = has(tile, term, k) ? load_vec_relaxed(address(tile, term, k)) : Vec{};
         return are_whole(&seen, 1);
       };
       arrived = wait_until(chunk_.round.args.watch, site, has_arrived, [&] {
-        const u32 place = sum_.landed + landed_offset(term, offset) / chunk_.pitch();
-        return Poll{false, sender_of(place), 0, kEmpty};
+        return Poll{false, sender_of(sum_.landed + landed_part(tile, term)), 0, kEmpty};
       });
     }
     return arrived;
   }
 
-  // Of the `n`th of this block's vectors in a term. From `run_` on there are none.
-  SYMHEAP_DEVICE u32 offset_of(u32 n) const {
-    return n + n / chunk_.stride * (chunk_.pitch() - chunk_.stride);
+  // These take the thread's `k`th vector of a term.
+  SYMHEAP_DEVICE bool has(const Tile& tile, u32 term, u32 k) const {
+    return term < tile.terms && tile.first + k * kWarpLanes < chunk_.stride;
   }
 
-  SYMHEAP_DEVICE u32 landed_offset(u32 term, u32 offset) const {
-    return (term - (term > sum_.own_turn)) * run_ + offset;
+  SYMHEAP_DEVICE Vec* address(const Tile& tile, u32 term, u32 k) const {
+    const bool is_own = term == sum_.own_turn;
+    const u32 part = is_own ? tile.part : landed_part(tile, term);
+    return (is_own ? own_ : landed_) + (part * chunk_.pitch() + tile.first) + k * kWarpLanes;
   }
 
-  // The last term may be shorter than the others.
-  SYMHEAP_DEVICE bool has(u32 term, u32 offset) const {
-    return offset < run_ && (term == sum_.own_turn || landed_offset(term, offset) < all_landed_);
-  }
-
-  SYMHEAP_DEVICE Vec* address(u32 term, u32 offset) const {
-    return term == sum_.own_turn ? own_ + offset : landed_ + landed_offset(term, offset);
+  SYMHEAP_DEVICE u32 landed_part(const Tile& tile, u32 term) const {
+    return (term - (term > sum_.own_turn)) * sum_.parts + tile.part;
   }
 
   const RailChunk<T>& chunk_;
   const RailSum& sum_;
   Vec *const own_, *const landed_;
-  const u32 run_, all_landed_;
 };
 
 }  // namespace symheap

@@ -10,6 +10,45 @@
 
 namespace symheap {
 
+// Makes a sink a destination.
+template <class Sink>
+struct Into {
+  Sink sink;
+
+  template <class Source>
+  SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
+    transform(range, source, sink);
+  }
+};
+
+template <class Sink>
+SYMHEAP_DEVICE Into<Sink> into(Sink sink) {
+  return {sink};
+}
+
+// And a destination a sink.
+template <class Destination>
+struct StoreTo {
+  const Destination& to;
+  SYMHEAP_DEVICE void operator()(u32 i, const Vec& v) const { to.store(i, v); }
+};
+
+// A destination as a sink, if it takes single vectors.
+template <class Destination>
+SYMHEAP_DEVICE NoSink sink_of(const Destination&) {
+  return {};
+}
+
+template <class Sink>
+SYMHEAP_DEVICE const Sink& sink_of(const Into<Sink>& to) {
+  return to.sink;
+}
+
+template <class T>
+SYMHEAP_DEVICE StoreTo<Tensor<T>> sink_of(const Tensor<T>& to) {
+  return {to};
+}
+
 struct OneDomain {
   static constexpr bool kCrossesNetwork = false;
 
@@ -33,31 +72,9 @@ struct AcrossDomains {
              [&](const RailChunk<T>& chunk) {
                to.receive(chunk.range, chunk.result());
                return true;
-             });
+             },
+             sink_of(to));
   }
-};
-
-// Makes a sink a destination.
-template <class Sink>
-struct Into {
-  Sink sink;
-
-  template <class Source>
-  SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
-    transform(range, source, sink);
-  }
-};
-
-template <class Sink>
-SYMHEAP_DEVICE Into<Sink> into(Sink sink) {
-  return {sink};
-}
-
-// And a destination a sink.
-template <class Destination>
-struct StoreTo {
-  const Destination& to;
-  SYMHEAP_DEVICE void operator()(u32 i, const Vec& v) const { to.store(i, v); }
 };
 
 // The `produce` for sums that are a source.

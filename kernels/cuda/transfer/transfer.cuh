@@ -9,7 +9,7 @@
 //
 // So nobody writes to a rank that has not asked for it, and nothing is in flight from a rank's room
 // when its kernel ends. Sides that disagree about the size never get past step 1. An operand in the
-// heap is granted as it lies, within a domain, and then step 3 has nothing to copy.
+// heap is granted as it lies, within a domain, and then step 3 has nothing to copy or release.
 //
 // A block has a lane of several messages, and waits for whichever is ready first. Thread 0 does the
 // waiting and the bookkeeping, and hands the block one `Move` at a time.
@@ -27,6 +27,7 @@ struct Move {
   u32 bytes;
   bool is_remote, is_last;
   Put put;  // within a domain only its word is sent, to the rank `pe`
+  bool has_nothing_to_release = false;
 };
 
 // The kernel's shared memory. Its size is mirrored by kernels/src/abi.rs.
@@ -104,8 +105,13 @@ class Courier {
       if (move.is_last) return;
       copy_bytes(move.to, move.from, move.bytes);
       __syncthreads();
-      if (!move.is_remote && move.put.is_sent && threadIdx.x == 0)
-        store_flag<Order::kRelease>(on_peer(move.put), move.put.value);
+      if (!move.is_remote && move.put.is_sent && threadIdx.x == 0) {
+        if (move.has_nothing_to_release) {
+          store_flag<Order::kRelaxed>(on_peer(move.put), move.put.value);
+        } else {
+          store_flag<Order::kRelease>(on_peer(move.put), move.put.value);
+        }
+      }
       if constexpr (kCrossesNetwork) {
         if (move.is_remote) put_each(1, [&](u32) { return move.put; });
       }
@@ -237,7 +243,8 @@ class Courier {
         lane.landing.is_direct() ? 0 : bytes,
         message.is_remote(),
         false,
-        signal(lane, &other_side(lane)->credits[chunk % kTransferSlots], word_of(kCredit, chunk))};
+        signal(lane, &other_side(lane)->credits[chunk % kTransferSlots], word_of(kCredit, chunk)),
+        lane.landing.is_direct()};
     advance(lane, bytes);
     ++lane.answered;
     if (!lane.is_open()) close(lane, &lane.channel->received);

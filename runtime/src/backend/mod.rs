@@ -74,6 +74,10 @@ pub(crate) trait Device: Any + Send + Sync {
         self.queue()
     }
     fn event(&self) -> Result<Box<dyn Event>>;
+    /// One that only orders queues. Taking the time would hold up a GPU's queue for microseconds.
+    fn untimed_event(&self) -> Result<Box<dyn Event>> {
+        self.event()
+    }
     /// Waits for all queues.
     fn synchronize(&self) -> Result<()>;
     /// Reserves `bytes` on every rank and maps the peers' copies. Collective over the whole job.

@@ -116,7 +116,7 @@ impl Rails {
     }
 
     pub fn arguments(&self, plan: Option<RailPlan>, layout: &Layout) -> (RailArgs, RailFlow) {
-        let Some(RailPlan { algorithm, profile, chunks, slots, share, .. }) = plan else {
+        let Some(RailPlan { algorithm, profile, chunks, slots, share, buffers, .. }) = plan else {
             return Zeroable::zeroed();
         };
         let own = self.schedules.iter().find(|own| own.algorithm == algorithm);
@@ -130,7 +130,7 @@ impl Rails {
             result: own.result,
             scratch: share.into(),
             flags: layout.rail_flags,
-            buffers: layout.rail_buffers,
+            buffers,
         };
         let is_packets = algorithm.arrival == Arrival::Packets;
         let flow = RailFlow {
@@ -141,7 +141,7 @@ impl Rails {
             is_packets: is_packets.into(),
             places: profile.places,
             landings: if is_packets { profile.inbox_places } else { profile.places },
-            inbox: if is_packets { layout.rail_inbox } else { layout.rail_buffers },
+            inbox: if is_packets { layout.rail_inbox } else { buffers },
         };
         (arguments, flow)
     }

@@ -77,7 +77,7 @@ impl Recorder {
                 shared.note_dropped(id, enqueued);
             }
         };
-        let event = || context.device.event();
+        let event = || context.device.untimed_event();
         let handover = match has_brief_streams {
             true => Handover::AfterEach { eager: event()?, captured: event()?, capture: None },
             false => Handover::OnChange { last: None, event: event()? },

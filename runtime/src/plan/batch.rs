@@ -56,7 +56,13 @@ impl Planner {
                 let most_chunks = if longest > 0 { FLAG_STEPS.into() } else { 1 };
                 let [message_bytes, least_bytes] =
                     [ranks * domains, domains - 1].map(|n| n * bytes);
-                let needs = RailNeeds { cargo, most_chunks, message_bytes, least_bytes };
+                let needs = RailNeeds {
+                    cargo,
+                    uses_staging: true,
+                    most_chunks,
+                    message_bytes,
+                    least_bytes,
+                };
                 let work_of = |grid: &Grid| Work::of_batch(shape, grid, bytes);
                 self.fastest_on_rails(
                     algorithms.into_iter(),

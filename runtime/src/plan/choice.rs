@@ -1,6 +1,8 @@
 //! Choosing an all-reduce's method, kernel and grid.
 
-use symheap_kernels::{DirectOperands, Fabric, KernelSpec, Protocol, abi::VECTOR_BYTES};
+use symheap_kernels::{
+    DirectOperands, Fabric, KernelSpec, Protocol, ScratchArea, abi::VECTOR_BYTES,
+};
 
 use super::{
     Grid, Plan, Planner, Request, Rule, Shared, Sharing, Work,
@@ -113,10 +115,13 @@ impl Planner {
         let on_rail =
             message_bytes / if kernel.protocol.description().is_sharded { ranks } else { 1 };
         let least_bytes = 2 * (on_rail - on_rail / domains);
+        let row = kernel.protocol.description();
+        let uses_staging =
+            row.area == ScratchArea::Staging && (row.scratch_spans)(kernel.usage()) > 0;
         let algorithms = families.iter().flat_map(|family| family.algorithms(self.domains as u32));
         self.fastest_on_rails(
             algorithms.filter(|own| own.carries(kernel.dtype)),
-            RailNeeds { cargo: Cargo::Sums, most_chunks, message_bytes, least_bytes },
+            RailNeeds { cargo: Cargo::Sums, uses_staging, most_chunks, message_bytes, least_bytes },
             |rail| lay_out(Some(rail)),
             |grid| Work::of_all_reduce(kernel, grid, message_bytes),
         )

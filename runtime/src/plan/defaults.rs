@@ -18,6 +18,8 @@ const RACK_PUSH_BYTES: usize = M;
 const TWO_SHOT_LL_LIMIT: usize = M;
 /// The same in SGLang's for four and eight B300s.
 const BLACKWELL_TWO_SHOT_LL_LIMIT: usize = 8 * M;
+/// For a rank that is alone in its domain.
+const ALONE_FAST_PATH_LIMIT: usize = 128 * K;
 /// Published figures show no gain from in-switch reduction at four GPUs.
 pub(super) const FEWEST_RANKS_FOR_SWITCH: usize = 5;
 
@@ -52,11 +54,12 @@ pub(crate) fn nvlink(ranks: usize, sm: u32, has_switch: bool) -> Rules {
 }
 
 /// Across domains a one-shot method sends the whole message from every rank, so it pays only while
-/// the network's latency hides that. This limit is an estimate. With one rank in a domain, `two_shot`
-/// has no step but the rail.
+/// the network's latency hides that. This limit is an estimate. With one rank in a domain, every method
+/// has no step but the rail, and flag-in-data has a fast path for that.
 pub(crate) fn across_domains(mut rules: Rules, ranks: usize) -> Rules {
     if ranks == 1 {
-        return Rules::default();
+        let steps = [(ALONE_FAST_PATH_LIMIT, Method::OneShotLl)];
+        return Rules { symmetric: self::rules(&steps), ordinary: self::rules(&steps) };
     }
     for rule in rules.symmetric.iter_mut().chain(&mut rules.ordinary) {
         if matches!(rule.method, Method::OneShot | Method::OneShotLl | Method::OneShotMultimemLl) {

@@ -144,7 +144,12 @@ impl Planner {
         let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
         let wanted = rail.filter(|_| blocks.is_none()).map_or(wanted, |room| {
             let in_round = (vectors / shards).min(capacity / footprint);
-            wanted.min(work / LEAST_RAIL_VECTORS).min(room.useful_blocks(in_round))
+            let held = u64::from(kernel.fast_path_vectors()) * self.most_threads(kernel);
+            let for_fast_path =
+                if held > 0 && room.suits_fast_path() { vectors.div_ceil(held) } else { 0 };
+            wanted
+                .min((work / LEAST_RAIL_VECTORS).max(for_fast_path))
+                .min(room.useful_blocks(in_round))
         });
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
         let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
@@ -191,5 +196,5 @@ pub(super) struct Room {
     pub blocks: u64,
     pub threads: u64,
     pub longest_span: u64,
-    rail: Option<RailRoom>,
+    pub rail: Option<RailRoom>,
 }

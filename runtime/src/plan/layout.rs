@@ -26,9 +26,8 @@ pub(crate) struct Layout {
     pub staging: Area,
     /// Messages that show their own arrival. Nothing else may use it: it must stay empty.
     pub inbox: Area,
-    /// These three are empty within one domain. The last is the inbox for packets.
+    /// These two are empty within one domain. The last is the inbox for packets.
     pub rail_flags: Area,
-    pub rail_buffers: Area,
     pub rail_inbox: Area,
     /// What an epilogue's blocks tell each other about the rows that they share.
     pub statistics: Area,
@@ -58,14 +57,16 @@ impl Layout {
         let flags = Area { offset: 0, stride: flags_for(Phase::ALL.len() * ranks) };
         let rail_flags =
             Area { offset: end(flags), stride: has_rails * flags_for(RAIL_FLAGS as usize) };
-        let staging = Area { offset: end(rail_flags), stride: share };
         let for_packets = has_rails * share / 2 / ALIGNMENT * ALIGNMENT;
-        let inbox = Area { offset: end(staging), stride: share - for_packets };
+        let inbox = Area { offset: end(rail_flags), stride: share - for_packets };
         let rail_inbox = Area { offset: end(inbox), stride: for_packets };
-        let rail_buffers = Area { offset: end(rail_inbox), stride: has_rails * share };
+        // Between the two copies of the rail buffers.
+        let staging = Area { offset: end(rail_inbox) + has_rails * share, stride: share };
         let pieces = (share / 256).clamp(MAX_RUN_PIECES.into(), MOST_PIECES).next_multiple_of(8);
-        let statistics =
-            Area { offset: end(rail_buffers), stride: pieces * PIECE_STATISTICS_BYTES };
+        let statistics = Area {
+            offset: end(staging) + has_rails * share,
+            stride: pieces * PIECE_STATISTICS_BYTES,
+        };
         let longest_row = (MAX_HIDDEN * size_of::<f32>()) as u64;
         let sums =
             Area { offset: end(statistics), stride: (share / 768 * ALIGNMENT).max(longest_row) };
@@ -78,13 +79,20 @@ impl Layout {
             staging,
             inbox,
             rail_flags,
-            rail_buffers,
             rail_inbox,
             statistics,
             sums,
             channels,
             channel_lanes: lanes as u32,
         }
+    }
+
+    /// Across domains: where a rail keeps its data, and the bytes of one copy. Each copy borders on
+    /// that of the staging area, and so takes it in if the kernel stages nothing. Puts are then larger.
+    pub fn rail_buffers(&self, spares_staging: bool) -> (Area, u64) {
+        let Area { offset, stride: share } = self.staging;
+        let bytes = if spares_staging { share } else { 2 * share };
+        (Area { offset: offset - share, stride: 4 * share - bytes }, bytes)
     }
 
     pub fn bytes(&self) -> usize {

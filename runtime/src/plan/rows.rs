@@ -113,7 +113,9 @@ impl Planner {
     /// The same, if each warp can hold some pieces of one row: as few as will do.
     /// Giving each block of a small call whole rows instead gains little, or loses elsewhere.
     fn fast_path(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
-        if !kernel.protocol.has_epilogue_form(EpilogueForm::FastPath) {
+        if !kernel.protocol.has_epilogue_form(EpilogueForm::FastPath)
+            || room.rail.is_some_and(|own| !own.suits_fast_path())
+        {
             return None;
         }
         let run = |warp_pieces| cut.even_run(room.blocks).next_multiple_of(warp_pieces);

@@ -44,15 +44,26 @@ fn edgy(bits: u32) -> impl Strategy<Value = usize> {
 }
 
 /// Each block brings up to `vectors` in a round, which its algorithm cuts into parts.
-fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout) {
-    assert_eq!(grid.rail.is_some(), layout.rail_buffers.stride > 0);
-    let Some(rail::RailPlan { profile, chunks, slots, share, stride, .. }) = grid.rail else {
+fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout, is_staged: bool) {
+    assert_eq!(grid.rail.is_some(), layout.rail_flags.stride > 0);
+    let Some(rail::RailPlan { profile, chunks, slots, share, stride, buffers, .. }) = grid.rail
+    else {
         return;
     };
     assert!(u64::from(chunks) * u64::from(profile.parts) * u64::from(share) >= vectors.into());
     assert!(stride >= share && (slots == chunks || slots == 2 * profile.stages + 2));
     let place = u64::from(slots) * u64::from(grid.shape.blocks) * u64::from(stride) * 16;
-    assert!(place * u64::from(profile.places) <= layout.rail_buffers.stride.min(1 << 30));
+    let used = place * u64::from(profile.places);
+    let (staging, both) = (
+        layout.staging,
+        layout.rail_inbox.offset + 2 * layout.rail_inbox.stride..layout.statistics.offset,
+    );
+    assert!(used <= buffers.stride.min(1 << 30));
+    assert!(both.start <= buffers.offset && buffers.offset + buffers.stride + used <= both.end);
+    // A copy may lie in the staging area's of the same parity, if nothing is staged.
+    let shared = if is_staged { 0 } else { staging.stride };
+    assert!(buffers.offset + used <= staging.offset + shared);
+    assert!(buffers.offset + buffers.stride >= staging.offset + 2 * staging.stride - shared);
     assert!(place * u64::from(profile.inbox_places) <= layout.rail_inbox.stride.min(1 << 30));
 }
 
@@ -82,7 +93,8 @@ proptest! {
         let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
         let area = planner.area_bytes(plan.kernel.protocol.description().area);
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= area);
-        assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
+        let is_staged = scratch > 0 && !plan.kernel.protocol.polls_data();
+        assert_rail_fits(&plan.grid, plan.grid.shard, &layout, is_staged);
         prop_assert!(planner.kernels(method, Reduction::Sum, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 
@@ -99,7 +111,7 @@ proptest! {
         prop_assert!(u64::from(grid.rounds) * blocks * u64::from(grid.span) * 16 >= bytes as u64);
         prop_assert!(blocks * u64::from(grid.scratch) * 16 <= layout.staging.stride);
         prop_assert!(rail.chunks <= FLAG_STEPS && rail.share.is_multiple_of(8));
-        assert_rail_fits(&grid, if bytes > 0 { grid.span * domains as u32 } else { 0 }, &layout);
+        assert_rail_fits(&grid, if bytes > 0 { grid.span * domains as u32 } else { 0 }, &layout, true);
     }
 
     #[test]
@@ -145,7 +157,7 @@ proptest! {
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
             prop_assert!(blocks * u64::from(scratch) * 16 <= planner.area_bytes(plan.kernel.protocol.description().area));
-            assert_rail_fits(&plan.grid, plan.grid.shard, &layout);
+            assert_rail_fits(&plan.grid, plan.grid.shard, &layout, true);
         }
     }
 }

@@ -88,7 +88,7 @@ impl Stream {
         if recording.is_some() {
             return Err(cannot_be_captured());
         }
-        let start = self.context().device.event()?;
+        let start = self.context().device.untimed_event()?;
         queue.record(&*start)?;
         queue.begin_capture()?;
         *recording = Some(Recording { start, uses: Default::default() });

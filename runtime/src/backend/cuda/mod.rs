@@ -287,7 +287,11 @@ impl Device for Gpu {
     }
 
     fn event(&self) -> Result<Box<dyn Event>> {
-        Ok(Box::new(queue::CudaEvent::new(self.context)?))
+        Ok(Box::new(queue::CudaEvent::new(self.context, true)?))
+    }
+
+    fn untimed_event(&self) -> Result<Box<dyn Event>> {
+        Ok(Box::new(queue::CudaEvent::new(self.context, false)?))
     }
 
     fn synchronize(&self) -> Result<()> {

@@ -208,8 +208,10 @@ pub(super) struct CudaEvent {
 }
 
 impl CudaEvent {
-    pub fn new(context: Context) -> Result<Self> {
-        let create = || result::event::create(sys::CUevent_flags::CU_EVENT_DEFAULT);
+    pub fn new(context: Context, is_timed: bool) -> Result<Self> {
+        use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+        let flags = if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
+        let create = || result::event::create(flags);
         Ok(Self { context, event: context.call("create an event", create)? as usize })
     }
 }

@@ -41,7 +41,7 @@ impl Communicator {
                     format!("{max_calls} is not from 1 to {MOST_CALLS}"),
                 ));
             }
-            let event = || context.device.event().map(Event);
+            let event = || context.device.untimed_event().map(Event);
             let side_stream = Stream::new(context, context.device.urgent_queue()?, false)?;
             Ok((side_stream, event()?, (0..max_calls).map(|_| event()).collect::<Result<_>>()?))
         };

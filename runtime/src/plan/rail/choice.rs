@@ -26,6 +26,7 @@ pub(crate) enum Cargo {
 #[derive(Clone, Copy)]
 pub(crate) struct RailNeeds {
     pub cargo: Cargo,
+    pub uses_staging: bool,
     /// That its kernel can pipeline in one round.
     pub most_chunks: u64,
     pub message_bytes: u64,
@@ -97,7 +98,7 @@ impl Planner {
     ) -> Option<Grid> {
         let preference = self.rail_preference;
         let priced = |algorithm, chunks| {
-            let grid = lay_out(RailRoom::new(algorithm, needs.cargo, chunks, &self.layout)?)?;
+            let grid = lay_out(RailRoom::new(algorithm, needs, chunks, &self.layout)?)?;
             let work = work_of(&grid);
             let is_wasteful = needs.message_bytes >= FRUGAL_FROM_BYTES
                 && work.network_bytes > needs.least_bytes + needs.least_bytes / 20;

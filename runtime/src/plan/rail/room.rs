@@ -2,7 +2,7 @@
 
 use symheap_kernels::abi::{Area, VECTOR_BYTES};
 
-use super::{Algorithm, Arrival, Cargo, Profile};
+use super::{Algorithm, Arrival, Cargo, Profile, RailNeeds};
 use crate::plan::{
     Layout,
     grid::{LINE_VECTORS, MAX_SCRATCH_VECTORS},
@@ -24,6 +24,7 @@ pub(crate) struct RailPlan {
     /// A block's share of a part: its data, and what that takes up.
     pub share: u32,
     pub stride: u32,
+    pub buffers: Area,
 }
 
 /// The workspace, as one algorithm uses it.
@@ -36,25 +37,33 @@ pub(crate) struct RailRoom {
     chunks: [u64; 2],
     /// What all blocks together have for one part.
     capacity: u64,
+    buffers: Area,
 }
 
 impl RailRoom {
     /// None if not even one block fits.
     pub fn new(
         algorithm: Algorithm,
-        cargo: Cargo,
+        RailNeeds { cargo, uses_staging, .. }: RailNeeds,
         chunks: [u64; 2],
         layout: &Layout,
     ) -> Option<Self> {
-        let mut room = Self { algorithm, profile: algorithm.profile(), cargo, chunks, capacity: 0 };
+        let (profile, (buffers, buffer_bytes)) =
+            (algorithm.profile(), layout.rail_buffers(uses_staging));
+        let mut room = Self { algorithm, profile, cargo, chunks, capacity: 0, buffers };
         let slots = room.slots_for(chunks[1]);
-        let for_each = |area: Area, places: u32| {
-            let vectors = (area.stride / VECTOR_BYTES as u64).min(MAX_SCRATCH_VECTORS);
+        let for_each = |bytes: u64, places: u32| {
+            let vectors = (bytes / VECTOR_BYTES as u64).min(MAX_SCRATCH_VECTORS);
             vectors.checked_div(slots * u64::from(places)).unwrap_or(u64::MAX)
         };
-        room.capacity = for_each(layout.rail_buffers, room.profile.places)
-            .min(for_each(layout.rail_inbox, room.profile.inbox_places));
+        room.capacity = for_each(buffer_bytes, profile.places)
+            .min(for_each(layout.rail_inbox.stride, profile.inbox_places));
         (room.most_blocks() > 0).then_some(room)
+    }
+
+    /// Mirrored by kernels/cuda/fast_path/rail.cuh.
+    pub fn suits_fast_path(&self) -> bool {
+        self.algorithm.arrival == Arrival::Packets && self.profile.stages == 1
     }
 
     pub fn most_blocks(&self) -> u64 {
@@ -96,6 +105,7 @@ impl RailRoom {
             slots: self.slots_for(chunks) as u32,
             share: share as u32,
             stride: self.stride(share) as u32,
+            buffers: self.buffers,
         }
     }
 
@@ -109,23 +119,27 @@ impl RailRoom {
         if self.cargo == Cargo::Sums { self.profile.parts.into() } else { 1 }
     }
 
-    /// What packets multiply a share by, and add to it.
-    fn overhead(&self) -> (u64, u64) {
-        match (self.algorithm.arrival, self.cargo) {
-            (Arrival::Signals, _) => (1, 0),
-            (Arrival::Packets, Cargo::SlicesOfBytes) => (2, 1),
-            (Arrival::Packets, _) => (1, 1),
-        }
+    /// The vectors that one of the data takes up in a packet; none with signals.
+    fn packet_width(&self) -> Option<u64> {
+        let width = if self.cargo == Cargo::SlicesOfBytes { 2 } else { 1 };
+        (self.algorithm.arrival == Arrival::Packets).then_some(width)
     }
 
     fn stride(&self, share: u64) -> u64 {
-        let (width, stamp) = self.overhead();
-        width * share + stamp
+        let stamped = |vectors: u64| vectors + stamp_vectors(vectors);
+        self.packet_width().map_or(share, |width| stamped(width * share))
     }
 
     fn longest_share(&self, blocks: u64) -> u64 {
-        let (width, stamp) = self.overhead();
-        let share = (self.capacity / blocks).saturating_sub(stamp) / width;
+        let room = self.capacity / blocks;
+        let unstamped = |width| room.saturating_sub(stamp_vectors(room)) / width;
+        let share = self.packet_width().map_or(room, unstamped);
         if share >= LINE_VECTORS { share / LINE_VECTORS * LINE_VECTORS } else { share }
     }
+}
+
+/// What follows a block's `vectors` of a packet. After many it is a line, so that the next block's
+/// begin on one. Mirrored by prims/rail_chunk.cuh.
+fn stamp_vectors(vectors: u64) -> u64 {
+    if vectors >= LINED_SHARE_VECTORS { LINE_VECTORS } else { 1 }
 }

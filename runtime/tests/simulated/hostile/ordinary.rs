@@ -28,6 +28,7 @@ tests! {
     the_fast_path_and_the_general_one_work_together: mixed_paths,
     an_empty_call_keeps_ranks_together: empty_calls,
     tiles_that_are_drawn_by_ticket_pass: tickets,
+    the_fast_path_across_domains_passes: fast_rails,
     messages_of_several_rounds_pass: several_rounds,
     pipelines_of_several_chunks_pass: pipelines,
     every_method_passes_across_domains: across_domains,
@@ -89,7 +90,8 @@ fn empty_calls() -> Vec<Scenario> {
 }
 
 fn tickets() -> Vec<Scenario> {
-    vec![Scenario { scale: 12, ..Scenario::of(Kind::Sum(Method::TwoShot), true) }]
+    let kinds = [Kind::Sum(Method::TwoShot), Kind::Broadcast, Kind::Reduce, Kind::Gather];
+    kinds.map(|kind| Scenario { scale: 12, ..Scenario::of(kind, true) }).into()
 }
 
 fn several_rounds() -> Vec<Scenario> {
@@ -125,6 +127,18 @@ fn blocks_across_domains() -> Vec<Scenario> {
             ..Scenario::of(Kind::Sum(method), true).across(2, 2)
         })
         .into()
+}
+
+/// Skewed ranks take the general path beside the others.
+pub fn fast_rails() -> Vec<Scenario> {
+    let [one_shot, two_shot] = [Method::OneShotLl, Method::TwoShotLl]
+        .map(|method| Scenario::of(Kind::Sum(method), false).by("exchange,packets,radix=8"));
+    vec![
+        one_shot.across(3, 1),
+        Scenario { has_empty_call: true, skewed_ranks: 1, ..one_shot.across(2, 2) },
+        Scenario { blocks: Some(2), skewed_ranks: 1, ..two_shot.across(2, 2) },
+        Scenario { kind: Kind::Fused(Method::OneShotLl), ..one_shot.across(2, 1) },
+    ]
 }
 
 fn lone_sum(domains: usize) -> Scenario {

@@ -3,7 +3,7 @@
 use symheap::{BarrierMode, Method};
 
 use super::{
-    ordinary::rail_pipelines,
+    ordinary::{fast_rails, rail_pipelines},
     scenario::{Kind, Scenario},
 };
 
@@ -112,7 +112,7 @@ fn bugs_on_the_network_and_in_epilogues_are_caught() {
             ["prims/rail.cuh", "!__syncthreads_and(stage == 0 ?", "!(stage == 0 ?"], "race"),
         ("a rail's acquire is dropped", rails,
             ["prims/rail.cuh", "load_flag<Order::kAcquire>", "load_flag<Order::kRelaxed>"], "race"),
-        ("a put's source is reused early", rails,
+        ("a put's source is reused early", rails.across(4, 1).by("signals,exchange,radix=2"),
             ["prims/rail_sum.cuh", "chunk_.own(sum_.to)", "chunk_.own(sum_.own)"], "still in flight"),
         ("a dropped quiet", barrier,
             ["barrier/barrier.cuh", "threadIdx.x != 0 ||", "true ||"], "still in flight"),
@@ -140,6 +140,8 @@ fn bugs_in_packets_and_pipelines_are_caught() {
             [SUM, "if (term != sum_.own_turn &&", "if (false &&"], "race|wrong result"),
         ("a packet has no stamp", packets,
             ["prims/rail.cuh", "if (stage == 0) chunk.add_stamps();", ""], "deadlock"),
+        ("the fast path leaves a stamp behind", fast_rails()[0],
+            ["fast_path/rail.cuh", "if (arrived) store_vec(", "if (false) store_vec("], "race|deadlock|wrong result"),
         ("the first block sends for all", packets,
             ["prims/rail.cuh", "is_last_block_at(counter)", "blockIdx.x == 0"], "race"),
         ("the ring is one slot short", signals,
