@@ -21,6 +21,11 @@ pub const fn threads_with(registers: u32) -> u32 {
     (32 << 10) / registers / WARP_LANES * WARP_LANES
 }
 
+/// The shared memory in which epilogue/rows_in_registers.cuh keeps the weights of so many `threads`.
+pub const fn weights_bytes(threads: u32) -> u32 {
+    threads * REGISTER_PIECES * 2 * VECTOR_BYTES as u32
+}
+
 /// The most ranks that can map each other's memory: an NVL72 rack.
 pub const MAX_DOMAIN_RANKS: usize = 72;
 /// Calls that the flight recorder holds.

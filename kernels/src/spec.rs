@@ -1,8 +1,8 @@
 //! The all-reduce kernels: a row of the table, composed with policies.
 
 use crate::{
-    abi::threads_with,
-    description::{DirectOperands, Entry, EpilogueForm, ScratchArea, Usage},
+    abi::{EPILOGUE_SHARED_BYTES, threads_with, weights_bytes},
+    description::{DirectOperands, Entry, EpilogueForm, FastPath, ScratchArea, Usage},
     dtype::Dtype,
     epilogue::EpilogueSpec,
     fabric::Fabric,
@@ -12,12 +12,12 @@ use crate::{
     template::{Template, scope},
 };
 
-/// The fast path keeps one term from each rank in registers.
-const FAST_PATH_RANKS: usize = 8;
 /// Each power of two up to this has a copy of the fast path's code.
 const FAST_PATH_VECTORS: usize = 4;
-/// With fewer, a protocol that polls spills in its loops once a rail joins it.
+/// With fewer, a kernel spills in its loops once a rail joins it.
 const RAIL_REGISTERS: u32 = 96;
+/// Enough for the fast path, which leaves the rail's loops out.
+const FAST_RAIL_REGISTERS: u32 = 80;
 
 impl Protocol {
     /// Whether peers can work on the caller's buffers. If not, they touch only the workspace.
@@ -134,19 +134,20 @@ impl KernelSpec {
 
     /// Its largest block: the most threads that leave each enough registers.
     pub fn max_threads(&self) -> u32 {
-        let least =
-            if self.across_domains && self.protocol.polls_data() { RAIL_REGISTERS } else { 0 };
+        let least = match self.protocol.polls_data() {
+            _ if !self.across_domains => 0,
+            true => FAST_RAIL_REGISTERS,
+            // Copies and epilogues gain more from threads than the rail does from registers.
+            false if self.staged || self.epilogue.is_some() => 0,
+            false => RAIL_REGISTERS,
+        };
         threads_with((self.protocol.description().registers)(self.usage()).max(least))
     }
 
     /// The most vectors that a thread takes on the fast path; 0 if the kernel has none.
     pub fn fast_path_vectors(&self) -> u32 {
-        match self.protocol.description().fast_path {
-            Some(path) if self.ranks <= FAST_PATH_RANKS => {
-                1 << (path.most_vectors)(self.ranks).min(FAST_PATH_VECTORS).ilog2()
-            }
-            _ => 0,
-        }
+        let most = |path: FastPath| (path.most_vectors)(self.ranks).clamp(1, FAST_PATH_VECTORS);
+        self.protocol.description().fast_path.map_or(0, |path| 1 << most(path).ilog2())
     }
 
     /// The name that release 0.1 gave [`fast_path_vectors`](Self::fast_path_vectors).
@@ -184,6 +185,27 @@ impl KernelSpec {
             function: "run_sharded<T, Fabric, Operands, Access, Quant>",
             ..template
         })
+    }
+
+    /// The same for a two-shot on operands in the heap, whose places differ from rank to rank.
+    pub fn program_pooled(&self, reduction: Reduction, domains: usize) -> Program {
+        let name = self.name() + &reduction.suffix() + "_pooled";
+        let mut template = self.template(&name, reduction, domains);
+        let operands = format!("{}<T, Announced<{}>>", self.operands(), self.own_shared_bytes());
+        template.headers.push("all_reduce/pooled.cuh");
+        template.policies.retain(|&(alias, _)| alias != "Operands");
+        template.policies.push(("Operands", operands));
+        self.compose(&template)
+    }
+
+    /// The shared memory of that one, which ends in two windows.
+    pub fn pooled_shared_bytes(&self) -> u32 {
+        self.own_shared_bytes() + 2 * size_of::<u64>() as u32 * (1 + self.ranks as u32)
+    }
+
+    /// The most that a two-shot takes otherwise.
+    fn own_shared_bytes(&self) -> u32 {
+        self.epilogue.map_or(0, |_| EPILOGUE_SHARED_BYTES + weights_bytes(self.max_threads()))
     }
 
     fn compose(&self, template: &Template<'_>) -> Program {
@@ -300,11 +322,10 @@ mod tests {
     }
 
     #[test]
-    fn the_fast_path_is_tried_only_in_small_domains() {
+    fn flag_in_data_tries_the_fast_path_in_any_group() {
         let small = staged(Protocol::OneShotLl);
         let tries = |spec: KernelSpec| spec.program().source.contains("try_fast_path");
-        assert!(tries(small) && tries(KernelSpec { ranks: 8, ..small }));
-        assert!(!tries(KernelSpec { ranks: 9, ..small }));
-        assert!(tries(KernelSpec { across_domains: true, ..small }));
+        assert!(tries(small) && tries(KernelSpec { ranks: 72, across_domains: true, ..small }));
+        assert!(!tries(staged(Protocol::TwoShot)));
     }
 }

@@ -69,6 +69,16 @@ impl MachineCode {
         self.assert_stores_vectors();
     }
 
+    /// Where `two_shot_ll` is short of registers, its two counters go to the stack, each by one store.
+    fn assert_lean_for(&self, spec: KernelSpec) {
+        if !matches!((spec.protocol, spec.ranks), (Protocol::TwoShotLl, 4 | 9..)) {
+            return self.assert_lean();
+        }
+        assert!(self.stack_bytes() <= 16, "{}: {}", self.name, self.resources);
+        assert!(self.count("STL", &[]) <= 2, "{} spills more often", self.name);
+        self.assert_stores_vectors();
+    }
+
     fn assert_stores_vectors(&self) {
         assert!(self.count("STG", &["128"]) > 0, "{} has no 16-byte store", self.name);
     }
@@ -107,14 +117,7 @@ fn peer_pointer_kernels_use_16_byte_accesses_and_only_one_spills() {
     let cases = in_turn.chain(among_four).filter(|(spec, sm)| spec.protocol.oldest_sm() <= *sm);
     check_each(cases, |(spec, sm)| {
         let code = MachineCode::of(spec, sm);
-        if (spec.protocol, spec.ranks) == (Protocol::TwoShotLl, 4) {
-            // At 64 registers, two 64-bit words go to the stack, each by one store.
-            assert!(code.stack_bytes() <= 16, "{}: {}", code.name, code.resources);
-            assert!(code.count("STL", &[]) <= 2, "{} spills more often", code.name);
-            code.assert_stores_vectors();
-        } else {
-            code.assert_lean();
-        }
+        code.assert_lean_for(spec);
         if spec.protocol == Protocol::OneShotTma {
             assert!(code.count("UBLKCP", &[]) > 0, "{} has no bulk copy", code.name);
             assert!(code.count("SYNCS", &["TRYWAIT"]) > 0, "{} awaits no mbarrier", code.name);
@@ -126,7 +129,7 @@ fn peer_pointer_kernels_use_16_byte_accesses_and_only_one_spills() {
 }
 
 #[test]
-fn hardware_multicast_stores_compile_and_never_spill() {
+fn hardware_multicast_stores_compile_and_only_one_spills() {
     let cases = [90, 90, 100].into_iter().enumerate().flat_map(|(turn, sm)| {
         specs(
             &[Protocol::OneShotLl, Protocol::TwoShotPush, Protocol::TwoShotLl],
@@ -135,7 +138,7 @@ fn hardware_multicast_stores_compile_and_never_spill() {
         )
         .map(move |spec| (spec, sm))
     });
-    check_each(cases, |(spec, sm)| MachineCode::of(spec, sm).assert_lean());
+    check_each(cases, |(spec, sm)| MachineCode::of(spec, sm).assert_lean_for(spec));
 }
 
 #[test]

@@ -119,8 +119,9 @@ impl Runtime {
         if !Dtype::ALL.contains(&input.dtype()) {
             return Err(Error::invalid("input", "it is not bf16, fp16 or fp32"));
         }
-        let is_symmetric =
-            |tensor: Tensor<'_>| matches!(tensor.as_bytes().origin, Origin::Symmetric { .. });
+        let is_symmetric = |tensor: Tensor<'_>| {
+            matches!(tensor.as_bytes().origin, Origin::Symmetric { is_pooled: false, .. })
+        };
         if !is_symmetric(input)
             || !is_symmetric(output)
             || input.as_bytes().len() != output.as_bytes().len()

@@ -6,22 +6,33 @@
 
 namespace symheap {
 
+// The host knows where all ranks' buffers are. all_reduce/pooled.cuh has the other case.
+struct Given {
+  static SYMHEAP_DEVICE const Window& inputs(const CallArgs& args) { return args.inputs; }
+  static SYMHEAP_DEVICE const Window& outputs(const CallArgs& args) { return args.outputs; }
+
+  template <class Fabric>
+  [[nodiscard]] static SYMHEAP_DEVICE bool enter(const Round& round) {
+    return barrier<Fabric, Order::kRelaxed>(round, kEntry);
+  }
+};
+
 // Peers reach the caller's buffers, which are 16-byte aligned. Nothing is copied.
-template <class T>
+template <class T, class Places = Given>
 struct Direct {
   // Whether the input, and whether the sums, pass through the workspace.
   static constexpr bool kStaged = false, kStagesSums = false;
 
   const Round& round;
 
-  SYMHEAP_DEVICE View inputs() const { return {round.args.inputs, round.first_byte()}; }
-  SYMHEAP_DEVICE View outputs() const { return {round.args.outputs, round.first_byte()}; }
+  SYMHEAP_DEVICE View inputs() const { return {Places::inputs(round.args), round.first_byte()}; }
+  SYMHEAP_DEVICE View outputs() const { return {Places::outputs(round.args), round.first_byte()}; }
 
   // Returns once all ranks' inputs can be read. Earlier kernels wrote all of them, so the flag has
   // nothing to release, and later rounds need none.
   template <class Fabric>
   [[nodiscard]] SYMHEAP_DEVICE bool enter() const {
-    return round.index > 0 || barrier<Fabric, Order::kRelaxed>(round, kEntry);
+    return round.index > 0 || Places::template enter<Fabric>(round);
   }
 
   template <class Output>
@@ -88,15 +99,15 @@ struct Staged {
 };
 
 // For an epilogue: peers read the caller's input, of whole vectors, but the sums are staged.
-template <class T>
+template <class T, class Places = Given>
 struct DirectInput : Staged<T> {
   static constexpr bool kStaged = false;
 
-  SYMHEAP_DEVICE View inputs() const { return Direct<T>{this->round}.inputs(); }
+  SYMHEAP_DEVICE View inputs() const { return Direct<T, Places>{this->round}.inputs(); }
 
   template <class Fabric>
   [[nodiscard]] SYMHEAP_DEVICE bool enter() const {
-    return Direct<T>{this->round}.template enter<Fabric>();
+    return Direct<T, Places>{this->round}.template enter<Fabric>();
   }
 };
 

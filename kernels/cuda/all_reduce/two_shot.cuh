@@ -36,8 +36,10 @@ SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
     const CallArgs& args = round.args;
     transform_tiles(
         args, args.bytes / sizeof(Vec),
-        [&](u64 first) { return Fabric::template load_reduce<T>(View{args.inputs}.skip(first)); },
-        [&](u64 first) { return Fabric::store(View{args.outputs}.skip(first)); });
+        [&](u64 first) {
+          return Fabric::template load_reduce<T>(View{operands.inputs().window}.skip(first));
+        },
+        [&](u64 first) { return Fabric::store(View{operands.outputs().window}.skip(first)); });
   }
   operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 

@@ -2,8 +2,8 @@
 //
 // A small call keeps few warps busy, and a lone warp issues an instruction only every few cycles,
 // so its time is mostly the length of its path. The fast path takes one round of whole, aligned
-// vectors, in domains of at most eight ranks that are one step apart. It has no loops but the
-// polls, and keeps all data in registers.
+// vectors, in one domain or in several that are one step apart. It keeps all data in registers, and
+// up to eight ranks a domain, it has no loops over data but the polls.
 //
 // Its messages are those of the general path, so each block of each rank chooses on its own.
 //

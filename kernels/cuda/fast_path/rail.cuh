@@ -10,7 +10,7 @@ namespace symheap {
 template <class T>
 class FastRail {
  public:
-  // Mirrored by runtime/src/plan/rail/room.rs.
+  // Mirrored by runtime/src/plan/rail/algorithm.rs.
   static SYMHEAP_DEVICE bool fits(const CallArgs& args) {
     return args.flow.is_packets && args.flow.stages == 1 && args.flow.chunks == 1;
   }

@@ -42,6 +42,8 @@ class PolledFingerprints {
  public:
   SYMHEAP_DEVICE explicit PolledFingerprints(const Round& round) : round_(round) {}
 
+  static SYMHEAP_DEVICE bool have_threads() { return kRanks <= kWarpLanes || kRanks <= blockDim.x; }
+
   SYMHEAP_DEVICE void send() const {
     if (peer() < kRanks)
       store_flag<Order::kRelaxed>(flag(peer(), round_.args.rank), round_.token());

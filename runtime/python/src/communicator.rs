@@ -115,6 +115,15 @@ impl Communicator {
         py.detach(|| self.job().heap.unregister(address))
     }
 
+    fn open_pool(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = plain::max_bytes)] max_bytes: usize,
+    ) -> Outcome<()> {
+        let (open, lease) = (self.open()?, self.job().lease()?);
+        py.detach(|| self.job().heap.open_pool(open.group(), max_bytes, lease))
+    }
+
     fn plan(&self, given: Given<'_>) -> PyResult<String> {
         self.with_call(given, |open, call| Ok(open.supports(call)?.to_string()))
     }

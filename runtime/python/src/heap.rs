@@ -12,7 +12,9 @@ use crate::{
     dlpack::Device,
     error::{Failure, Outcome, invalid},
     export::{Trace, storage_of},
+    job::Lease,
     operand::{Argument, Operand},
+    pool,
 };
 
 pub struct Allocation {
@@ -28,6 +30,8 @@ pub struct Heap {
     stale: Mutex<Vec<Trace>>,
     /// As `live`. Python keeps their tensors.
     registered: RwLock<BTreeMap<u64, Registration<'static, u8>>>,
+    /// What PyTorch's allocator draws on. As `live`.
+    pool: RwLock<Option<SymmetricBuffer<u8>>>,
 }
 
 impl Heap {
@@ -37,6 +41,7 @@ impl Heap {
             live: RwLock::default(),
             stale: Mutex::default(),
             registered: RwLock::default(),
+            pool: RwLock::default(),
         }
     }
 
@@ -101,6 +106,16 @@ impl Heap {
         Ok(registration.map_or(Ok(()), |own| unsafe { own.unregister() })?)
     }
 
+    /// Collective.
+    pub fn open_pool(&self, group: &Group, bytes: usize, lease: Lease) -> Outcome<()> {
+        group
+            .vote("open a memory pool", pool::check_none_is_open().map_err(|failure| failure.0))?;
+        let buffer = group.alloc(bytes)?;
+        pool::open(buffer.as_slice(), lease);
+        *self.pool.write() = Some(buffer);
+        Ok(())
+    }
+
     /// Says that the memory of these tensors is no longer theirs.
     pub fn mark_stale(&self, traces: impl IntoIterator<Item = Trace>) {
         let mut stale = self.stale.lock();
@@ -137,6 +152,8 @@ impl Heap {
     pub fn forget(&self) {
         drop(self.live.try_write().map(|mut live| std::mem::take(&mut *live)));
         drop(self.registered.try_write().map(|mut all| std::mem::take(&mut *all)));
+        self.pool.read_recursive().iter().for_each(|own| pool::close(own.as_slice()));
+        drop(self.pool.try_write().map(|mut own| own.take()));
     }
 
     /// Refuses those of a call's `tensors` that are stale. Read them only afterwards.
@@ -148,6 +165,7 @@ impl Heap {
         Ok(Views {
             live: self.live.read_recursive(),
             registered: self.registered.read_recursive(),
+            pool: self.pool.read_recursive(),
             device: self.device,
         })
     }
@@ -157,10 +175,11 @@ fn not_live() -> Failure {
     invalid("tensor", "it is not a live one from empty")
 }
 
-/// Turns operands into the library's views: symmetric or registered, where they lie in such a tensor.
+/// Turns operands into the library's views: symmetric, registered or pooled, where they lie in such memory.
 pub struct Views<'h> {
     live: RwLockReadGuard<'h, BTreeMap<u64, Allocation>>,
     registered: RwLockReadGuard<'h, BTreeMap<u64, Registration<'static, u8>>>,
+    pool: RwLockReadGuard<'h, Option<SymmetricBuffer<u8>>>,
     device: Device,
 }
 
@@ -179,7 +198,9 @@ impl Views<'_> {
         }
         let symmetric = self.live.range(..=address).next_back().map(|own| own.1.buffer.as_slice());
         let registered = self.registered.range(..=address).next_back().map(|own| own.1.as_slice());
-        for buffer in symmetric.into_iter().chain(registered) {
+        let pooled = self.pool.as_ref().map(|own| own.as_slice().as_pooled());
+        let pooled = pooled.filter(|own| own.address() <= address);
+        for buffer in symmetric.into_iter().chain(registered).chain(pooled) {
             // Tested here, because `slice` would word an error for every ordinary tensor.
             let offset = (address - buffer.address()) as usize;
             if offset < buffer.len() && bytes <= buffer.len() - offset {

@@ -15,6 +15,7 @@ mod job;
 mod operand;
 mod options;
 mod plain;
+mod pool;
 mod session;
 mod shapes;
 mod signals;

@@ -29,6 +29,9 @@ class Support:
         return self.is_supported
 
 
+_allocators: list[Any] = []
+
+
 class Communicator:
     """Runs collectives over some ranks, which must all make the same calls in the same order.
 
@@ -196,6 +199,22 @@ class Communicator:
             raise InvalidArgumentError("tensor", "it is not registered with this communicator")
         self._native.unregister(address)
         del self._registered[address]
+
+    def memory_pool(self, max_bytes: int = 128 << 20) -> Any:  # noqa: ANN401
+        """A `torch.cuda.MemPool` in the heap, whose tensors an all-reduce need not copy. Collective.
+
+        Ranks may allocate from it as they please, but an operand that is in the pool on one rank
+        must be there on all. A process has one pool, which lasts until its job is closed.
+        """
+        if self.backend != "cuda":
+            raise UnsupportedError("PyTorch has memory pools only on a GPU")
+        import torch
+
+        self._native.open_pool(max_bytes)
+        functions = "symheap_pool_alloc", "symheap_pool_free"
+        # The pool does not keep its allocator alive in all releases.
+        _allocators.append(torch.cuda.CUDAPluggableAllocator(_native.__file__, *functions))
+        return torch.cuda.MemPool(_allocators[-1].allocator())
 
     def own_tokens(self, tokens: int) -> range:
         """This rank's rows of a sharded residual that has so many."""

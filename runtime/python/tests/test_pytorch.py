@@ -43,7 +43,7 @@ def torchrun(ranks, *words):
     [
         (2, "../examples/transformer_block.py"),
         (3, "../examples/data_parallel.py"),
-        (2, "under_torchrun.py collectives autograd"),
+        (2, "under_torchrun.py collectives autograd memory_pool"),
         (2, "verdicts_under_torchrun.py skipping closing_early missing_a_replay"),
         (3, "verdicts_under_torchrun.py in_a_subgroup"),
     ],

@@ -208,6 +208,32 @@ def pytorch_nvshmem():
     return check
 
 
+def memory_pool():
+    with symheap.init() as communicator:
+        if DEVICE != "cuda":
+            with contextlib.suppress(symheap.UnsupportedError):
+                raise AssertionError(communicator.memory_pool())
+            print("NOT RUN: the memory pool, for want of a GPU")
+            return
+        pool = communicator.memory_pool(64 << 20)
+        with torch.cuda.use_mem_pool(pool):
+            held = [filled(7, 1 << 20) for _ in range(RANK)]
+            data, normed = filled(RANK + 1, 512, 4096), filled(0, 512, 4096)
+        assert "no copy" in communicator.supports(data).detail
+        total = RANKS * (RANKS + 1) // 2
+        assert (communicator.all_reduce(data) == total).all()
+
+        epilogue = symheap.Epilogue(filled(1, 512, 4096), filled(3, 4096), norm_out=normed)
+        communicator.prepare(data, epilogue=epilogue)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            residual = communicator.all_reduce(data, epilogue=epilogue)
+        graph.replay()
+        assert (residual == RANKS * total + 1).all() and (normed == 3).all()
+        with contextlib.suppress(torch.OutOfMemoryError), torch.cuda.use_mem_pool(pool):
+            raise AssertionError(filled(0, 64 << 20).shape)
+    assert all((own == 7).all() for own in held), "tensors outlive the job"
+
+
 def after_pytorch():
     check = pytorch_nvshmem()
     with symheap.init() as communicator:
@@ -223,4 +249,4 @@ def before_pytorch():
 
 
 if __name__ == "__main__":
-    run_named(collectives, autograd, after_pytorch, before_pytorch)
+    run_named(collectives, autograd, memory_pool, after_pytorch, before_pytorch)

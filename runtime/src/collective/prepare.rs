@@ -129,6 +129,7 @@ impl Communicator {
         let (ranks, domains) = (self.first.planner.ranks, self.first.planner.domains);
         let program = match spec {
             Spec::AllReduce(spec, reduction) => spec.program_for(reduction, domains),
+            Spec::Pooled(spec, reduction) => spec.program_pooled(reduction, domains),
             Spec::AfterExperts(spec) => spec.program_after_experts(domains),
             Spec::Sharded(spec) => spec.program_sharded(),
             Spec::Rows(kernel, spec, dtype) => spec.program_of(kernel, dtype),

@@ -125,8 +125,12 @@ impl<T: Pod> SymmetricBuffer<T> {
 
     /// A view of all of it.
     pub fn as_slice(&self) -> DeviceSlice<'_, T> {
-        let origin =
-            Origin::Symmetric { group: &self.group, token: &self.token, offset: self.block.start };
+        let origin = Origin::Symmetric {
+            group: &self.group,
+            token: &self.token,
+            offset: self.block.start,
+            is_pooled: false,
+        };
         DeviceSlice::new(self.address(), self.len, origin)
     }
 

@@ -52,8 +52,8 @@ pub(crate) enum Origin<'a> {
     },
     /// `offset` bytes into each member's registered memory.
     Registered { mapping: &'a Mapping, offset: usize },
-    /// `offset` bytes into the heaps of `group`.
-    Symmetric { group: &'a Group, token: &'a Token, offset: usize },
+    /// `offset` bytes into the heaps of `group`, or if it `is_pooled`, only into this rank's.
+    Symmetric { group: &'a Group, token: &'a Token, offset: usize, is_pooled: bool },
 }
 
 impl<'a> Origin<'a> {
@@ -179,6 +179,16 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
         Self { origin: self.origin.owner().map_or(Origin::Foreign, local), ..self }
     }
 
+    /// The same symmetric memory, as a pool from which each rank takes any range that it likes. A
+    /// two-shot all-reduce still needs no copy, if all ranks pass such views on 16-byte boundaries.
+    /// Other calls treat it as ordinary. A view that is not symmetric stays as it is.
+    pub fn as_pooled(mut self) -> Self {
+        if let Origin::Symmetric { is_pooled, .. } = &mut self.origin {
+            *is_pooled = true;
+        }
+        self
+    }
+
     fn check_holds(&self, size: usize, alignment: usize) -> Result<()> {
         let (address, bytes) = (self.address, self.bytes());
         if size > 0 && bytes.is_multiple_of(size) && address.is_multiple_of(alignment as u64) {
@@ -205,13 +215,25 @@ impl<'a, T: Pod> DeviceSlice<'a, T> {
     /// Where the members of `group` reach it with 16-byte accesses, if they can.
     pub(crate) fn shared_in(&self, group: &Group) -> Option<Shared> {
         let (registration, offset) = match self.origin {
-            Origin::Symmetric { group: owner, offset, .. } if owner.covers(group) => (None, offset),
+            Origin::Symmetric { group: owner, offset, is_pooled: false, .. }
+                if owner.covers(group) =>
+            {
+                (None, offset)
+            }
             Origin::Registered { mapping, offset } if mapping.group.is(group) => {
                 (Some(mapping.id), offset)
             }
             _ => return None,
         };
         offset.is_multiple_of(VECTOR_BYTES).then_some(Shared { registration, offset })
+    }
+
+    /// The same for a pooled view.
+    pub(crate) fn pooled_in(&self, group: &Group) -> Option<Shared> {
+        let Origin::Symmetric { group: owner, offset, is_pooled: true, .. } = self.origin else {
+            return None;
+        };
+        (owner.covers(group) && offset.is_multiple_of(VECTOR_BYTES)).then_some(Shared::POOLED)
     }
 }
 

@@ -26,6 +26,8 @@ impl Planner {
         if self.domains > 1 && !bytes.is_multiple_of(VECTOR_BYTES) {
             sharing = Sharing::default();
         }
+        let is_sharded = fusion.is_some_and(|fusion| fusion.is_sharded);
+        sharing.input = sharing.input.filter(|at| !(is_sharded && at.is_pooled()));
         // Peers never write an epilogue's outputs, so only the input counts.
         if fusion.is_some() {
             sharing.output = sharing.input;
@@ -48,7 +50,6 @@ impl Planner {
         };
 
         let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
-        let is_sharded = fusion.is_some_and(|fusion| fusion.is_sharded);
         let lay_out = |rail| match fusion.map(|fusion| fusion.hidden * dtype.size()) {
             None => Some(self.grid(&kernel, rail, vectors, blocks)),
             Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
@@ -79,7 +80,7 @@ impl Planner {
             Reduction::Avg => sums + 1,
             _ => sums,
         };
-        Ok(Plan {
+        let mut plan = Plan {
             method: recipe.method,
             reduction,
             kernel,
@@ -88,7 +89,11 @@ impl Planner {
             direct,
             fusion,
             work: Work::of_all_reduce(&kernel, &grid, bytes as u64),
-        })
+        };
+        if plan.is_pooled() {
+            plan.grid.shape.shared_bytes = kernel.pooled_shared_bytes();
+        }
+        Ok(plan)
     }
 
     /// The grid that `lay_out` gives: across domains, on the fastest rail that `asked` allows.
@@ -228,9 +233,11 @@ impl Planner {
 
     /// The input and output that peers reach directly. With neither, the call is staged.
     fn direct_operands(&self, recipe: &Recipe, sharing: Sharing) -> [Option<Shared>; 2] {
-        // Only the heap has a multicast address.
+        let takes_pooled = self.can_announce(recipe, sharing);
+        // Only what lies alike in all heaps has a multicast address.
         let reach = |shared: Option<Shared>| {
-            shared.filter(|at| !recipe.multicast || at.registration.is_none())
+            let is_in_reach = |at: &Shared| !recipe.multicast || at.registration.is_none();
+            shared.filter(|at| is_in_reach(at) && (takes_pooled || !at.is_pooled()))
         };
         match (
             self.protocol(recipe).description().direct,
@@ -243,6 +250,15 @@ impl Planner {
             (DirectOperands::Output, _, output) => [None, output],
             _ => [None, None],
         }
+    }
+
+    /// Whether ranks can tell each other where their operands are: all_reduce/pooled.cuh.
+    fn can_announce(&self, recipe: &Recipe, Sharing { input, output, .. }: Sharing) -> bool {
+        let is_in_heap = |at: Shared| at.is_pooled() || at.registration.is_none();
+        let announcements = u64::from(self.max_blocks) * (self.ranks * VECTOR_BYTES) as u64;
+        self.protocol(recipe) == Protocol::TwoShot
+            && input.into_iter().chain(output).all(is_in_heap)
+            && announcements <= self.layout.inbox.stride
     }
 
     /// Eligibility: how `recipe` would reach its peers, or what this machine lacks for it.

@@ -9,6 +9,13 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// In the heap, at a place that each rank tells the others when the call runs.
+    pub const POOLED: Self = Self { registration: Some(u32::MAX), offset: 0 };
+
+    pub fn is_pooled(self) -> bool {
+        self.registration == Self::POOLED.registration
+    }
+
     /// For a fingerprint.
     pub fn word(shared: Option<Self>) -> u64 {
         let number = |registration: Option<u32>| registration.map_or(0, |id| u64::from(id) + 1);

@@ -20,9 +20,6 @@ const MULTICAST_BLOCKS: u32 = 32;
 /// Below this much work a block, more blocks only add flags.
 const LEAST_BLOCK_VECTORS: u64 = 128;
 
-/// The same across domains, where a grid of several blocks must also meet before each put.
-const LEAST_RAIL_VECTORS: u64 = 512;
-
 /// All lengths are in vectors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Grid {
@@ -134,9 +131,9 @@ impl Planner {
             (None, Fabric::Hardware) if !moves_span => {
                 work.div_ceil(LEAST_BLOCK_VECTORS).min(MULTICAST_BLOCKS.into())
             }
-            // An SM's stores are slow, and a one-shot makes one for each rank.
+            // An SM's stores are slow, and a one-shot makes one for each rank and each other domain.
             (None, _) if kernel.protocol.polls_data() && !row.is_sharded => (work
-                * kernel.ranks as u64)
+                * (kernel.ranks + self.domains - 1) as u64)
                 .div_ceil(2 * LEAST_BLOCK_VECTORS)
                 .min(work.div_ceil(WARP_LANES.into())),
             (None, _) => work.div_ceil(LEAST_BLOCK_VECTORS),
@@ -144,15 +141,12 @@ impl Planner {
         let most = u64::from(self.max_blocks).min(capacity / (footprint * LINE_VECTORS));
         let wanted = rail.filter(|_| blocks.is_none()).map_or(wanted, |room| {
             let in_round = (vectors / shards).min(capacity / footprint);
-            let held = u64::from(kernel.fast_path_vectors()) * self.most_threads(kernel);
-            let for_fast_path =
-                if held > 0 && room.suits_fast_path() { vectors.div_ceil(held) } else { 0 };
-            wanted
-                .min((work / LEAST_RAIL_VECTORS).max(for_fast_path))
-                .min(room.useful_blocks(in_round))
+            wanted.min(room.useful_blocks(in_round))
         });
         let blocks = wanted.clamp(1, rail.map_or(most, |room| most.min(room.most_blocks())));
-        let threads = work.div_ceil(blocks).max(1).next_multiple_of(WARP_LANES.into());
+        // The fast path has a thread for each rank's fingerprint.
+        let fewest = if kernel.protocol.polls_data() { kernel.ranks as u64 } else { 1 };
+        let threads = work.div_ceil(blocks).max(fewest).next_multiple_of(WARP_LANES.into());
         let threads = threads.min(self.most_threads(kernel));
 
         let shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;

@@ -82,9 +82,14 @@ impl Plan {
         self.fusion.is_some_and(|fusion| fusion.is_sharded)
     }
 
+    pub(super) fn is_pooled(&self) -> bool {
+        self.direct.into_iter().flatten().any(Shared::is_pooled)
+    }
+
     /// The kernel that sums.
     pub(crate) fn spec(&self) -> Spec {
         match self.kernel.epilogue {
+            _ if self.is_pooled() => Spec::Pooled(self.kernel, self.reduction),
             None => Spec::AllReduce(self.kernel, self.reduction),
             Some(_) if self.is_sharded() => Spec::Sharded(self.kernel),
             Some(_) => Spec::fused(self.kernel, self.pattern()),

@@ -4,7 +4,7 @@ use symheap_kernels::{
     EpilogueForm, KernelSpec,
     abi::{
         EPILOGUE_SHARED_BYTES, MAX_RUN_PIECES, PIECE_STATISTICS_BYTES, REGISTER_PIECES,
-        VECTOR_BYTES, WARP_LANES,
+        VECTOR_BYTES, WARP_LANES, weights_bytes,
     },
 };
 
@@ -59,16 +59,20 @@ impl Planner {
         self.rows_in_registers(kernel, room, rows).or_else(|| self.shared_rows(kernel, room, rows))
     }
 
-    /// Rules are measured on plain sums. With an epilogue the fast path holds less, and past
-    /// that, a method with barriers is faster.
+    /// Rules are measured on plain sums in one domain. With an epilogue or a rail the fast path holds
+    /// less, and past that, a method with barriers is faster.
     pub(super) fn outgrows_fast_path(&self, recipe: &Recipe, request: &Request) -> bool {
-        let (Some(fusion), Ok(plain)) = (request.fusion, self.kernel(recipe, request.dtype, true))
-        else {
-            return false;
+        let Request { dtype, count, fusion, .. } = *request;
+        let Ok(plain) = self.kernel(recipe, dtype, true) else { return false };
+        let kernel = KernelSpec { epilogue: fusion.map(|own| own.spec), ..plain };
+        let vectors_of = |count: usize| (count * dtype.size()).div_ceil(VECTOR_BYTES) as u64;
+        let vectors = match fusion {
+            Some(own) => {
+                (count / own.hidden) as u64 * vectors_of(own.hidden).next_multiple_of(PIECE)
+            }
+            None if self.domains > 1 => vectors_of(count),
+            None => return false,
         };
-        let kernel = KernelSpec { epilogue: Some(fusion.spec), ..plain };
-        let row_vectors = (fusion.hidden * request.dtype.size()).div_ceil(VECTOR_BYTES) as u64;
-        let vectors = (request.count / fusion.hidden) as u64 * row_vectors.next_multiple_of(PIECE);
         let held =
             u64::from(kernel.fast_path_vectors() * self.max_blocks) * self.most_threads(&kernel);
         held > 0 && vectors > held
@@ -94,7 +98,7 @@ impl Planner {
         let mut grid = self.grid_of_runs(kernel, room, cut, run, 1);
         grid.epilogue = Some(EpilogueForm::RowsInRegisters);
         grid.step_rows = grid.shape.threads / row_threads as u32;
-        grid.shape.shared_bytes += grid.shape.threads * REGISTER_PIECES * 2 * VECTOR_BYTES as u32;
+        grid.shape.shared_bytes += weights_bytes(grid.shape.threads);
         Some(grid)
     }
 
@@ -114,7 +118,7 @@ impl Planner {
     /// Giving each block of a small call whole rows instead gains little, or loses elsewhere.
     fn fast_path(&self, kernel: &KernelSpec, room: Room, cut: Cut) -> Option<Grid> {
         if !kernel.protocol.has_epilogue_form(EpilogueForm::FastPath)
-            || room.rail.is_some_and(|own| !own.suits_fast_path())
+            || room.rail.is_some_and(|own| !own.algorithm().suits_fast_path())
         {
             return None;
         }

@@ -146,6 +146,7 @@ pub(crate) struct Counted {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Spec {
     AllReduce(KernelSpec, Reduction),
+    Pooled(KernelSpec, Reduction),
     /// These two are sums with an epilogue.
     AfterExperts(KernelSpec),
     Sharded(KernelSpec),

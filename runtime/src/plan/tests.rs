@@ -43,6 +43,10 @@ fn edgy(bits: u32) -> impl Strategy<Value = usize> {
     (0..=bits, 0..33usize).prop_map(|(bit, near)| ((1usize << bit) + near).saturating_sub(16))
 }
 
+fn uses_staging(plan: &Plan) -> bool {
+    plan.grid.scratch > 0 && !plan.kernel.protocol.polls_data()
+}
+
 /// Each block brings up to `vectors` in a round, which its algorithm cuts into parts.
 fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout, is_staged: bool) {
     assert_eq!(grid.rail.is_some(), layout.rail_flags.stride > 0);
@@ -93,8 +97,7 @@ proptest! {
         let blocks_with_data = blocks.min((2 * count as u64).div_ceil(span.max(1)));
         let area = planner.area_bytes(plan.kernel.protocol.description().area);
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= area);
-        let is_staged = scratch > 0 && !plan.kernel.protocol.polls_data();
-        assert_rail_fits(&plan.grid, plan.grid.shard, &layout, is_staged);
+        assert_rail_fits(&plan.grid, plan.grid.shard, &layout, uses_staging(&plan));
         prop_assert!(planner.kernels(method, Reduction::Sum, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 
@@ -157,7 +160,7 @@ proptest! {
             let start = |piece: u64| piece / row_vectors.div_ceil(32) * row_vectors + piece % row_vectors.div_ceil(32) * 32;
             prop_assert!((0..blocks).all(|b| start(pieces.min((b + 1) * run)) - start(b * run) <= span.into()));
             prop_assert!(blocks * u64::from(scratch) * 16 <= planner.area_bytes(plan.kernel.protocol.description().area));
-            assert_rail_fits(&plan.grid, plan.grid.shard, &layout, true);
+            assert_rail_fits(&plan.grid, plan.grid.shard, &layout, uses_staging(&plan));
         }
     }
 }

@@ -247,10 +247,10 @@ mod tests {
         assert!(text.starts_with("format = 2\n"));
         assert_eq!(load(text.as_bytes()).unwrap().prices(&machine), Some(&prices));
 
-        let typed = text.replace("step_us = 11.0", "step_us = 11");
+        let typed = text.replace("step_us = 10.0", "step_us = 10");
         assert_eq!(load(typed.as_bytes()).unwrap(), tuning);
         for wrong in ["0", "-1.5", "nan", "inf"] {
-            let text = text.replace("step_us = 11.0", &format!("step_us = {wrong}"));
+            let text = text.replace("step_us = 10.0", &format!("step_us = {wrong}"));
             let message = load(text.as_bytes()).unwrap_err().to_string();
             assert!(message.contains("line ") && message.contains("step_us must be"), "{message}");
         }

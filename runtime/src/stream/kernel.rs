@@ -50,7 +50,7 @@ impl KernelArgs {
     /// A `Window`: where symmetric memory lies on each rank of this rank's domain, in the group that
     /// allocated it.
     pub fn window<'a, T: Pod>(self, memory: impl Into<DeviceSlice<'a, T>>) -> Result<Self> {
-        let Origin::Symmetric { group, offset, .. } = memory.into().origin else {
+        let Origin::Symmetric { group, offset, is_pooled: false, .. } = memory.into().origin else {
             return Err(Error::invalid("memory", "only symmetric memory has a window"));
         };
         Ok(group.window(offset).fold(self, Self::value))

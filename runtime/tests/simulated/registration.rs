@@ -28,6 +28,27 @@ fn registered_memory_is_not_copied_wherever_it_lies_in_its_allocation() {
 }
 
 #[test]
+fn a_two_shot_finds_pooled_operands_wherever_each_rank_has_them() {
+    for domain_size in [4, 2] {
+        job(4, simulator().domain_size(domain_size), |rank| {
+            let buffer = rank.world.alloc::<f32>(6000).unwrap();
+            let part = |start: usize| buffer.as_slice().slice(start..start + 1000).unwrap();
+            let input = part(4 * rank.number).as_pooled();
+            let outputs = [input, part(3000 - 400 * rank.number).as_pooled(), part(5000)];
+            for (seed, output) in outputs.into_iter().enumerate() {
+                for method in [Method::TwoShot, Method::OneShot, Method::TwoShotMultimem] {
+                    let plan =
+                        rank.communicator.supports(&AllReduce::new(input, output).method(method));
+                    assert_eq!(plan.unwrap().is_staged(), method != Method::TwoShot, "{method}");
+                    let found = rank.sum(method, &integers(seed, rank.number, 1000), input, output);
+                    assert_eq!(found, sum_of_integers(seed, 4, 1000), "{method}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
 fn a_capture_registers_what_all_ranks_can_share_and_stages_the_rest() {
     job(2, simulator(), |rank| {
         let (shareable, other) =

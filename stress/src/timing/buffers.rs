@@ -18,11 +18,16 @@ const ROTATION: usize = 4;
 const ROTATED_BYTES: usize = 512 << 20;
 /// The many operands of a fused call of this size outgrow any cache by themselves.
 const UNCACHED_FUSED_BYTES: usize = 64 << 20;
+/// Pooled buffers start at so many places, this far apart, as PyTorch's blocks can.
+const POOL_PLACES: usize = 8;
+const POOL_SKEW_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum BufferKind {
     /// In the symmetric heap: no copy
     Symmetric,
+    /// In the heap, at another place on each rank: no copy
+    Pooled,
     /// Plain device memory that peers have mapped: no copy
     Registered,
     /// Plain device memory: staged in the kernel
@@ -33,9 +38,14 @@ impl BufferKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Symmetric => "symmetric",
+            Self::Pooled => "pooled",
             Self::Registered => "registered",
             Self::Ordinary => "ordinary",
         }
+    }
+
+    pub fn is_in_heap(self) -> bool {
+        matches!(self, Self::Symmetric | Self::Pooled)
     }
 
     /// Runs `body` on `bytes` of this kind. Collective.
@@ -46,9 +56,12 @@ impl BufferKind {
         body: impl FnOnce(DeviceSlice<u8>) -> Outcome<T>,
     ) -> Outcome<T> {
         let world = rank.communicator.group();
-        if self == Self::Symmetric {
-            let buffer: SymmetricBuffer<u8> = world.alloc(bytes)?;
-            let result = body(buffer.as_slice())?;
+        if self.is_in_heap() {
+            let skew = if self == Self::Pooled { POOL_SKEW_BYTES } else { 0 };
+            let start = |rank: usize| rank % POOL_PLACES * skew;
+            let buffer: SymmetricBuffer<u8> = world.alloc(bytes + start(POOL_PLACES - 1))?;
+            let own = buffer.as_slice().slice(start(world.rank())..)?.slice(..bytes)?;
+            let result = body(if self == Self::Pooled { own.as_pooled() } else { own })?;
             return Ok(buffer.free().map(|()| result)?);
         }
         let buffer: DeviceBuffer<u8> =

@@ -133,6 +133,8 @@ impl<'a> AllReduce<'a> {
         let Self { input, output, reduction, method, blocks, fp32_acc, .. } = *self;
         let (dtype, count) = (input.dtype(), input.count());
         let mut sharing = sharing_of(group, input, output)?;
+        sharing.input = sharing.input.or_else(|| input.as_bytes().pooled_in(group));
+        sharing.output = sharing.output.or_else(|| output.as_bytes().pooled_in(group));
         if self.epilogue.is_some() && !reduction.is_plain_sum(dtype) {
             return Err(Error::Unsupported(format!(
                 "an epilogue follows a sum of bf16, fp16 or fp32, not {reduction} of {dtype}"

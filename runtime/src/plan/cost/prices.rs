@@ -16,12 +16,14 @@ pub(super) const BOUNDS: [f64; 2] = [1e-6, 1e9];
 pub struct Prices {
     /// A kernel that waits for nobody.
     pub launch_us: f64,
-    /// One wait for the ranks of the domain, or for the blocks of the grid.
+    /// One wait for the ranks of the domain.
     pub hop_us: f64,
     /// A small put, from one kernel to the other.
     pub step_us: f64,
     /// What waiting for a signal adds to that.
     pub signal_us: f64,
+    /// What blocks take to go over a chunk of a rail's data and meet, however small it is.
+    pub pass_us: f64,
     /// Each request to the transport, which serves them while the NIC sends earlier ones.
     pub request_us: f64,
     /// The NIC's pause for each put or signal.
@@ -46,6 +48,7 @@ impl Prices {
             hop_us: 2.5,
             step_us: 8.0,
             signal_us: 3.0,
+            pass_us: 2.0,
             request_us: 0.5,
             message_us: 0.1,
             copy_gbps: 1000.0,
@@ -59,13 +62,14 @@ impl Prices {
         Self {
             launch_us: 1.5,
             hop_us: 1.2,
-            step_us: 11.0,
-            signal_us: 2.0,
+            step_us: 10.0,
+            signal_us: 1.5,
+            pass_us: 3.0,
             request_us: 0.5,
-            message_us: 1.3,
-            copy_gbps: 2400.0 / ranks as f64,
+            message_us: 0.7,
+            copy_gbps: 1800.0 / ranks as f64,
             domain_gbps: 2400.0 / ranks as f64,
-            network_gbps: 34.0,
+            network_gbps: 40.0,
         }
     }
 
@@ -78,19 +82,20 @@ impl Prices {
     pub(crate) fn micros(&self, work: &Work) -> f64 {
         let at = |bytes: u64, gbps: f64| bytes as f64 / (gbps * 1e3);
         let [steps, chunks] = [work.steps, work.chunks].map(|count| count as f64);
-        let signals = work.signalled_steps as f64 * self.signal_us;
+        let for_each_chunk =
+            work.passes as f64 * self.pass_us + work.signalled_steps as f64 * self.signal_us;
         let serial = work.launches as f64 * self.launch_us
             + work.hops as f64 * self.hop_us
             + at(work.staged_bytes, self.copy_gbps)
             + steps * self.step_us
-            + signals;
+            + for_each_chunk;
         let on_wire =
             work.messages as f64 * self.message_us + at(work.network_bytes, self.network_gbps);
         let on_network = on_wire.max(work.requests as f64 * self.request_us);
         // Later chunks hide a step's latency, but the blocks still meet for it.
         let on_gpu = at(work.domain_bytes, self.domain_gbps)
             + at(work.local_bytes, self.copy_gbps)
-            + (chunks - 1.0) * (steps * self.hop_us + signals);
+            + (chunks - 1.0) * for_each_chunk;
         serial + on_network.max(on_gpu) + on_network.min(on_gpu) / chunks
     }
 
@@ -103,12 +108,13 @@ impl Prices {
         }
     }
 
-    pub(super) fn each(&mut self) -> [(&'static str, &mut f64); 9] {
+    pub(super) fn each(&mut self) -> [(&'static str, &mut f64); 10] {
         [
             ("launch_us", &mut self.launch_us),
             ("hop_us", &mut self.hop_us),
             ("step_us", &mut self.step_us),
             ("signal_us", &mut self.signal_us),
+            ("pass_us", &mut self.pass_us),
             ("request_us", &mut self.request_us),
             ("message_us", &mut self.message_us),
             ("copy_gbps", &mut self.copy_gbps),

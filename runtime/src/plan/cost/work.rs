@@ -19,6 +19,8 @@ pub struct Work {
     /// Puts that each wait for the one before, and those of them that have signals.
     pub(super) steps: u64,
     pub(super) signalled_steps: u64,
+    /// Times that the blocks go over a chunk, to fill it and after each step. The fast path has none.
+    pub(super) passes: u64,
     /// To the transport, and those of them that go on the wire.
     pub(super) requests: u64,
     pub(super) messages: u64,
@@ -45,7 +47,11 @@ impl Work {
             local_bytes: if ranks == 1 { bytes } else { 0 },
             ..Self::default()
         };
-        in_domain.with_rail(grid)
+        let is_fast = grid.rounds == 1
+            && grid.span <= kernel.fast_path_vectors() * grid.shape.threads
+            && grid.rail.is_some_and(|rail| rail.algorithm.suits_fast_path());
+        let work = in_domain.with_rail(grid);
+        Self { passes: if is_fast { 0 } else { work.passes }, ..work }
     }
 
     /// Of an all-gather or reduce-scatter through the workspace, or with no `slice_bytes` a barrier.
@@ -70,6 +76,7 @@ impl Work {
             local_bytes: parts * self.local_bytes,
             steps: parts * self.steps,
             signalled_steps: parts * self.signalled_steps,
+            passes: parts * self.passes,
             requests: parts * self.requests,
             messages: parts * self.messages,
             network_bytes: parts * self.network_bytes,
@@ -95,6 +102,7 @@ impl Work {
             local_bytes: self.local_bytes + bytes_of(rail.profile.parts) + taken,
             steps,
             signalled_steps: if is_signalled { steps } else { 0 },
+            passes: steps + rounds,
             requests: puts * requests,
             messages: puts * messages,
             network_bytes,

@@ -103,6 +103,11 @@ impl Algorithm {
         self.arrival == Arrival::Signals || dtype.has_sentinel()
     }
 
+    /// Whether it is one exchange of packets. Mirrored by kernels/cuda/fast_path/rail.cuh.
+    pub fn suits_fast_path(self) -> bool {
+        self.arrival == Arrival::Packets && self.profile().stages == 1
+    }
+
     pub fn profile(self) -> Profile {
         let Self { domains, .. } = self;
         let (levels, fan_in) = (self.levels(), self.fan() - 1);

@@ -61,9 +61,8 @@ impl RailRoom {
         (room.most_blocks() > 0).then_some(room)
     }
 
-    /// Mirrored by kernels/cuda/fast_path/rail.cuh.
-    pub fn suits_fast_path(&self) -> bool {
-        self.algorithm.arrival == Arrival::Packets && self.profile.stages == 1
+    pub fn algorithm(&self) -> Algorithm {
+        self.algorithm
     }
 
     pub fn most_blocks(&self) -> u64 {

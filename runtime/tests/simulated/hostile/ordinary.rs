@@ -28,6 +28,8 @@ tests! {
     the_fast_path_and_the_general_one_work_together: mixed_paths,
     an_empty_call_keeps_ranks_together: empty_calls,
     tiles_that_are_drawn_by_ticket_pass: tickets,
+    pooled_operands_pass: pools,
+    the_fast_path_among_nine_ranks_passes: wide_domains,
     the_fast_path_across_domains_passes: fast_rails,
     messages_of_several_rounds_pass: several_rounds,
     pipelines_of_several_chunks_pass: pipelines,
@@ -92,6 +94,18 @@ fn empty_calls() -> Vec<Scenario> {
 fn tickets() -> Vec<Scenario> {
     let kinds = [Kind::Sum(Method::TwoShot), Kind::Broadcast, Kind::Reduce, Kind::Gather];
     kinds.map(|kind| Scenario { scale: 12, ..Scenario::of(kind, true) }).into()
+}
+
+fn pools() -> Vec<Scenario> {
+    let of = |kind| Scenario { is_pooled: true, block_threads: 64, ..Scenario::of(kind, true) };
+    let sum = Scenario { has_empty_call: true, ..of(Kind::Sum(Method::TwoShot)) };
+    vec![sum, sum.across(2, 2), of(Kind::Fused(Method::TwoShot))]
+}
+
+/// More ranks than the fast path adds at once.
+fn wide_domains() -> Vec<Scenario> {
+    let of = |method| Scenario::of(Kind::Sum(method), false).across(1, 9);
+    vec![of(Method::OneShotLl), Scenario { skewed_ranks: 1, ..of(Method::TwoShotLl) }]
 }
 
 fn several_rounds() -> Vec<Scenario> {

@@ -53,6 +53,8 @@ pub enum Kind {
 pub struct Scenario {
     pub kind: Kind,
     pub symmetric: bool,
+    /// Gives each rank's symmetric operands another place.
+    pub is_pooled: bool,
     pub ranks: usize,
     pub domain_size: usize,
     pub switch: bool,
@@ -115,6 +117,7 @@ impl Scenario {
         Self {
             kind,
             symmetric,
+            is_pooled: false,
             ranks: 3,
             domain_size: 3,
             switch: false,
@@ -173,6 +176,7 @@ impl Scenario {
             (rank.world.alloc::<f32>(2 * room)?, rank.runtime.alloc::<f32>(2 * room)?);
         let pool = if self.symmetric { symmetric.as_slice() } else { ordinary.as_slice() };
         let pool = pool.slice(usize::from(rank.number < self.skewed_ranks)..)?;
+        let pool = if self.is_pooled { pool.as_pooled().slice(8 * rank.number..)? } else { pool };
         let [inputs, results, norms, zeros, quant] =
             [4, 4, 4, 1, 1].map(|rooms| rank.runtime.alloc::<f32>(rooms * room));
         let (inputs, results, norms, zeros, quant) = (inputs?, results?, norms?, zeros?, quant?);

@@ -107,7 +107,7 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
     let profile = args.profile.as_deref().filter(|_| context.job.rank() == 0);
     profile.map_or(Ok(()), files::check_writable)?;
 
-    let rank = context.start(if kind == BufferKind::Symmetric { pool_bytes } else { 0 }, 0)?;
+    let rank = context.start(if kind.is_in_heap() { pool_bytes } else { 0 }, 0)?;
     let methods = match collectives.iter().any(|own| own.kind == Kind::AllReduce) {
         true => context.choose_methods(&rank.communicator)?,
         false => vec![Method::Auto],
