@@ -19,9 +19,10 @@ fn spec(protocol: Protocol, fabric: Fabric, ranks: usize) -> KernelSpec {
 
 /// The linker refuses a kernel that has fewer registers than a function that it calls.
 fn with_fewest_registers() -> Program {
-    let direct = KernelSpec { staged: false, ..spec(Protocol::TwoShot, Fabric::Unicast, 2) };
-    assert_eq!(direct.max_threads(), MAX_THREADS);
-    direct.program()
+    let norm = EpilogueSpec { quantizer: Quantizer::Unquantized, ragged: false };
+    let fused = spec(Protocol::TwoShot, Fabric::Unicast, 2).fused(norm).unwrap();
+    assert_eq!(fused.max_threads(), MAX_THREADS);
+    fused.program()
 }
 
 fn oldest() -> NvshmemFiles {

@@ -201,7 +201,7 @@ class Communicator:
         del self._registered[address]
 
     def memory_pool(self, max_bytes: int = 128 << 20) -> Any:  # noqa: ANN401
-        """A `torch.cuda.MemPool` in the heap, whose tensors an all-reduce need not copy. Collective.
+        """A `torch.cuda.MemPool` in the heap, whose tensors all-reduce need not copy. Collective.
 
         Ranks may allocate from it as they please, but an operand that is in the pool on one rank
         must be there on all. A process has one pool, which lasts until its job is closed.

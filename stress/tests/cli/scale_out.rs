@@ -48,10 +48,12 @@ fn bench_reports_each_ranks_traffic() {
     let run = stress(4, "bench --domain-size 2 --method two_shot --sizes 8K --iters 2");
     let traffic = run.ends(0, "pass")["results"][0]["traffic"].as_array().unwrap();
     assert_eq!(traffic.len(), 4);
+    // Half of the message, and a stamp for each of two blocks.
+    let bytes = 4096 + 2 * 16;
     for rank in traffic {
         assert_eq!(
             rank["network"],
-            serde_json::json!({ "bytes": 4096 + 16, "messages": 1, "signals": 0, "serial_steps": 1 })
+            serde_json::json!({ "bytes": bytes, "messages": 1, "signals": 0, "serial_steps": 1 })
         );
         assert_eq!(rank["domain"]["bytes"], 8192);
     }
