@@ -31,6 +31,7 @@ tests! {
     pooled_operands_pass: pools,
     the_fast_path_among_nine_ranks_passes: wide_domains,
     the_fast_path_across_domains_passes: fast_rails,
+    an_epilogue_alone_in_its_domain_passes: lone_epilogues,
     messages_of_several_rounds_pass: several_rounds,
     pipelines_of_several_chunks_pass: pipelines,
     every_method_passes_across_domains: across_domains,
@@ -151,8 +152,15 @@ pub fn fast_rails() -> Vec<Scenario> {
         one_shot.across(3, 1),
         Scenario { has_empty_call: true, skewed_ranks: 1, ..one_shot.across(2, 2) },
         Scenario { blocks: Some(2), skewed_ranks: 1, ..two_shot.across(2, 2) },
+        Scenario { has_empty_call: true, ..two_shot.across(2, 2) },
         Scenario { kind: Kind::Fused(Method::OneShotLl), ..one_shot.across(2, 1) },
     ]
+}
+
+/// Other threads run the epilogue than wrote its sums.
+fn lone_epilogues() -> Vec<Scenario> {
+    let fused = Scenario { kind: Kind::Fused(Method::TwoShot), block_threads: 64, ..lone_sum(2) };
+    vec![fused, fused.across(3, 1).by("signals,circulant,radix=2")]
 }
 
 fn lone_sum(domains: usize) -> Scenario {
