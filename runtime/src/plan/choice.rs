@@ -117,10 +117,9 @@ impl Planner {
             kernel.protocol.description().is_sharded && !kernel.protocol.polls_data();
         let most_chunks = if takes_chunks { u32::MAX.into() } else { 1 };
         let (ranks, domains) = (self.ranks as u64, self.domains as u64);
-        let on_rail =
-            message_bytes / if kernel.protocol.description().is_sharded { ranks } else { 1 };
-        let least_bytes = 2 * (on_rail - on_rail / domains);
         let row = kernel.protocol.description();
+        let on_rail = message_bytes / if row.is_sharded { ranks } else { 1 };
+        let least_bytes = 2 * (on_rail - on_rail / domains);
         let uses_staging =
             row.area == ScratchArea::Staging && (row.scratch_spans)(kernel.usage()) > 0;
         let algorithms = families.iter().flat_map(|family| family.algorithms(self.domains as u32));

@@ -62,6 +62,8 @@ fn large_messages_send_the_minimum_and_small_ones_take_few_steps() {
                 let small = traffic(rank, method, 4096);
                 assert_eq!(small.network.serial_steps, 1, "{domains}: {small:?}");
                 assert_eq!(small.domain.messages, 2, "one barrier before, and one after");
+                let steps = if domains == 2 { 2..=2 } else { 3..=4 };
+                assert!(steps.contains(&small.domain.serial_steps), "{domains}: {small:?}");
             }
         });
     }
