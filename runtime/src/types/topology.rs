@@ -75,8 +75,12 @@ impl Topology {
         let device = &self.ranks[rank].device;
         let sharers = self.ranks.iter().filter(|other| other.device.uuid == device.uuid).count();
         // Under MPS a rank sees only its part, but the parts may add up to more than the GPU.
-        let demand = (sharers as u32 * device.mps_percent.unwrap_or(100).clamp(1, 100)).max(100);
-        (device.multiprocessors * 100 / demand).clamp(1, MAX_BLOCKS)
+        let percent = device.mps_percent.unwrap_or(100).clamp(1, 100);
+        let share = device.multiprocessors * 100 / (sharers as u32 * percent).max(100);
+        // MPS counts a rank's part in pairs of SMs, and lets other ranks fill a pair once it has one
+        // block there. A rail needs its whole grid resident, so it counts on no more than that block.
+        let is_limited = sharers > 1 && percent < 100 && self.domains() > 1;
+        share.min(device.multiprocessors / if is_limited { 2 } else { 1 }).clamp(1, MAX_BLOCKS)
     }
 
     /// The multicast that a group of `members` gets.
@@ -210,6 +214,18 @@ mod tests {
         assert_eq!(gpus(&[0; 8], 14, Some(12), &[]).usable_multiprocessors(0), 14);
         assert_eq!(gpus(&[0; 8], 132, None, &[]).usable_multiprocessors(0), 16);
         assert_eq!(gpus(&[0; 4], 66, Some(50), &[]).usable_multiprocessors(0), 33);
+    }
+
+    #[test]
+    fn across_domains_a_rank_under_mps_has_one_block_for_each_pair_of_sms() {
+        let usable = |mut topology: Topology| {
+            topology.ranks[1].domain = 1;
+            topology.usable_multiprocessors(0)
+        };
+        assert_eq!(usable(gpus(&[0; 8], 14, Some(12), &[])), 7);
+        assert_eq!(usable(gpus(&[0; 8], 26, Some(20), &[])), 13);
+        assert_eq!(usable(gpus(&[0; 8], 132, None, &[])), 16);
+        assert_eq!(usable(gpus(&[0, 1], 66, Some(50), &[])), 66);
     }
 
     #[test]
