@@ -7,8 +7,11 @@ source "$(dirname "${BASH_SOURCE[0]}")/../lib.sh"
 
 here=$root/scripts/peers
 deps=$root/.deps/peers
-flashinfer_version=0.7.8
-sglang_version=0.5.23
+flashinfer_version=0.7.8.post1
+sglang_version=1.0.1
+nccl_version=2.32.7
+pytorch_version=2.16.0
+# SGLang pins its apache-tvm-ffi.
 harness_wheels=(
   "flashinfer-python==$flashinfer_version" "sglang==$sglang_version" apache-tvm-ffi==0.1.11
   nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88
@@ -20,7 +23,7 @@ array_wheels=(numpy==2.4.6 safetensors==0.8.0 ml_dtypes==0.7.0)
 # compile NAME FLAG...: makes NAME.o, unless it is newer than all that it is made from.
 compile() {
   local source=$here/harness/$1.cu object=$deps/objects/$1.o
-  local inputs=("$source" "$here"/harness/{job,call,peer}.cuh "$here/lib.sh")
+  local inputs=("$source" "$here"/harness/{sharing,job,call,peer}.cuh "$here/lib.sh")
   [[ $1 != main ]] || inputs+=("$here"/harness/*.cuh)
   [[ ! -f $object || -n $(find "${inputs[@]}" -newer "$object") ]] || return 0
   say "Compiling $1.cu"
@@ -35,16 +38,19 @@ build_harness() {
   ensure_wheels "$deps" "${harness_wheels[@]}"
   prepared=$deps/prepared
   mkdir -p "$prepared" "$deps/objects"
-  local cuda=$deps/nvidia/cu13 flashinfer=$deps/flashinfer/data sglang=$deps/sglang/kernels/jit
+  local cuda=$deps/nvidia/cu13 flashinfer=$deps/flashinfer/data sglang=$deps/sglang/kernels/jit part
   local nvcc=("$cuda/bin/nvcc" -ccbin mpicxx -gencode 'arch=compute_90a,code=sm_90a')
   compile main -std=c++17
   compile sglang -std=c++20 -DSGL_CUDA_ARCH=900 -DPEER_VERSION="\"$sglang_version\"" \
     -I "$sglang/include" -I "$sglang/csrc" -I "$deps/tvm_ffi/include"
-  compile flashinfer -std=c++17 -use_fast_math --disable-warnings \
-    -DPEER_VERSION="\"$flashinfer_version\"" \
-    -I "$flashinfer/include" -I "$flashinfer/spdlog/include"
-  "${nvcc[@]}" -cudart static -L "$cuda/lib" -Xlinker --strip-all,--as-needed \
-    "$deps"/objects/{main,sglang,flashinfer}.o -o "$prepared/harness"
+  for part in flashinfer flashinfer_moe; do
+    compile "$part" -std=c++17 -use_fast_math --disable-warnings \
+      -DPEER_VERSION="\"$flashinfer_version\"" \
+      -I "$flashinfer/include" -I "$flashinfer/spdlog/include"
+  done
+  "${nvcc[@]}" -cudart static -L "$cuda/lib" \
+    -Xlinker --strip-all,--as-needed,--wrap=cudaDeviceGetAttribute \
+    "$deps"/objects/{main,sglang,flashinfer,flashinfer_moe}.o -o "$prepared/harness"
 }
 
 prepared='' stress='' out='' limit=20
@@ -81,6 +87,11 @@ get_ready() {
   export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-0}
   CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES%%,*}
   local_mpirun
+  limit_launch
+}
+
+# limit_launch: sets the array `launch` to a command that starts the ranks, for `limit` seconds.
+limit_launch() {
   # Only mpirun is signalled, and only once, so that it ends its ranks before it goes.
   launch=(timeout --foreground -k 10 "$limit" "${mpirun[@]}" -np "$ranks")
 }

@@ -53,7 +53,7 @@ inline void apply(const Job& job, const std::string& folder) {
   for (auto& [name, call, setting, scale] : cases) {
     const std::string stem = folder + "/" + name, own = "." + std::to_string(job.rank);
     const size_t elements = call.shape.elements(), bytes = call.shape.bytes();
-    const Operands& operands = call.operands = Operands::with_room_for(elements, scale);
+    const Operands& operands = call.operands = Operands::with_room_for(job, elements, scale);
     load(stem + ".input" + own, operands.input, bytes);
     load(stem + ".residual", operands.residual, bytes);
     load(stem + ".gamma", operands.gamma, call.shape.hidden * sizeof(bf16));

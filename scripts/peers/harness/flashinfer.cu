@@ -22,6 +22,8 @@ const std::map<std::string, fusion::AllReduceFusionPattern> kPatterns = {
     PATTERN(kARResidualRMSNormOutDynamicFP8Quant),
     PATTERN(kARResidualRMSNormPerTokenGroupFP8PackedQuant),
     PATTERN(kARResidualRMSNormOutPerTokenGroupFP8PackedQuant),
+    PATTERN(kARResidualRMSNormMXFP8Quant),
+    PATTERN(kARResidualRMSNormOutMXFP8Quant),
 };
 #undef PATTERN
 
@@ -35,9 +37,10 @@ __global__ void mark_empty(uint32_t* slots, size_t words) {
 
 class FlashInfer : public Peer {
  public:
-  FlashInfer(const Job& job, size_t max_bytes) : job_(job) {
-    const size_t round_bytes = job.ranks * max_bytes;
-    if (round_bytes > INT_MAX) fail("FlashInfer's workspace cannot hold so large a message");
+  FlashInfer(const Job& job, size_t max_bytes)
+      // It keeps the size of a round in an int.
+      : job_(job), one_shot_limit_(std::min<size_t>(max_bytes, INT_MAX / job.ranks / 16 * 16)) {
+    const size_t round_bytes = job.ranks * one_shot_limit_;
     const size_t flag_bytes = job.ranks * fusion::details::kBarrierFlagCount * sizeof(int);
     // Every rank's two-shot buffer, barrier flags and three one-shot rounds; then control words.
     std::vector<void*> table;
@@ -47,7 +50,7 @@ class FlashInfer : public Peer {
     table.push_back(upload<int>({0, 0, 0, int(round_bytes), 0}));
     workspace_ = upload(table);
     auto* slots = static_cast<uint32_t*>(table[2 * job.ranks + job.rank]);
-    mark_empty<<<job.sms, 1024, 0, job.stream>>>(slots, 3 * round_bytes / sizeof *slots);
+    mark_empty<<<job.blocks, 1024, 0, job.stream>>>(slots, 3 * round_bytes / sizeof *slots);
     check(cudaGetLastError());
     job.settle();
   }
@@ -55,18 +58,24 @@ class FlashInfer : public Peer {
   const char* version() const override { return PEER_VERSION; }
 
   std::vector<Setting> settings(const Shape& shape) const override {
-    // Its two-shot has hung at 8 ranks and 32 MiB, and its one-shot alone would flatter us.
-    if (job_.ranks == 8 && shape.bytes() > 16 << 20) return {};
+    const bool fits_one_shot = shape.bytes() <= one_shot_limit_;
+    // That has one kernel, which adds in bf16.
+    if (shape.has_experts() && fits_one_shot) return {{true, false}};
+    if (kPatterns.count(shape.pattern) == 0) return {};
     std::vector<Setting> all;
     // Its Python interface allows two-shot only with more tokens than ranks.
     if (shape.tokens > job_.ranks) all = {{false, true}, {false, false}};
+    if (!fits_one_shot) return all;
     for (bool early_trigger : {true, false}) {
+      // With room for two grids each, some ranks could fill the GPU and shut the others out.
+      if (early_trigger && job_.sharing.roomy) continue;
       for (bool fp32_acc : {true, false}) all.push_back({true, fp32_acc, early_trigger});
     }
     return all;
   }
 
   cudaError_t launch(const Call& call, const Setting& setting) const override {
+    if (call.shape.has_experts()) return launch_flashinfer_moe(job_, workspace_, call);
     const auto pattern = kPatterns.find(call.shape.pattern);
     if (pattern == kPatterns.end()) fail("FlashInfer cannot run " + call.shape.pattern);
     fusion::AllReduceFusionParams<bf16> params{};
@@ -92,11 +101,12 @@ class FlashInfer : public Peer {
     params.tma_aligned_mn = (call.shape.tokens + 3) / 4 * 4;
     params.use_oneshot = setting.one_shot;
     params.trigger_completion_at_end = !setting.early_trigger;
-    return fusion::allreduce_fusion_op(params, /*launch_with_pdl=*/true, setting.fp32_acc);
+    return fusion::allreduce_fusion_op(params, job_.sharing.pdl, setting.fp32_acc);
   }
 
  private:
   const Job& job_;
+  size_t one_shot_limit_;
   void** workspace_;
 };
 

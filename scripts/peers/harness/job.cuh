@@ -11,8 +11,9 @@
 #include <string>
 #include <vector>
 
+#include "sharing.cuh"
+
 constexpr int kMaxRanks = 8;
-constexpr double kHangSeconds = 2;
 
 [[noreturn]] inline void fail(const std::string& why) {
   std::fprintf(stderr, "error: %s\n", why.c_str());
@@ -44,26 +45,34 @@ T* upload(const std::vector<T>& values) {
 
 struct Job {
   int rank, ranks;
-  // This rank's share: under MPS, the device reports no more.
-  int sms;
+  Sharing sharing;
+  // The most in a grid.
+  int blocks;
+  double hang_seconds = 2;
   // A blocking stream, so that it is ordered with cudaMemset and cudaMemcpy.
   cudaStream_t stream;
 
-  Job() {
+  explicit Job(const Sharing& way) : sharing(way) {
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     if (ranks != 2 && ranks != 4 && ranks != 8) fail("the harness needs 2, 4 or 8 ranks");
     // The peers size their grids to fill the device, and wait for ever unless all are resident.
     const char* percent = std::getenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE");
-    if (!percent || std::atoi(percent) * ranks > 100) fail("run it under scripts/shared-gpu");
+    if (!percent || std::atoi(percent) * ranks > (sharing.roomy ? 200 : 100)) {
+      fail("run it under scripts/shared-gpu");
+    }
     check(cudaSetDevice(0));
+    // Under MPS, the device reports only as many SMs as the percentage allows, in whole pairs.
+    int sms;
     check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
+    const int share = sharing.roomy ? sms / 4 * 2 : sms;
+    sms_to_report = blocks = share / sharing.sms_per_block;
     check(cudaStreamCreate(&stream));
   }
 
-  // The peers' own waits are unbounded.
+  // The peers' own waits are unbounded. scripts/peers/run looks for these words.
   void wait_for_stream() const {
-    const double deadline = MPI_Wtime() + kHangSeconds;
+    const double deadline = MPI_Wtime() + hang_seconds;
     cudaError_t status;
     while ((status = cudaStreamQuery(stream)) == cudaErrorNotReady) {
       if (MPI_Wtime() > deadline) fail("the kernels hung");
