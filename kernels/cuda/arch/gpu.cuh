@@ -328,6 +328,18 @@ SYMHEAP_DEVICE u32 add_pairs(Bf16, u32 a, u32 b) {
   return a;
 }
 
+// The lesser or greater halves of two pairs. A NaN wins, and -0 is below +0.
+#define SYMHEAP_EXTREME(Type, form)                                        \
+  template <bool kIsLeast>                                                 \
+  SYMHEAP_DEVICE u32 extreme_pairs(Type, u32 a, u32 b) {                   \
+    if (kIsLeast) asm("min.NaN." form " %0, %0, %1;" : "+r"(a) : "r"(b));  \
+    if (!kIsLeast) asm("max.NaN." form " %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a;                                                              \
+  }
+SYMHEAP_EXTREME(Bf16, "bf16x2")
+SYMHEAP_EXTREME(F16, "f16x2")
+#undef SYMHEAP_EXTREME
+
 // This rounds to nearest even and saturates. The first value takes the low bits.
 SYMHEAP_DEVICE u32 narrow_pair(E4m3, float low, float high) {
 #if __CUDA_ARCH__ >= 890

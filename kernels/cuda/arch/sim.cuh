@@ -330,6 +330,16 @@ inline u32 add_pairs(T type, u32 a, u32 b) {
                      widen(type, a >> 16) + widen(type, b >> 16));
 }
 
+template <bool kIsLeast, class T>
+inline u32 extreme_pairs(T type, u32 a, u32 b) {
+  const auto pick = [](float x, float y) {
+    const bool is_below = x == y ? __float_as_uint(x) >> 31 : x < y;
+    return x != x || (y == y && is_below == kIsLeast) ? x : y;
+  };
+  return narrow_pair(type, pick(widen(type, a), widen(type, b)),
+                     pick(widen(type, a >> 16), widen(type, b >> 16)));
+}
+
 inline u32 narrow_pair(E4m3, float low, float high) {
   return narrow_e4m3_in_software(low) | narrow_e4m3_in_software(high) << 8;
 }

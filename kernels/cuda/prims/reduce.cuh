@@ -218,6 +218,39 @@ struct Sum<Reduce<Op, E>> {
   SYMHEAP_DEVICE Vec rounded() const { return divided<kDomainDivisor<Op, E>>(lanes); }
 };
 
+// An extreme is one of its terms, so 16-bit floats are compared in pairs, as they lie.
+template <bool kIsLeast, class E>
+struct PackedExtremum {
+  using Self = Sum<Reduce<Extremum<kIsLeast>, E>>;
+
+  Vec pairs;
+
+  static SYMHEAP_DEVICE Self of(const Vec& first) { return {{first}}; }
+
+  static SYMHEAP_DEVICE Self identity() {
+    const u32 pair = narrow_pair(E{}, extreme<float>(kIsLeast), extreme<float>(kIsLeast));
+    return of({pair, pair, pair, pair});
+  }
+
+  SYMHEAP_DEVICE void add(const Vec& term) {
+#pragma unroll
+    for (u32 w = 0; w < 4; ++w)
+      pairs.word[w] = extreme_pairs<kIsLeast>(E{}, pairs.word[w], term.word[w]);
+  }
+
+  // A NaN that was compared with nothing (one rank) must come out canonical too.
+  SYMHEAP_DEVICE Vec rounded() const {
+    PackedExtremum twice = *this;
+    twice.add(pairs);
+    return twice.pairs;
+  }
+};
+
+template <bool kIsLeast>
+struct Sum<Reduce<Extremum<kIsLeast>, Bf16>> : PackedExtremum<kIsLeast, Bf16> {};
+template <bool kIsLeast>
+struct Sum<Reduce<Extremum<kIsLeast>, F16>> : PackedExtremum<kIsLeast, F16> {};
+
 template <u32 kDomains, class E>
 struct OnRail<Reduce<Average<kDomains>, E>> {
   using Type = Reduce<Plus, E>;
