@@ -252,7 +252,13 @@ impl Watched for Recorder {
         let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.calls[..]));
         let started = log.started();
         let blocks = log.last_label().map_or(1, |label| label.blocks);
-        let waits: Vec<Wait> = (0..blocks).filter_map(|block| self.wait(block)).collect();
+        let is_behind = |&low: &u64| ((low as u32).wrapping_sub(started as u32) as i32) < 0;
+        let has_finished =
+            on_device.map(|on_device| !on_device.finished[..blocks as usize].iter().any(is_behind));
+        // The last block records a call. So waits after the last record are of a grid for which the
+        // GPU has not found room: that call has not started.
+        let waiting_blocks = if has_finished == Some(true) { 0 } else { blocks };
+        let waits: Vec<Wait> = (0..waiting_blocks).filter_map(|block| self.wait(block)).collect();
         let in_transfers: Vec<Place> = self.places().filter(|place| place.is_transfer).collect();
         let transfer = |&Place { peer, expected, seen, .. }: &Place| TransferWait {
             peer: self.group.members()[self.peer(peer)],
@@ -271,12 +277,7 @@ impl Watched for Recorder {
         drop(standing);
 
         let finished = match waits.is_empty() {
-            true => on_device.map(|on_device| {
-                let is_behind = |&low: &u64| low != u64::from(started as u32);
-                started.saturating_sub(
-                    on_device.finished[..blocks as usize].iter().any(is_behind).into(),
-                )
-            }),
+            true => has_finished.map(|has_finished| started.saturating_sub((!has_finished).into())),
             false => Some(started.saturating_sub(1)),
         };
         let (enqueued, expired) =

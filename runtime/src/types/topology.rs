@@ -77,8 +77,8 @@ impl Topology {
         // Under MPS a rank sees only its part, but the parts may add up to more than the GPU.
         let percent = device.mps_percent.unwrap_or(100).clamp(1, 100);
         let share = device.multiprocessors * 100 / (sharers as u32 * percent).max(100);
-        // MPS counts a rank's part in pairs of SMs, and lets other ranks fill a pair once it has one
-        // block there. A rail needs its whole grid resident, so it counts on no more than that block.
+        // MPS reserves nothing, and other ranks' full grids can fill most of a rank's part. A rail
+        // needs its whole grid resident, so there all take half: docs/software-nic.md.
         let is_limited = sharers > 1 && percent < 100 && self.domains() > 1;
         share.min(device.multiprocessors / if is_limited { 2 } else { 1 }).clamp(1, MAX_BLOCKS)
     }
@@ -217,7 +217,7 @@ mod tests {
     }
 
     #[test]
-    fn across_domains_a_rank_under_mps_has_one_block_for_each_pair_of_sms() {
+    fn across_domains_a_rank_under_mps_takes_half_of_its_part() {
         let usable = |mut topology: Topology| {
             topology.ranks[1].domain = 1;
             topology.usable_multiprocessors(0)

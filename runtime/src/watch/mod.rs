@@ -289,13 +289,10 @@ impl Shared {
         self.current_states().iter().find_map(|state| state.started.checked_sub(1))
     }
 
-    /// A kernel that waits has told the host where it is. Otherwise the device must be asked.
+    /// A kernel that waits has told the host where it is, but only the device knows whether its whole
+    /// grid has started.
     fn current_states(&self) -> Vec<CommunicatorState> {
-        let current = |object: &Arc<dyn Watched>| {
-            let state = object.state(false)?;
-            if state.waits.is_empty() { object.state(true) } else { Some(state) }
-        };
-        self.watched().iter().filter_map(current).collect()
+        self.watched().iter().filter_map(|object| object.state(true)).collect()
     }
 
     fn accept(&self, verdict: Verdict) {

@@ -1,8 +1,11 @@
 use std::time::Duration;
 
-use symheap::{AllReduce, DelayPoint, DeviceSlice, Dtype, Error, Method, VerdictKind, bf16};
+use symheap::{
+    AllReduce, CommunicatorBuilder, DelayPoint, DeviceSlice, Dtype, Error, Method, VerdictKind,
+    bf16, testing::SimulatedDevice,
+};
 
-use crate::harness::{SHORT_TIMEOUT, job, simulator};
+use crate::harness::{SHORT_TIMEOUT, job, job_with_options, simulator};
 
 #[test]
 fn when_a_rank_never_arrives_no_other_reports_success() {
@@ -29,6 +32,37 @@ fn when_a_rank_never_arrives_no_other_reports_success() {
             assert_eq!(verdict.evidence.waiting, [0, 1]);
             let again = rank.communicator.all_reduce(&call, &rank.stream);
             assert_eq!(again, Err(Error::Verdict(Box::new(verdict))));
+        });
+    }
+}
+
+#[test]
+fn a_rank_whose_last_block_never_starts_is_named_and_not_those_that_it_holds_up() {
+    const HOLD_LAST_BLOCK: &str = "
+        if (args.rank == 1 && args.rail.steps[0].domain == 0 && blockIdx.x + 1 == gridDim.x &&
+            args.counters[blockIdx.x].call == 1) {
+          idle_for(60000000000, [&] { return load_flag<Order::kRelaxed>(&args.watch.status->abort); });
+          return;
+        }";
+    let edit = Some(["prims/call.cuh", "preload_arguments(all);", HOLD_LAST_BLOCK]);
+    // After one step the other blocks are done, and before a second they wait.
+    for rail in ["exchange,chunks=1", "circulant"] {
+        let device = SimulatedDevice { edit, ..Default::default() };
+        let builder = simulator().domain_size(2).timeout(SHORT_TIMEOUT).simulated_device(device);
+        let by_rail = |usual: CommunicatorBuilder| usual.rail_preference(rail.parse().unwrap());
+        job_with_options(4, builder, by_rail, |rank| {
+            let buffer = rank.world.alloc::<f32>(1 << 14).unwrap();
+            let call = AllReduce::in_place(&buffer).method(Method::TwoShot);
+            assert!(rank.communicator.supports(&call).unwrap().shape().blocks > 1);
+            rank.communicator.prepare(&[Method::TwoShot], &[Dtype::Fp32]).unwrap();
+            for _ in 0..2 {
+                rank.communicator.all_reduce(&call, &rank.stream).unwrap();
+            }
+            let verdict = rank.verdict();
+            assert_eq!(
+                (verdict.kind, &verdict.culprits[..], verdict.call),
+                (VerdictKind::NotStarted, &[3][..], Some(1))
+            );
         });
     }
 }
