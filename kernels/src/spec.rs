@@ -132,6 +132,12 @@ impl KernelSpec {
         Usage { staged: self.staged, fused, ..Usage::among(self.ranks as u64, 1) }
     }
 
+    /// Whether its copies overlap its sums: all_reduce/staging_ring.cuh. An epilogue takes a block's
+    /// whole span at once.
+    pub fn has_staging_ring(&self) -> bool {
+        self.protocol == Protocol::TwoShot && self.staged && self.epilogue.is_none()
+    }
+
     /// Its largest block: the most threads that leave each enough registers.
     pub fn max_threads(&self) -> u32 {
         let least = match self.protocol.polls_data() {

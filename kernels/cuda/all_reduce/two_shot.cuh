@@ -6,8 +6,8 @@
 //   3. Pass the exit barrier. Its release covers step 2, so the output is whole and the input free.
 //   4. If staged, copy the result out. The copy is reused two epochs later.
 //
-// On the callers' own buffers, any block's entry barrier speaks for the whole message, and the
-// kernel ends only after all exit barriers. So within a domain, step 2 need not keep to spans.
+// Those are the steps for the callers' own buffers, and before an epilogue. Other calls overlap
+// them: all_reduce/staging_ring.cuh.
 //
 // Where peers cannot write the output and no switch spreads the sums, they stay with their owner
 // in step 2, and step 4 reads them from there. That saves writing the whole message once.
@@ -15,11 +15,10 @@
 // A rank that is alone in its domain has only its rail, which takes any operands as they lie.
 #pragma once
 
-#include "all_reduce/operands.cuh"
+#include "all_reduce/shard.cuh"
+#include "all_reduce/staging_ring.cuh"
 #include "prims/barrier.cuh"
 #include "prims/multicast.cuh"
-#include "prims/scope.cuh"
-#include "prims/tiles.cuh"
 
 namespace symheap {
 
@@ -27,20 +26,9 @@ template <class T, class Fabric, class Scope, class Operands, class Output>
 SYMHEAP_DEVICE bool spread_sums(const Round& round, const Operands& operands,
                                 const Output& output) {
   const Range shard = round.shard(round.args.rank);
-  if (Operands::kStagesSums || Scope::kCrossesNetwork || !may_draw_tiles(round.args)) {
-    const Range whole = operands.whole(shard);
-    const auto sums = from(Fabric::template load_reduce<T>(operands.inputs()));
-    if (!Scope::template sum<T>(round, whole, into(Fabric::store(operands.outputs())), sums))
-      return false;
-  } else if (round.index == 0) {
-    const CallArgs& args = round.args;
-    transform_tiles(
-        args, args.bytes / sizeof(Vec),
-        [&](u64 first) {
-          return Fabric::template load_reduce<T>(View{operands.inputs().window}.skip(first));
-        },
-        [&](u64 first) { return Fabric::store(View{operands.outputs().window}.skip(first)); });
-  }
+  const auto sums = [](View inputs) { return Fabric::template load_reduce<T>(inputs); };
+  const auto to_all = [](View outputs) { return Fabric::store(outputs); };
+  if (!move_shard<T, Scope>(round, operands, sums, to_all)) return false;
   operands.reduce_tail(shard, [&](u32 i, const Vec& sum) { operands.store_tail(i, sum); });
 
   if (!barrier<Fabric>(round, kExit)) return false;
@@ -92,11 +80,18 @@ SYMHEAP_DEVICE bool sum_alone(const Round& round, const Operands& operands, cons
   return true;
 }
 
+template <class Output>
+constexpr bool kIsTensor = false;
+template <class T>
+constexpr bool kIsTensor<Tensor<T>> = true;
+
 template <class T, class Fabric, class Scope, class Operands, class Output>
 SYMHEAP_DEVICE bool two_shot(const Round& round, const Output& output) {
   const Operands operands{round};
   if constexpr (kRanks == 1 && Scope::kCrossesNetwork) {
     return sum_alone<T, Scope>(round, operands, output);
+  } else if constexpr (Operands::kStaged && kIsTensor<Output>) {
+    return StagingRing<T, Fabric, Scope>(round).run(output);
   } else if (!operands.template enter<Fabric>()) {
     return false;
   } else if constexpr (Operands::kStagesSums && !Fabric::kIsMulticast) {

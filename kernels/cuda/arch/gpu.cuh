@@ -91,6 +91,13 @@ SYMHEAP_DEVICE void store_vec(void* to, const Vec& v) {
                : "memory");
 }
 
+// For a long stream of data, which L2 should give up first.
+SYMHEAP_DEVICE void stream_vec(void* to, const Vec& v) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.word[0]),
+               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+               : "memory");
+}
+
 template <class T>
 SYMHEAP_DEVICE T load_scalar(const void* from) {
   return *static_cast<const T*>(from);

@@ -157,6 +157,7 @@ inline void store_scalar(void* to, T value, SYMHEAP_CALLER) {
 
 inline Vec load_vec(const void* from, SYMHEAP_CALLER) { return load_scalar<Vec>(from, line); }
 inline void store_vec(void* to, const Vec& v, SYMHEAP_CALLER) { store_scalar(to, v, line); }
+inline void stream_vec(void* to, const Vec& v, SYMHEAP_CALLER) { store_scalar(to, v, line); }
 
 // ---- Data that shows its own arrival. A word at a time, since a GPU promises no more.
 

@@ -82,7 +82,9 @@ struct CallArgs {
   u32 completes_late;  // a dependent launch starts only when this one ends
   u64 is_registered;   // peers reach an operand through CUDA IPC
   Area flags, staging, inbox;
-  RailArgs rail;  // these two are set only across domains
+  // In one domain, all_reduce/staging_ring.cuh has `rail.scratch` and `flow.chunks`, and the rest
+  // of these two is not set.
+  RailArgs rail;
   RailFlow flow;
   Window workspace;
   Window inputs, outputs;  // set only where the kernel works on the caller's buffers directly

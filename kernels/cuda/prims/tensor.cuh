@@ -63,10 +63,12 @@ class Tensor {
     for_slow_part(range, [&](u32 i) { sink(i, load(i)); });
   }
 
-  // Fills `range` from `source`.
-  template <class Source>
+  // Fills `range` from `source`. What `kIsStreamed` does not push other data out of L2.
+  template <bool kIsStreamed = false, class Source>
   SYMHEAP_DEVICE void receive(Range range, const Source& source) const {
-    transform(fast_part(range), source, write_to(reinterpret_cast<Vec*>(start_)));
+    transform(fast_part(range), source, [to = reinterpret_cast<Vec*>(start_)](u32 i, const Vec& v) {
+      kIsStreamed ? stream_vec(to + i, v) : store_vec(to + i, v);
+    });
     for_slow_part(range, [&](u32 i) { store(i, source.finish(i, source.fetch(i))); });
   }
 

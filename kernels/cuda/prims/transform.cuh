@@ -3,8 +3,8 @@
 // A source has `fetch(i)`, which only issues loads, and `finish(i, fetched)`, which uses them; so a
 // thread keeps `kBatch` fetches in flight. A sink is called with `(i, vector)`.
 //
-// The loads are plain. Prefetching into L1 or L2, streaming cache hints and 256-byte L2 loads gain
-// little on a shared H200, or lose elsewhere.
+// The loads are plain. Prefetching into L1 or L2, streaming cache hints for them and 256-byte L2
+// loads gain little on a shared H200, or lose elsewhere.
 #pragma once
 
 #include "prims/element.cuh"

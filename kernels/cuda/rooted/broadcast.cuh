@@ -18,12 +18,14 @@
 
 namespace symheap {
 
-// Gives `sink` the vectors of `range` that `load` reads in the root's domain.
-template <class Scope, class Load, class Sink>
-[[nodiscard]] SYMHEAP_DEVICE bool relay(const Round& round, u32 root, Range range, Load load,
-                                        Sink sink) {
-  const auto own = loaded<4>([=](u32 i) { return root == kElsewhere ? Vec{} : load(i); });
-  return Scope::template sum<Reduce<Plus, Integer<u32>>>(round, range, into(sink), from(own));
+// What the rails carry.
+using RelayedWords = Reduce<Plus, Integer<u32>>;
+
+// A source: what `load` reads in the root's domain, and zeros in the others.
+template <u32 kLoads, class Scope, class Load>
+SYMHEAP_DEVICE auto from_root_domain(u32 root, Load load) {
+  return loaded<kLoads>(
+      [=](u32 i) { return Scope::kCrossesNetwork && root == kElsewhere ? Vec{} : load(i); });
 }
 
 // The root's output needs no copy of its input.
@@ -34,9 +36,9 @@ SYMHEAP_DEVICE bool is_written(const Round& round, u32 rank, u32 root) {
 template <class Scope>
 SYMHEAP_DEVICE bool broadcast(const Round& round, u32 root, const Direct<Byte>& operands) {
   if (!operands.enter<Unicast>()) return false;
-  const CallArgs& args = round.args;
   const auto from_root = [=](View inputs) {
-    return [=](u32 i) { return load_vec(inputs.on(root, i)); };
+    const auto load = [=](u32 i) { return load_vec(inputs.on(root, i)); };
+    return from_root_domain<Scope::kCrossesNetwork ? 4 : 2, Scope>(root, load);
   };
   const auto to_all = [&](View outputs) {
     return [&round, root, outputs](u32 i, const Vec& v) {
@@ -46,17 +48,8 @@ SYMHEAP_DEVICE bool broadcast(const Round& round, u32 root, const Direct<Byte>& 
       }
     };
   };
-  if (Scope::kCrossesNetwork || !may_draw_tiles(args)) {
-    const Range shard = round.shard(args.rank);
-    if (!relay<Scope>(round, root, shard, from_root(operands.inputs()), to_all(operands.outputs())))
-      return false;
-  } else if (round.index == 0) {
-    transform_tiles(
-        args, args.bytes / sizeof(Vec),
-        [&](u64 first) { return loaded<2>(from_root(View{args.inputs}.skip(first))); },
-        [&](u64 first) { return to_all(View{args.outputs}.skip(first)); });
-  }
-  return barrier<Unicast>(round, kExit);
+  return move_shard<RelayedWords, Scope>(round, operands, from_root, to_all) &&
+         barrier<Unicast>(round, kExit);
 }
 
 template <class Scope>
@@ -74,7 +67,9 @@ SYMHEAP_DEVICE bool broadcast(const Round& round, u32 root, const Staged<Byte>& 
     const auto keep = [=](u32 i, const Vec& v) {
       store_vec(lines.on(rank, dealt_index(rank, i)), v);
     };
-    if (!relay<Scope>(round, root, dealt_range(rank, round.span().end), load, keep)) return false;
+    const auto own = from(from_root_domain<4, Scope>(root, load));
+    const Range range = dealt_range(rank, round.span().end);
+    if (!Scope::template sum<RelayedWords>(round, range, into(keep), own)) return false;
     if (!barrier<Unicast>(round, kExit)) return false;
   } else {
     round.delay_before(kExit);

@@ -17,22 +17,13 @@ SYMHEAP_DEVICE bool reduce(const Round& round, u32 root) {
   const Operands operands{round};
   if (!operands.template enter<Unicast>()) return false;
 
-  const CallArgs& args = round.args;
+  const auto results = [](View inputs) { return Unicast::load_reduce<T>(inputs); };
   const auto to_root = [=](View outputs) {
     return [=](u32 i, const Vec& v) {
       if (root != kElsewhere) store_vec(outputs.on(root, i), v);
     };
   };
-  if (Operands::kStaged || Scope::kCrossesNetwork || !may_draw_tiles(args)) {
-    const auto results = from(Unicast::load_reduce<T>(operands.inputs()));
-    const auto to = into(to_root(operands.outputs()));
-    if (!Scope::template sum<T>(round, round.shard(args.rank), to, results)) return false;
-  } else if (round.index == 0) {
-    transform_tiles(
-        args, args.bytes / sizeof(Vec),
-        [&](u64 first) { return Unicast::load_reduce<T>(View{args.inputs}.skip(first)); },
-        [&](u64 first) { return to_root(View{args.outputs}.skip(first)); });
-  }
+  if (!move_shard<T, Scope>(round, operands, results, to_root)) return false;
 
   if (!barrier<Unicast>(round, kExit)) return false;
   if (round.args.rank == root) operands.collect(round.output<T>());

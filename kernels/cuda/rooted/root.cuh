@@ -2,10 +2,8 @@
 // root, so every rank moves a shard and no link of the root's carries the message more than once.
 #pragma once
 
-#include "all_reduce/operands.cuh"
+#include "all_reduce/shard.cuh"
 #include "prims/multicast.cuh"
-#include "prims/scope.cuh"
-#include "prims/tiles.cuh"
 
 namespace symheap {
 

@@ -115,7 +115,10 @@ impl Communicator {
             _ => (Phase::Entry, Duration::ZERO),
         };
         let layout = &of.workspace.planner.layout;
-        let (rail, flow) = self.rails.arguments(grid.rail, layout);
+        let (mut rail, mut flow) = self.rails.arguments(grid.rail, layout);
+        if let Some(ring) = grid.ring {
+            (rail.scratch, flow.chunks) = (ring.share.into(), ring.chunks);
+        }
         arguments.push(CallArgs {
             watch: self.recorder.watch(),
             counters: self.recorder.counters(),

@@ -8,6 +8,7 @@ use symheap_kernels::{
 use super::{
     Planner,
     rail::{RailPlan, RailRoom},
+    ring::Ring,
 };
 use crate::types::LaunchShape;
 
@@ -33,6 +34,8 @@ pub(crate) struct Grid {
     pub scratch: u32,
     /// Across domains.
     pub rail: Option<RailPlan>,
+    /// For a staged two-shot in one domain.
+    pub ring: Option<Ring>,
     /// How the kernel runs its epilogue, if it has one.
     pub epilogue: Option<EpilogueForm>,
     /// With an epilogue: the rows of a round, and the pieces of them that a block takes.
@@ -54,6 +57,7 @@ impl Grid {
             shard: 0,
             scratch: 0,
             rail: None,
+            ring: None,
             epilogue: None,
             batch_rows: 0,
             block_pieces: 0,
@@ -98,11 +102,14 @@ impl Planner {
         vectors: u64,
         blocks: Option<u32>,
     ) -> Grid {
-        let mut room = self.room(kernel, rail, vectors, blocks);
+        self.grid_in(kernel, self.room(kernel, rail, vectors, blocks), vectors)
+    }
+
+    pub(super) fn grid_in(&self, kernel: &KernelSpec, mut room: Room, vectors: u64) -> Grid {
         let rounds = vectors.div_ceil(room.blocks * room.longest_span).max(1);
         let span = vectors.div_ceil(rounds * room.blocks);
         // Spans are rounded up, and on a rail a block sends its share even if nothing is left for it.
-        if rail.is_some() && vectors > 0 {
+        if room.rail.is_some() && vectors > 0 {
             let rounded = span.next_multiple_of(Needs::of(kernel).shards * LINE_VECTORS);
             room.blocks = vectors.div_ceil(rounds * rounded);
         }

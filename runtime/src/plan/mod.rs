@@ -19,6 +19,7 @@ mod layout;
 mod outcome;
 pub(crate) mod rail;
 mod reduce_scatter;
+mod ring;
 mod rooted;
 mod rows;
 mod sharded;

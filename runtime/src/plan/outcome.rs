@@ -119,9 +119,10 @@ impl fmt::Display for Plan {
         write!(f, "{}, {operands}, {blocks} x {threads} threads", self.method)?;
         if let Some(rail) = self.grid.rail {
             write!(f, ", {}", rail.algorithm)?;
-            if rail.chunks > 1 {
-                write!(f, ", a pipeline of {}", rail.chunks)?;
-            }
+        }
+        let Grid { rail, ring, .. } = self.grid;
+        if let Some(chunks @ 2..) = rail.map(|own| own.chunks).or(ring.map(|own| own.chunks)) {
+            write!(f, ", a pipeline of {chunks}")?;
         }
         if self.chunks() > 1 {
             write!(f, ", {} chunks", self.chunks())?;

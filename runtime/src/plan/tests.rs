@@ -71,6 +71,18 @@ fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout, is_staged: bool)
     assert!(place * u64::from(profile.inbox_places) <= layout.rail_inbox.stride.min(1 << 30));
 }
 
+fn assert_ring_fits(grid: &Grid, ranks: u64) {
+    let (chunks, share, stages) = match (grid.ring, grid.rail) {
+        (Some(ring), None) => (ring.chunks, ring.share, 0),
+        (None, Some(rail)) => (rail.chunks, rail.share * rail.profile.parts, rail.profile.stages),
+        both => panic!("{both:?}"),
+    };
+    assert!(chunks >= 1 && u64::from(chunks) * u64::from(share) >= grid.shard.into());
+    assert!(chunks == 1 || share.is_multiple_of(8));
+    let ring = ring::ring_slots(stages) * ranks * u64::from(share);
+    assert!(ring < 1 << 32 && u64::from(grid.scratch) >= ring.min(grid.span.into()));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 4096, rng_seed: RngSeed::Fixed(40), ..Default::default()
@@ -98,6 +110,9 @@ proptest! {
         let area = planner.area_bytes(plan.kernel.protocol.description().area);
         prop_assert!(blocks_with_data * u64::from(scratch) * 16 <= area);
         assert_rail_fits(&plan.grid, plan.grid.shard, &layout, uses_staging(&plan));
+        if plan.kernel.has_staging_ring() {
+            assert_ring_fits(&plan.grid, ranks as u64);
+        }
         prop_assert!(planner.kernels(method, Reduction::Sum, Dtype::Bf16).unwrap().contains(&plan.kernel));
     }
 
@@ -202,6 +217,17 @@ fn symmetric_buffers_are_not_copied() {
         assert!(!plan(SYMMETRIC).is_staged() && plan(SYMMETRIC).chunks() == 1, "{method}");
         assert!(plan(Sharing::default()).is_staged() && plan(Sharing::default()).chunks() > 1);
     }
+}
+
+#[test]
+fn a_staged_two_shot_takes_any_message_in_one_round_if_its_ring_fits() {
+    let plan = |scratch, bytes: usize| {
+        let request = request(Method::TwoShot, bytes / 2, Sharing::default());
+        planner(8, 132, scratch).plan(&request).unwrap().to_string()
+    };
+    assert_eq!(plan(128 << 20, 4 << 20), "two_shot, staged, 132 x 384 threads");
+    assert_eq!(plan(128 << 20, 1 << 30), "two_shot, staged, 132 x 384 threads, a pipeline of 221");
+    assert_eq!(plan(16 << 20, 32 << 20), "two_shot, staged, 132 x 384 threads, 9 chunks");
 }
 
 #[test]

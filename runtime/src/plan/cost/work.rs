@@ -51,7 +51,10 @@ impl Work {
             && grid.span <= kernel.fast_path_vectors() * grid.shape.threads
             && grid.rail.is_some_and(|rail| rail.algorithm.suits_fast_path());
         let work = in_domain.with_rail(grid);
-        Self { passes: if is_fast { 0 } else { work.passes }, ..work }
+        match work.chunks > 1 && kernel.has_staging_ring() {
+            true => work.with_overlapped_copies(),
+            false => Self { passes: if is_fast { 0 } else { work.passes }, ..work },
+        }
     }
 
     /// Of an all-gather or reduce-scatter through the workspace, or with no `slice_bytes` a barrier.
@@ -82,6 +85,12 @@ impl Work {
             network_bytes: parts * self.network_bytes,
             chunks: self.chunks,
         }
+    }
+
+    /// The copies join the rail's pipeline, in a pass of their own.
+    fn with_overlapped_copies(self) -> Self {
+        let (local_bytes, passes) = (self.local_bytes + self.staged_bytes, self.passes + 1);
+        Self { staged_bytes: 0, local_bytes, passes, ..self }
     }
 
     fn with_rail(self, grid: &Grid) -> Self {

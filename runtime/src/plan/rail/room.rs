@@ -65,6 +65,18 @@ impl RailRoom {
         self.algorithm
     }
 
+    pub fn stages(&self) -> u32 {
+        self.profile.stages
+    }
+
+    /// The same, where each of `blocks` may bring only `vectors` to a chunk. None if that leaves
+    /// no pipeline, or less than a line of each part.
+    pub fn in_chunks_of(self, blocks: u64, vectors: u64) -> Option<Self> {
+        let share = vectors / self.parts_of_range() / LINE_VECTORS * LINE_VECTORS;
+        let capacity = self.capacity.min(blocks * self.stride(share));
+        (self.chunks[1] > 1 && share > 0).then_some(Self { capacity, ..self })
+    }
+
     pub fn most_blocks(&self) -> u64 {
         let least_share = match self.cargo {
             Cargo::Nothing => 0,

@@ -33,6 +33,7 @@ tests! {
     the_fast_path_across_domains_passes: fast_rails,
     an_epilogue_alone_in_its_domain_passes: lone_epilogues,
     messages_of_several_rounds_pass: several_rounds,
+    staging_that_laps_its_ring_passes: staging_rings,
     pipelines_of_several_chunks_pass: pipelines,
     every_method_passes_across_domains: across_domains,
     several_blocks_pass_across_domains: blocks_across_domains,
@@ -119,6 +120,22 @@ fn several_rounds() -> Vec<Scenario> {
     scales
         .map(|(method, scale)| Scenario { scale, ..Scenario::of(Kind::Sum(method), false) })
         .into()
+}
+
+/// The first has more chunks than a flag has steps.
+pub fn staging_rings() -> Vec<Scenario> {
+    let of = |method, scale| Scenario {
+        scale,
+        blocks: Some(1),
+        scratch_bytes: 512 << 10,
+        ..Scenario::of(Kind::Sum(method), false).across(1, 2)
+    };
+    vec![
+        of(Method::TwoShot, 130),
+        Scenario { switch: true, skewed_ranks: 1, ..of(Method::TwoShotMultimem, 60) },
+        Scenario { blocks: Some(2), ..of(Method::TwoShot, 6).across(2, 2).by("signals,chunks=18") },
+        of(Method::TwoShot, 6).across(3, 2).by("packets,circulant,chunks=12"),
+    ]
 }
 
 /// Both trees, each with a rank between the root and a leaf.

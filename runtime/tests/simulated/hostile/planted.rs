@@ -3,7 +3,7 @@
 use symheap::{BarrierMode, Method};
 
 use super::{
-    ordinary::{fast_rails, rail_pipelines},
+    ordinary::{fast_rails, rail_pipelines, staging_rings},
     scenario::{Kind, Scenario},
 };
 
@@ -71,6 +71,20 @@ fn bugs_in_flags_and_fences_are_caught() {
 
 #[test]
 #[rustfmt::skip]
+fn bugs_in_the_staging_ring_are_caught() {
+    const RING: &str = "all_reduce/staging_ring.cuh";
+    let [in_domain, _, on_rails, _] = staging_rings()[..] else { unreachable!() };
+    all_are_caught(&[
+        ("a slot too few", in_domain, [RING, "lag() + 4", "lag() + 3"], "race"),
+        ("sums are copied out a tick early", in_domain, [RING, "return 2 + (", "return 1 + ("], "race"),
+        ("the rail's stages are forgotten", on_rails, [RING, "round_.args.flow.stages", "0"], "race"),
+        ("a peer that is a tick ahead is not heard", in_domain,
+            [RING, " || seen == token_at(round_, tick + 1)", ""], "deadlock"),
+    ]);
+}
+
+#[test]
+#[rustfmt::skip]
 fn bugs_in_barriers_and_buffer_reuse_are_caught() {
     const INBOX: &str = "prims/inbox.cuh";
     all_are_caught(&[
@@ -78,7 +92,7 @@ fn bugs_in_barriers_and_buffer_reuse_are_caught() {
             ["all_reduce/operands.cuh", "round.index > 0 ||", "true ||"], "race"),
         ("a dropped exit barrier", direct(Method::OneShot),
             ["all_reduce/one_shot.cuh", "return Operands::kStaged ||", "return true ||"], "race"),
-        ("sums are collected too early", staged(Method::TwoShot),
+        ("sums are collected too early", Scenario::of(Kind::Fused(Method::TwoShot), false),
             ["all_reduce/two_shot.cuh", "if (!barrier<Unicast>(round, kExit)) return false;", ""], "race"),
         ("one copy of the staging area", staged(Method::OneShot),
             ["prims/call.cuh", "(epoch & 1) * stride", "0"], "race|deadlock"),

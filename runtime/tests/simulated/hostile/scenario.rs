@@ -67,6 +67,7 @@ pub struct Scenario {
     /// The grid that an all-reduce asks for.
     pub blocks: Option<u32>,
     pub chunk_vectors: Option<u32>,
+    pub scratch_bytes: usize,
     /// How data should cross the network, if not as the cost model says.
     pub rail: Option<&'static str>,
     pub resident_blocks: usize,
@@ -126,6 +127,7 @@ impl Scenario {
             has_empty_call: false,
             blocks: None,
             chunk_vectors: None,
+            scratch_bytes: 256 << 10,
             rail: None,
             resident_blocks: 3,
             block_threads: 32,
@@ -161,7 +163,8 @@ impl Scenario {
         let adversary = Adversary::new(self.ranks, self.resident_blocks).without(mutant.removed);
         let preference = self.rail.map(|text| text.parse().unwrap()).unwrap_or_default();
         let options = |usual: CommunicatorBuilder| {
-            usual.scratch_bytes(256 << 10).rail_preference(preference).multicast_slices(self.switch)
+            let usual = usual.scratch_bytes(self.scratch_bytes);
+            usual.rail_preference(preference).multicast_slices(self.switch)
         };
         let by_rank = job_with_options(self.ranks, builder, options, |rank| {
             self.run(rank, &adversary, seeds.clone()).unwrap()
