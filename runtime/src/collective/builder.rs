@@ -209,6 +209,7 @@ impl CommunicatorBuilder {
             multicast: group.multicast(),
             multicast_failure: None,
             max_blocks: machine.max_blocks,
+            leaves_sms_idle: topology.halves_grids(),
             max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
             layout,
             lanes: Lanes::new(&layout, &full, machine.max_blocks),

@@ -50,11 +50,14 @@ impl Planner {
         };
 
         let vectors = bytes.div_ceil(VECTOR_BYTES) as u64;
+        let prefers_second_kernel =
+            self.leaves_sms_idle && request.method == Method::Auto && !kernel.protocol.polls_data();
         let lay_out = |rail| match fusion.map(|fusion| fusion.hidden * dtype.size()) {
             None if kernel.has_staging_ring() => {
                 Some(self.ring_grid(&kernel, rail, vectors, blocks))
             }
             None => Some(self.grid(&kernel, rail, vectors, blocks)),
+            Some(_) if prefers_second_kernel => None,
             Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
                 let rows = ((bytes / row) as u64, (row / VECTOR_BYTES) as u64);
                 match is_sharded {

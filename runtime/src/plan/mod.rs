@@ -60,6 +60,8 @@ pub(crate) struct Planner {
     /// What its self-test found.
     pub multicast_failure: Option<String>,
     pub max_blocks: u32,
+    /// Whether a kernel that waits for no peer could use more SMs than that.
+    pub leaves_sms_idle: bool,
     pub max_threads: u32,
     pub layout: Layout,
     pub lanes: Lanes,

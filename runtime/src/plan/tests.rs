@@ -18,6 +18,7 @@ pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Pl
         multicast: Multicast::Emulated,
         multicast_failure: None,
         max_blocks,
+        leaves_sms_idle: false,
         max_threads: 512,
         layout,
         rules: defaults::nvlink(ranks, 90, true),
@@ -274,6 +275,18 @@ fn auto_leaves_flag_in_data_where_an_epilogue_outgrows_its_fast_path() {
     assert!(plan(97, None).starts_with("two_shot_ll,"));
     assert!(plan(97, fusion).starts_with("one_shot,"));
     assert!(plan(96, fusion).starts_with("two_shot_ll,") && plan(96, fusion).ends_with("one pass"));
+}
+
+#[test]
+fn auto_gives_a_long_epilogue_a_second_kernel_where_that_has_more_sms() {
+    let is_second = |leaves_sms_idle, method, tokens: usize| {
+        let layout = Layout::new(4, 2, 128 << 20);
+        let planner = Planner { leaves_sms_idle, domains: 2, layout, ..planner(4, 6, 0) };
+        let request = Request { fusion: Some(NORM), ..request(method, tokens * 4096, SYMMETRIC) };
+        planner.plan(&request).unwrap().has_second_kernel()
+    };
+    assert!(is_second(true, Method::Auto, 512) && !is_second(true, Method::Auto, 1));
+    assert!(!is_second(false, Method::Auto, 512) && !is_second(true, Method::TwoShot, 512));
 }
 
 #[test]

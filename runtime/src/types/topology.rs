@@ -77,10 +77,15 @@ impl Topology {
         // Under MPS a rank sees only its part, but the parts may add up to more than the GPU.
         let percent = device.mps_percent.unwrap_or(100).clamp(1, 100);
         let share = device.multiprocessors * 100 / (sharers as u32 * percent).max(100);
-        // MPS reserves nothing, and other ranks' full grids can fill most of a rank's part. A rail
-        // needs its whole grid resident, so there all take half: docs/software-nic.md.
-        let is_limited = sharers > 1 && percent < 100 && self.domains() > 1;
-        share.min(device.multiprocessors / if is_limited { 2 } else { 1 }).clamp(1, MAX_BLOCKS)
+        let parts = if self.halves_grids() { 2 } else { 1 };
+        share.min(device.multiprocessors / parts).clamp(1, MAX_BLOCKS)
+    }
+
+    /// MPS reserves nothing, and other ranks' full grids can fill most of a rank's part. A rail needs
+    /// its whole grid resident, so there all take only half: docs/software-nic.md.
+    pub(crate) fn halves_grids(&self) -> bool {
+        let is_limited = |rank: &RankInfo| rank.device.mps_percent.is_some_and(|own| own < 100);
+        self.domains() > 1 && self.ranks.iter().any(is_limited) && self.shares_gpu()
     }
 
     /// The multicast that a group of `members` gets.

@@ -148,8 +148,14 @@ fn load() -> Result<(&'static libloading::Library, c_int)> {
 /// The settings under which NCCL runs several ranks on one GPU. The user's own values win.
 fn share_the_gpu(rank: &Rank, version: c_int) {
     let world = rank.communicator.group();
+    let ranks = rank.runtime.topology().ranks();
+    // Across domains symheap takes only half of its share, which is no reason to hold NCCL back.
+    let share = match rank.runtime.topology().domains() {
+        1 => rank.communicator.max_blocks(),
+        _ => ranks[0].device.multiprocessors,
+    };
     // With more blocks than this it hangs.
-    let blocks = (112 / world.size() as u32).clamp(1, rank.communicator.max_blocks());
+    let blocks = (112 / world.size() as u32).clamp(1, share);
     let mut settings = vec![
         ("NCCL_MAX_CTAS", blocks.to_string()),
         // For sends and receives, it would round that up to a power of two.
@@ -159,7 +165,6 @@ fn share_the_gpu(rank: &Rank, version: c_int) {
             false => ("NCCL_HOSTID", format!("rank{}", world.rank())),
         },
     ];
-    let ranks = rank.runtime.topology().ranks();
     if ranks.iter().all(|other| other.host == ranks[0].host) {
         settings.extend([("NCCL_SOCKET_IFNAME", "lo".into()), ("NCCL_IB_DISABLE", "1".into())]);
     }
