@@ -26,6 +26,12 @@ struct ToSlot {
   }
 };
 
+// Whether finished rows go to the output as they are, in whole vectors.
+template <class Quant>
+constexpr bool kOnlyCopies = false;
+template <class T>
+constexpr bool kOnlyCopies<Unquantized<RowAccess<T, false>>> = true;
+
 template <class T, class Fabric, class Operands, class Access, class Quant>
 class ShardedRound {
  public:
@@ -36,11 +42,15 @@ class ShardedRound {
     if (!enter()) return false;
     normalize_own_rows();
     if (!barrier<Fabric>(round_, kExit)) return false;
-    const Quant quant(args_);
-    // Each rank starts with another, so that all links are in use.
+    if constexpr (kOnlyCopies<Quant>) {
+      copy_rows();
+    } else {
+      const Quant quant(args_);
+      // Each rank starts with another, so that all links are in use.
 #pragma unroll 1
-    for (u32 step = 0; step < kRanks; ++step) deliver_rows_of((rank_ + step) % kRanks, quant);
-    if (round_.index == 0) quant.pad();
+      for (u32 step = 0; step < kRanks; ++step) deliver_rows_of((rank_ + step) % kRanks, quant);
+      if (round_.index == 0) quant.pad();
+    }
     return true;
   }
 
@@ -89,8 +99,37 @@ class ShardedRound {
     (void)Passes(args_, run, {}).apply(slot, ByPlace<decltype(sums)>{sums, args_.row_vectors, 0});
   }
 
+  SYMHEAP_DEVICE const Vec* rows_of(u32 owner) const {
+    return slot_of(owner).on(Fabric::kIsMulticast ? rank_ : owner);
+  }
+
+  // A thread takes a vector from several owners at once, which saves a trip to memory for each. The
+  // output must not push the slots out of L2 while peers still read them.
+  SYMHEAP_DEVICE void copy_rows() const {
+    constexpr u32 kOwners = least(kRanks, kLoadsInFlight);
+#pragma unroll 1
+    for (u32 first = 0; first < kRanks; first += kOwners) {
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < args_.batch_rows * args_.row_vectors; i += blockDim.x) {
+        const auto has = [&](u32 owner) {
+          return owner < kRanks && i < tokens_of(owner).size() * args_.row_vectors;
+        };
+        Vec fetched[kOwners] = {};
+#pragma unroll
+        for (u32 k = 0; k < kOwners; ++k) {
+          if (has(first + k)) fetched[k] = load_vec(rows_of(first + k) + i);
+        }
+#pragma unroll
+        for (u32 k = 0; k < kOwners; ++k) {
+          char* const to = args_.norm_out + first_byte(tokens_of(first + k));
+          if (has(first + k)) stream_vec(to + i * sizeof(Vec), fetched[k]);
+        }
+      }
+    }
+  }
+
   SYMHEAP_DEVICE void deliver_rows_of(u32 owner, const Quant& quant) const {
-    const auto rows = read_from(slot_of(owner).on(Fabric::kIsMulticast ? rank_ : owner));
+    const auto rows = read_from(rows_of(owner));
     const Run run(args_, tokens_of(owner));
     Passes(args_, run, {}).deliver(quant, ByPlace<decltype(rows)>{rows, args_.row_vectors, 0});
   }
