@@ -17,6 +17,7 @@ mod nightly;
 mod ranks;
 mod scale_out;
 mod sessions;
+mod shared_gpu;
 mod status;
 mod stored;
 mod suite;
