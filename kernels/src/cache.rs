@@ -7,9 +7,11 @@
 
 use std::{
     env,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::Write,
     path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
 };
 
 use atomic_write_file::{AtomicWriteFile, unix::OpenOptionsExt};
@@ -18,11 +20,16 @@ use sha2::{Digest, Sha256};
 use crate::{compiler::Compiler, error::Error, program::Program};
 
 const CHECKSUM_BYTES: usize = 32;
+/// Longer than a compilation. A rank that is stopped while it compiles keeps its lock, and the others
+/// must go on to the wait in which the watchdog finds it.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_POLL: Duration = Duration::from_millis(5);
 
 /// A folder of compiled kernels.
 #[derive(Clone, Debug)]
 pub struct Cache {
     folder: PathBuf,
+    lock_patience: Duration,
 }
 
 /// One entry of the cache.
@@ -37,7 +44,7 @@ pub struct Compiled {
 impl Cache {
     /// A cache in `folder`, which is created when first needed.
     pub fn at(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into() }
+        Self { folder: folder.into(), lock_patience: LOCK_PATIENCE }
     }
 
     /// `SYMHEAP_CACHE_DIR`, or else `symheap` in the user's cache folder.
@@ -66,13 +73,22 @@ impl Cache {
         let host = gethostname::gethostname();
         let lock_path = path.with_extension(format!("{}.lock", host.to_string_lossy()));
         // Without the lock, which may be another user's file, ranks only repeat each other's work.
-        let _lock = File::create(&lock_path).and_then(|file| file.lock().map(|()| file));
+        let _lock = File::create(&lock_path).inspect(|file| self.lock_in_time(file));
         let result = match read(&path) {
             Some(found) => Ok(found),
             None => compiler.compile(program).and_then(|image| write(path, image)),
         };
         let _ = fs::remove_file(lock_path);
         result
+    }
+
+    fn lock_in_time(&self, file: &File) {
+        let start = Instant::now();
+        while matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+            && start.elapsed() < self.lock_patience
+        {
+            thread::sleep(LOCK_POLL);
+        }
     }
 
     fn path_of(&self, compiler: &dyn Compiler, program: &Program) -> PathBuf {
@@ -141,7 +157,7 @@ mod tests {
         }
         fn compile(&self, program: &Program) -> Result<Vec<u8>, Error> {
             self.runs.fetch_add(1, Ordering::Relaxed);
-            std::thread::sleep(std::time::Duration::from_millis(20));
+            thread::sleep(Duration::from_millis(20));
             Ok(program.source.clone().into_bytes())
         }
     }
@@ -176,6 +192,17 @@ mod tests {
         // Not even root can open a folder for writing.
         fs::create_dir(cache.path_of(&compiler, &Program::hold()).with_extension(lock)).unwrap();
         cache.get(&compiler, &Program::hold()).unwrap();
+    }
+
+    #[test]
+    fn a_lock_that_is_never_given_up_only_delays_the_others() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = Cache { lock_patience: Duration::from_millis(50), ..Cache::at(folder.path()) };
+        let (compiler, program) = (Counting::default(), Program::hold());
+        let lock = format!("{}.lock", gethostname::gethostname().display());
+        let held = File::create(cache.path_of(&compiler, &program).with_extension(lock)).unwrap();
+        held.lock().unwrap();
+        assert_eq!(cache.get(&compiler, &program).unwrap().image, program.source.as_bytes());
     }
 
     #[test]
