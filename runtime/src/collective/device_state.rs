@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use symheap_kernels::abi::{self, RECORDED_CALLS};
+use symheap_kernels::abi::{self, Counters, MAX_BLOCKS, RECORDED_CALLS};
 
 use crate::{
     backend::Queue,
@@ -28,21 +28,40 @@ const HEAD_WORDS: usize = size_of::<abi::DeviceState>() / size_of::<u64>();
 pub(super) struct DeviceState {
     /// The kernels' `DeviceState`, then a waiting time for each slot of calls, and for each peer.
     words: DeviceBuffer<u64>,
+    counters: DeviceBuffer<Counters>,
     /// Its own, since every other stream may be stuck.
     queue: Box<dyn Queue>,
     is_being_read: AtomicBool,
 }
 
+/// What the device holds at one moment.
+pub(super) struct Reading {
+    pub state: abi::DeviceState,
+    /// The calls that a grid's first block has begun. It is the last block that records them.
+    pub begun: u64,
+}
+
 impl DeviceState {
-    pub fn new(context: &Arc<Context>, peers: usize) -> Result<Arc<Self>> {
+    pub fn new(context: &Arc<Context>, peers: usize, start_epoch: u64) -> Result<Arc<Self>> {
+        let first = [Counters { call: 0, epoch: start_epoch }; MAX_BLOCKS as usize];
+        let counters = DeviceBuffer::holding(context, &first)?;
         let words = DeviceBuffer::new(context, HEAD_WORDS + RECORDED_CALLS + peers)?;
         // SAFETY: the write covers exactly the buffer, which nothing uses yet.
         unsafe { context.service.fill(words.as_slice().address(), 0, words.as_slice().bytes()) }?;
-        Ok(Arc::new(Self { words, queue: context.device.queue()?, is_being_read: false.into() }))
+        Ok(Arc::new(Self {
+            words,
+            counters,
+            queue: context.device.queue()?,
+            is_being_read: false.into(),
+        }))
     }
 
-    pub fn token(&self) -> &Token {
-        &self.words.token
+    pub fn tokens(&self) -> [&Token; 2] {
+        [&self.counters.token, &self.words.token]
+    }
+
+    pub fn counters(&self) -> u64 {
+        self.counters.as_slice().address()
     }
 
     pub fn address(&self) -> u64 {
@@ -74,23 +93,30 @@ impl DeviceState {
 
     /// None if the device does not answer soon. A CUDA call can block behind another thread's, so
     /// it runs on a thread that can be left behind.
-    pub fn try_read(self: &Arc<Self>) -> Option<abi::DeviceState> {
+    pub fn try_read(self: &Arc<Self>) -> Option<Reading> {
         if self.is_being_read.swap(true, Ordering::Acquire) {
             return None;
         }
         let ((sender, receiver), state) = (mpsc::channel(), Arc::clone(self));
         let read = move || {
-            let words = state.read();
+            let reading = state.take_reading();
             state.is_being_read.store(false, Ordering::Release);
-            let _ = sender.send(words);
+            let _ = sender.send(reading);
         };
         thread::Builder::new().name("symheap-state".into()).spawn(read).ok()?;
         // In short waits, since the watchdog's clock runs only while it is read.
         let start = Moment::now();
         let mut attempts = iter::repeat_with(|| receiver.recv_timeout(ANSWER_TIME / 4));
-        let words =
-            attempts.find(|own| own.is_ok() || start.elapsed() >= ANSWER_TIME)?.ok()?.ok()?;
-        Some(*bytemuck::from_bytes(bytemuck::cast_slice(&words[..HEAD_WORDS])))
+        attempts.find(|own| own.is_ok() || start.elapsed() >= ANSWER_TIME)?.ok()?.ok()
+    }
+
+    /// The counter comes first, so that the record is at least as new.
+    fn take_reading(&self) -> Result<Reading> {
+        let mut first = [Counters { call: 0, epoch: 0 }];
+        // SAFETY: the buffer holds one for each block.
+        unsafe { self.queue.download(bytemuck::cast_slice_mut(&mut first), self.counters()) }?;
+        let state = *bytemuck::from_bytes(bytemuck::cast_slice(&self.read()?[..HEAD_WORDS]));
+        Ok(Reading { state, begun: first[0].call })
     }
 
     fn read(&self) -> Result<Vec<u64>> {

@@ -12,7 +12,7 @@ use std::{
 
 use parking_lot::Mutex;
 use symheap_kernels::abi::{
-    Counters, MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, Status,
+    MAX_BLOCKS, OWN_BLOCKS_PHASE, OWN_TRANSPORT_PHASE, Phase, RECORDED_CALLS, Status,
     TRANSFER_PHASE, Waiter, Watch,
 };
 
@@ -20,7 +20,7 @@ use super::{call_log::CallLog, device_state::DeviceState, rails::Peers, timeouts
 use crate::{
     context::Token,
     group::Group,
-    memory::{DeviceBuffer, Mapped},
+    memory::Mapped,
     process::Moment,
     stream::{Handover, StreamOrder},
     types::{Error, ExpiredWait, Members, Result, VERDICT_TIME},
@@ -44,7 +44,6 @@ pub(crate) struct Recorder {
     /// What a wait's `peer` indexes.
     peers: Peers,
     pub order: Arc<StreamOrder>,
-    counters: DeviceBuffer<Counters>,
     device_state: Arc<DeviceState>,
     status: Mapped,
     /// The latest calls that the host has learnt of.
@@ -68,8 +67,6 @@ impl Recorder {
     ) -> Result<Arc<Self>> {
         let context = group.context();
         let peers = Peers::of(group)?;
-        let first = [Counters { call: 0, epoch: start_epoch }; MAX_BLOCKS as usize];
-        let counters = DeviceBuffer::holding(context, &first)?;
         let (shared, process) =
             (Arc::downgrade(&context.watchdog.shared), context.lifetimes.process);
         let at_end = move |enqueued| {
@@ -85,10 +82,9 @@ impl Recorder {
         let recorder = Arc::new(Self {
             id,
             group: group.clone(),
-            device_state: DeviceState::new(context, peers.ranks.len())?,
+            device_state: DeviceState::new(context, peers.ranks.len(), start_epoch)?,
             peers,
             order: StreamOrder::new(handover, workspace.clone(), at_end),
-            counters,
             log: Mutex::default(),
             status: Mapped::new(context, REFUSAL + size_of::<u64>())?,
             standing: Mutex::default(),
@@ -107,11 +103,12 @@ impl Recorder {
 
     /// Of all that kernels write for it.
     pub fn tokens(&self) -> [&Token; 3] {
-        [&self.counters.token, self.device_state.token(), &self.status.token]
+        let [counters, state] = self.device_state.tokens();
+        [counters, state, &self.status.token]
     }
 
     pub fn counters(&self) -> u64 {
-        self.counters.as_slice().address()
+        self.device_state.counters()
     }
 
     pub fn watch(&self) -> Watch {
@@ -249,15 +246,16 @@ impl Watched for Recorder {
         // Read before the counts, which are then final.
         let is_closing = self.is_closing.load(Ordering::Acquire);
         let on_device = ask_device.then(|| self.device_state.try_read()).flatten();
-        let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.calls[..]));
+        let log = self.known_calls(on_device.as_ref().map(|on_device| &on_device.state.calls[..]));
         let started = log.started();
         let blocks = log.last_label().map_or(1, |label| label.blocks);
+        // Waits in a call that is begun and not recorded are of a grid for which the GPU has not found
+        // room. That call counts as not started.
+        let is_partly_started = on_device.as_ref().is_some_and(|own| own.begun > started);
+        let waiting_blocks = if is_partly_started { 0 } else { blocks };
         let is_behind = |&low: &u64| ((low as u32).wrapping_sub(started as u32) as i32) < 0;
         let has_finished =
-            on_device.map(|on_device| !on_device.finished[..blocks as usize].iter().any(is_behind));
-        // The last block records a call. So waits after the last record are of a grid for which the
-        // GPU has not found room: that call has not started.
-        let waiting_blocks = if has_finished == Some(true) { 0 } else { blocks };
+            on_device.map(|own| !own.state.finished[..blocks as usize].iter().any(is_behind));
         let waits: Vec<Wait> = (0..waiting_blocks).filter_map(|block| self.wait(block)).collect();
         let in_transfers: Vec<Place> = self.places().filter(|place| place.is_transfer).collect();
         let transfer = |&Place { peer, expected, seen, .. }: &Place| TransferWait {

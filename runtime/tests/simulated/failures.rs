@@ -67,6 +67,21 @@ fn a_rank_whose_last_block_never_starts_is_named_and_not_those_that_it_holds_up(
     }
 }
 
+/// On the fast path, a block counts as finished once its first thread is.
+#[test]
+fn a_message_of_which_only_the_start_arrives_gets_a_verdict() {
+    let lose_a_vector = "if (poison == 0 && (args.rank != 1 || threadIdx.x != 5)) head_start";
+    let edit = Some(["prims/call.cuh", "if (poison == 0) head_start", lose_a_vector]);
+    let device = SimulatedDevice { edit, ..Default::default() };
+    job(2, simulator().timeout(SHORT_TIMEOUT).simulated_device(device), |rank| {
+        let buffer = rank.runtime.alloc::<f32>(64).unwrap();
+        let call = AllReduce::in_place(&buffer).method(Method::OneShotLl);
+        rank.communicator.all_reduce(&call, &rank.stream).unwrap();
+        let verdict = rank.verdict();
+        assert_eq!((verdict.kind, &verdict.culprits[..]), (VerdictKind::SignalLost, &[1][..]));
+    });
+}
+
 #[test]
 fn ranks_that_disagree_are_told_how_long_before_the_timeout_and_touch_no_buffer() {
     for (at, field) in ["count", "buffers", "dtype", "method"].into_iter().enumerate() {
