@@ -11,7 +11,9 @@ use symheap_kernels::abi::{
 use super::{Communicator, DelayPoint, Tamper, options::LaunchOptions, submit::Submission};
 use crate::{
     memory::{DeviceSlice, Origin},
-    plan::{Call, Counted, Grid, Label, Lanes, Memory, Message, Place, RowJob, Rows, Spec, Tail},
+    plan::{
+        Call, Counted, Grid, Label, Lanes, Memory, Message, Place, Ring, RowJob, Rows, Spec, Tail,
+    },
     types::{Error, Result},
 };
 
@@ -116,8 +118,8 @@ impl Communicator {
         };
         let layout = &of.workspace.planner.layout;
         let (mut rail, mut flow) = self.rails.arguments(grid.rail, layout);
-        if let Some(ring) = grid.ring {
-            (rail.scratch, flow.chunks) = (ring.share.into(), ring.chunks);
+        if let Some(Ring::InDomain { chunks, share }) = grid.ring {
+            (rail.scratch, flow.chunks) = (share.into(), chunks);
         }
         arguments.push(CallArgs {
             watch: self.recorder.watch(),

@@ -34,7 +34,7 @@ pub(crate) struct Grid {
     pub scratch: u32,
     /// Across domains.
     pub rail: Option<RailPlan>,
-    /// For a staged two-shot in one domain.
+    /// For a staged two-shot whose copies overlap its sums.
     pub ring: Option<Ring>,
     /// How the kernel runs its epilogue, if it has one.
     pub epilogue: Option<EpilogueForm>,
@@ -157,8 +157,7 @@ impl Planner {
         let threads = threads.min(self.most_threads(kernel));
 
         let shard = (capacity / blocks).min(MAX_SCRATCH_VECTORS) / footprint;
-        let shard = rail.map_or(shard, |room| shard.min(room.longest_range(blocks)));
-        Room { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
+        Room::new([blocks, threads], shards, shard, rail)
     }
 
     /// Of one copy.
@@ -198,4 +197,17 @@ pub(super) struct Room {
     pub threads: u64,
     pub longest_span: u64,
     pub rail: Option<RailRoom>,
+}
+
+impl Room {
+    /// A span has `shards` of whole lines, each at most `shard` and what `rail` takes.
+    pub fn new(
+        [blocks, threads]: [u64; 2],
+        shards: u64,
+        shard: u64,
+        rail: Option<RailRoom>,
+    ) -> Self {
+        let shard = rail.map_or(shard, |room| shard.min(room.longest_range(blocks)));
+        Self { blocks, threads, longest_span: shard / LINE_VECTORS * LINE_VECTORS * shards, rail }
+    }
 }

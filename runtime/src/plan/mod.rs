@@ -39,6 +39,7 @@ pub(crate) use grid::Grid;
 pub(crate) use label::Label;
 pub(crate) use layout::Layout;
 pub use outcome::Plan;
+pub(crate) use ring::Ring;
 pub(crate) use rooted::Rooted;
 pub(crate) use sharded::own_tokens;
 pub(crate) use slices::Sliced;

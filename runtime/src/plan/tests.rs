@@ -74,8 +74,10 @@ fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout, is_staged: bool)
 
 fn assert_ring_fits(grid: &Grid, ranks: u64) {
     let (chunks, share, stages) = match (grid.ring, grid.rail) {
-        (Some(ring), None) => (ring.chunks, ring.share, 0),
-        (None, Some(rail)) => (rail.chunks, rail.share * rail.profile.parts, rail.profile.stages),
+        (Some(Ring::InDomain { chunks, share }), None) => (chunks, share, 0),
+        (Some(Ring::CutByRail), Some(rail)) => {
+            (rail.chunks, rail.share * rail.profile.parts, rail.profile.stages)
+        }
         both => panic!("{both:?}"),
     };
     assert!(chunks >= 1 && u64::from(chunks) * u64::from(share) >= grid.shard.into());
@@ -228,6 +230,7 @@ fn a_staged_two_shot_takes_any_message_in_one_round_if_its_ring_fits() {
     };
     assert_eq!(plan(128 << 20, 4 << 20), "two_shot, staged, 132 x 384 threads");
     assert_eq!(plan(128 << 20, 1 << 30), "two_shot, staged, 132 x 384 threads, a pipeline of 221");
+    assert_eq!(plan(96 << 20, 1 << 30), "two_shot, staged, 132 x 384 threads, a pipeline of 257");
     assert_eq!(plan(16 << 20, 32 << 20), "two_shot, staged, 132 x 384 threads, 9 chunks");
 }
 

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use super::Prices;
+use super::{Prices, Work};
 use crate::{
     plan::{
-        Layout, Plan, Planner, Sharing, defaults,
+        Grid, Layout, Plan, Planner, Sharing, defaults,
         rail::{Arrival, Family},
         tests::{SYMMETRIC, planner, request},
     },
@@ -46,6 +46,16 @@ fn auto(planner: &Planner, bytes: usize, sharing: Sharing) -> Plan {
 fn machines() -> impl Iterator<Item = Planner> {
     let clusters = (2..=64).flat_map(|domains| [1, 8].map(|ranks| cluster(domains, ranks, 90)));
     clusters.chain([2, 4, 8].map(rig))
+}
+
+#[test]
+fn copies_count_as_hidden_only_where_a_ring_overlaps_them() {
+    let plan = auto(&cluster(2, 8, 90), 32 * M, Sharing::default());
+    assert!(plan.work.chunks > 1 && plan.work.staged_bytes == 0, "{plan}");
+    // As a broadcast or a reduce has it.
+    let without_ring = Grid { ring: None, ..plan.grid };
+    let work = Work::of_all_reduce(&plan.kernel, &without_ring, 32 * M as u64);
+    assert_eq!(work.staged_bytes, 64 * M as u64);
 }
 
 #[test]

@@ -51,7 +51,7 @@ impl Work {
             && grid.span <= kernel.fast_path_vectors() * grid.shape.threads
             && grid.rail.is_some_and(|rail| rail.algorithm.suits_fast_path());
         let work = in_domain.with_rail(grid);
-        match work.chunks > 1 && kernel.has_staging_ring() {
+        match work.chunks > 1 && grid.ring.is_some() {
             true => work.with_overlapped_copies(),
             false => Self { passes: if is_fast { 0 } else { work.passes }, ..work },
         }
