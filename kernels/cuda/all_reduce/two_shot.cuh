@@ -43,8 +43,7 @@ SYMHEAP_DEVICE bool collect_sums(const Round& round, const Operands& operands,
   const u32 rank = round.args.rank;
   const Range own = dealt_range(rank, round.span().end);
   const View inputs = operands.inputs(), sums = operands.outputs();
-  const auto terms = summed<T, kRanks>(
-      [=](u32 peer, u32 i) { return load_vec(inputs.on(peer, dealt_index(rank, i))); });
+  const auto terms = own_lines(Unicast::load_reduce<T>(inputs), rank);
   const auto keep = [=](u32 i, const Vec& sum) {
     store_vec(sums.on(rank, dealt_index(rank, i)), sum);
   };
