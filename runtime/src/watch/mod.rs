@@ -238,7 +238,9 @@ impl Shared {
             (!is_busy || since.elapsed() >= PROBE_TIME).then_some(is_busy)
         });
 
-        let mut communicators = self.current_states();
+        // Only the device knows whether a waiting kernel's whole grid has started.
+        let mut communicators: Vec<_> =
+            self.watched().iter().filter_map(|object| object.state(true)).collect();
         for state in &mut communicators {
             state.calls.drain(..state.calls.len().saturating_sub(CALLS_TOLD));
         }
@@ -285,14 +287,14 @@ impl Shared {
         Snapshot { is_compiling: self.compiling.lock().0 > 0, ..snapshot }
     }
 
+    /// A verdict on a dead rank cannot wait for a blocked driver, so the device is asked only if no
+    /// waiting kernel has told the host where it is.
     fn current_call(&self) -> Option<u64> {
-        self.current_states().iter().find_map(|state| state.started.checked_sub(1))
-    }
-
-    /// A kernel that waits has told the host where it is, but only the device knows whether its whole
-    /// grid has started.
-    fn current_states(&self) -> Vec<CommunicatorState> {
-        self.watched().iter().filter_map(|object| object.state(true)).collect()
+        self.watched().iter().find_map(|object| {
+            let told = object.state(false)?;
+            let state = if told.waits.is_empty() { object.state(true)? } else { told };
+            state.started.checked_sub(1)
+        })
     }
 
     fn accept(&self, verdict: Verdict) {
