@@ -89,6 +89,7 @@ fn time(row: &Row, gauges: &mut Gauges) {
         ("method", row.series()),
         ("dtype", &row.dtype),
         ("buffers", row.buffers.as_deref().unwrap_or_default()),
+        ("in_place", if row.in_place { "true" } else { "" }),
         ("size", &row.bytes.to_string()),
     ];
     gauges.raise(TIME, labels, row.time_us / 1e6);

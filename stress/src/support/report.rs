@@ -174,6 +174,8 @@ pub struct Row {
     pub hidden: Option<usize>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub sharded_residual: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_place: bool,
     pub time_us: f64,
     /// The cost model's, for our own all-reduce.
     pub expected_us: Option<f64>,

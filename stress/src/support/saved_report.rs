@@ -142,6 +142,8 @@ pub struct Row {
     pub hidden: Option<usize>,
     #[serde(default)]
     pub sharded_residual: bool,
+    #[serde(default)]
+    pub in_place: bool,
     pub method: String,
     #[serde(default)]
     pub auto: bool,
@@ -179,6 +181,7 @@ pub struct Workload<'a> {
     reduction: Option<&'a str>,
     hidden: Option<usize>,
     is_sharded: bool,
+    is_in_place: bool,
     dtype: &'a str,
     buffers: Option<&'a str>,
 }
@@ -189,7 +192,8 @@ impl std::fmt::Display for Workload<'_> {
         self.reduction.map_or(Ok(()), |reduction| write!(f, ", {reduction}"))?;
         self.hidden.map_or(Ok(()), |hidden| write!(f, ", rows of {hidden}"))?;
         write!(f, "{}, {}", if self.is_sharded { ", sharded" } else { "" }, self.dtype)?;
-        self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))
+        self.buffers.map_or(Ok(()), |buffers| write!(f, ", {buffers} buffers"))?;
+        f.write_str(if self.is_in_place { ", in place" } else { "" })
     }
 }
 
@@ -202,6 +206,7 @@ impl Row {
             reduction,
             hidden,
             is_sharded: self.sharded_residual,
+            is_in_place: self.in_place,
             dtype: &self.dtype,
             buffers,
         }

@@ -25,11 +25,13 @@ pub struct Variant {
     pub fp32_acc: bool,
     /// Whether the sum, the epilogue and any MoE finalize are separate calls.
     pub is_unfused: bool,
+    /// Whether the result overwrites the input.
+    pub is_in_place: bool,
 }
 
 impl Variant {
     pub fn of(method: Method) -> Self {
-        Self { method, blocks: None, fp32_acc: true, is_unfused: false }
+        Self { method, blocks: None, fp32_acc: true, is_unfused: false, is_in_place: false }
     }
 
     /// The call that sums.
@@ -96,6 +98,11 @@ impl<'a> Bench<'a> {
         let issue = |trial: &Trial| variant.issue(self.oracle.rank, trial);
         let timing =
             self.timer.time(&self.oracle, variant.method.name(), self.repeats, &trials, issue)?;
+        // Sums of sums overflow, so the calls that are checked start afresh.
+        if variant.is_in_place {
+            self.oracle.generate(&trials)?;
+            trials.iter().try_for_each(issue)?;
+        }
         self.judge(context, &trials, plan).map(|()| (plan, timing))
     }
 
@@ -105,6 +112,12 @@ impl<'a> Bench<'a> {
         trials: &[Trial<'t>],
         variant: Variant,
     ) -> Outcome<(Option<Plan>, Vec<Trial<'t>>)> {
+        let place = |&trial: &Trial<'t>| match variant.is_in_place {
+            true => Trial { output: trial.input, ..trial },
+            false => trial,
+        };
+        let mut trials: Vec<_> =
+            trials.iter().take(self.repeats.calls as usize).map(place).collect();
         let (communicator, call) = (&self.oracle.rank.communicator, variant.call(&trials[0]));
         let (collective, dtype, world) =
             (trials[0].collective, trials[0].input.dtype(), communicator.group());
@@ -120,10 +133,11 @@ impl<'a> Bench<'a> {
             )?;
             (None, Tolerance::of_other(collective, dtype, communicator))
         };
-        let used = trials.iter().take(self.repeats.calls as usize);
-        let mut trials: Vec<_> = used.map(|&trial| Trial { tolerance, ..trial }).collect();
-        for fused in trials.iter_mut().flat_map(|trial| &mut trial.fused) {
-            fused.setting.is_sharded &= !variant.is_unfused;
+        for trial in &mut trials {
+            trial.tolerance = tolerance;
+            if let Some(fused) = &mut trial.fused {
+                fused.setting.is_sharded &= !variant.is_unfused;
+            }
         }
         Ok((plan, trials))
     }

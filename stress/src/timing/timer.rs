@@ -49,6 +49,7 @@ impl Timing {
             bytes,
             hidden: None,
             sharded_residual: false,
+            in_place: false,
             time_us: micros(self.median),
             expected_us: None,
             spread_us: micros(self.spread),

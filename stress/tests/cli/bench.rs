@@ -39,6 +39,23 @@ fn rows_hold_checked_timings_and_the_bandwidths_that_follow_from_them() {
 }
 
 #[test]
+fn in_place_our_rows_say_so_and_their_sums_are_still_checked() {
+    let flags = "bench --in-place --sizes 4K --iters 6 --method one_shot,two_shot";
+    let run = stress(3, &format!("{flags} --compare copy"));
+    let report = run.ends(0, "pass");
+    run.prints("ours in place");
+    assert_eq!(report["calls_checked"], 8);
+    let rows = report["results"].as_array().unwrap().iter();
+    assert_eq!(Vec::from_iter(rows.map(|row| row["in_place"] == true)), [true, true, false]);
+
+    stress(3, &format!("{flags} --inject bad_gpu:rank=1")).ends(1, "wrong_result");
+    for other in ["--collective broadcast", "--pattern kARResidualRMSNorm"] {
+        let run = stress(1, &format!("bench --in-place --sizes 4K {other}"));
+        assert!(run.stderr.contains("--in-place times plain all-reduces"), "{}", run.stderr);
+    }
+}
+
+#[test]
 fn a_library_that_cannot_run_shows_why_and_the_trace_has_a_track_a_rank() {
     let folder = Folder::new();
     let flags = "--buffers registered --compare nccl,nvshmem,mpi --eager --profile trace.json";

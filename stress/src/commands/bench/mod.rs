@@ -62,6 +62,9 @@ pub struct BenchArgs {
     /// The same as --buffers ordinary
     #[arg(long, conflicts_with = "buffers")]
     no_inplace: bool,
+    /// Our all-reduces overwrite their input, and the same calls are then checked on fresh data
+    #[arg(long, conflicts_with = "no_inplace")]
+    in_place: bool,
     /// What to time beside the methods
     #[arg(long, value_delimiter = ',', ignore_case = true, value_name = "NAME,...")]
     compare: Vec<Comparison>,
@@ -99,6 +102,11 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
             "--compare times plain sums, so it cannot go with a fused --pattern".into(),
         ));
     }
+    if args.in_place && (is_fused || collectives.iter().any(|own| own.kind != Kind::AllReduce)) {
+        return Err(Failure::Usage(
+            "--in-place times plain all-reduces, and no other --collective or --pattern".into(),
+        ));
+    }
     if !is_fused && !context.common.given.contains("token-nums") {
         context.warn_if_given(&["hidden-dim"], "it needs a fused --pattern, or --token-nums");
     }
@@ -116,8 +124,8 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
         context.warn_about_auto_flags();
     }
     let unfused = Variant { is_unfused: true, ..Variant::of(Method::Auto) };
-    let variants: Vec<_> =
-        methods.iter().copied().map(Variant::of).chain(is_fused.then_some(unfused)).collect();
+    let variant = |&method| Variant { is_in_place: args.in_place, ..Variant::of(method) };
+    let variants: Vec<_> = methods.iter().map(variant).chain(is_fused.then_some(unfused)).collect();
     // For each workload, the variants that run it.
     let mut lines = Vec::new();
     for workload @ &Workload { collective, dtype, setting, .. } in &workloads {
@@ -173,7 +181,7 @@ pub fn run(args: &BenchArgs, context: &mut Context) -> Outcome {
         context.report.stragglers.clear();
     }
     args.faults.check_are_planted(context, context.report.calls_checked)?;
-    print(context, &table, kind);
+    print(context, &table, kind, args.in_place);
 
     if args.profile.is_some() {
         let spans = world.host_all_gather(bench.timer.spans.take())?;
@@ -228,6 +236,7 @@ fn measure_line(
                 .filter(|_| !variant.is_unfused)
                 .map(|own| micros(prices.time(own.work()))),
             auto: (variant.method == Method::Auto || plan.is_none()) && !variant.is_unfused,
+            in_place: variant.is_in_place,
             traffic: bench.traffic(&trials[0], variant)?,
             ..row(name, timing)
         }));
@@ -262,11 +271,12 @@ fn host_cost(bench: &Bench, trial: &Trial, variant: Variant) -> Outcome<HostCost
     })
 }
 
-fn print(context: &Context, table: &Table, kind: BufferKind) {
+fn print(context: &Context, table: &Table, kind: BufferKind, is_in_place: bool) {
     let console = context.console;
     console.say(format_args!(
-        "Microseconds a call, on {} buffers.{}",
+        "Microseconds a call, on {} buffers{}.{}",
         kind.name(),
+        if is_in_place { ", ours in place" } else { "" },
         context.caveat()
     ));
     table.print_times(console);

@@ -287,7 +287,7 @@ mod tests {
         let baseline = report(json!({}), json!({}));
         let changes = json!({"op": "barrier", "reduction": "max", "hidden": 4096, "method": "nccl",
             "auto": true, "dtype": "fp16", "bytes": 16, "buffers": "ordinary",
-            "sharded_residual": true});
+            "sharded_residual": true, "in_place": true});
         for (key, value) in changes.as_object().unwrap() {
             let new = report(json!({}), json!({key: value}));
             assert!(matches!(Comparison::new(&new, &baseline), Comparison::NoCommonRows), "{key}");

@@ -44,7 +44,7 @@ pub fn write(
         json!({
             "file": report.name, "op": row.op, "reduction": row.reduction,
             "hidden": row.hidden, "sharded_residual": row.sharded_residual, "method": row.series(),
-            "dtype": row.dtype, "bytes": row.bytes, "buffers": row.buffers,
+            "dtype": row.dtype, "bytes": row.bytes, "buffers": row.buffers, "in_place": row.in_place,
             "time_us": row.time_us, "baseline_us": pair.old.time_us, "limit_us": pair.limit_us(),
         })
     });
