@@ -11,7 +11,7 @@ PANEL_WIDTH, PANEL_HEIGHT, HEADER = 500, 250, 30
 # The axes inside a panel. Its legend is to their right.
 LEFT, RIGHT, TOP, BOTTOM = 50, 320, 30, 215
 PEER_COLOURS = ["#0072b2", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#7b5aa6"]
-COLOURS = {OURS: "#d55e00", **dict(zip(PEERS, PEER_COLOURS, strict=True))}
+COLOURS = {OURS: "#d55e00", "in_place": "#802f00", **dict(zip(PEERS, PEER_COLOURS, strict=True))}
 # For a library's lines in one panel.
 DASHES = ["none", "6 3", "2 2"]
 

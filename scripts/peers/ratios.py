@@ -73,6 +73,9 @@ def plain_speedups(results: Results) -> Iterator[Ratio]:
         rivals = [line for line in peers_in(results, SUM) if line.buffers in theirs]
         if buffers in ours and rivals:
             yield Ratio(f"Speed-up of {buffers} over {whom}", rivals, ours[buffers], results.sizes)
+    for line in results.lines_of(SUM):
+        if line.method == "in_place" and (rivals := peers_in(results, SUM)):
+            yield Ratio("Speed-up in place over all peers", rivals, line, results.sizes)
 
 
 def buffer_costs(results: Results) -> Iterator[Ratio]:

@@ -17,7 +17,12 @@ PEERS = {
     "nvshmem": "NVSHMEM",
 }
 # Shown, but never the peer to beat.
-REFERENCES = {"copy": "copy floor", "unfused": "symheap unfused", "flat": "symheap flat"}
+REFERENCES = {
+    "copy": "copy floor",
+    "unfused": "symheap unfused",
+    "flat": "symheap flat",
+    "in_place": "symheap in place",
+}
 BUFFERS = ["symmetric", "pooled", "registered", "ordinary"]
 ELEMENT_BYTES = 2
 
@@ -145,6 +150,8 @@ class Results:
             # NCCL allocates its windows itself, whatever the job's buffers are.
             if row["method"] == "nccl_window":
                 row |= {"method": "nccl", "buffers": "symmetric"}
+            elif row.get("in_place"):
+                row["method"] = "in_place"
             elif row["method"] not in PEERS | REFERENCES:
                 row["method"] = OURS
             yield {"version": report["versions"].get(row["method"]), **row}

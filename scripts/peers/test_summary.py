@@ -37,6 +37,7 @@ FILES = {
         row("one_shot_ll", 1024, 2, "pooled"), row("two_shot", 2048, 9, "pooled")
     ),
     "symheap-ordinary.json": report(row("one_shot_ll", 1024, 3, "ordinary")),
+    "symheap-in-place.json": report(row("two_shot", 1024, 1.5, in_place=True)),
     "symheap-fused.json": report(
         row("two_shot", 768, 5) | NORM,
         row("two_shot", 1536, 6) | NORM,
@@ -112,6 +113,11 @@ class SummaryTest(unittest.TestCase):
 
     def test_our_buffers_are_set_against_symmetric_ones(self) -> None:
         self.assertEqual(self.cells("Time of pooled / symmetric"), ["1.00", "2.25", "1.50", ""])
+
+    def test_our_time_in_place_has_a_line_and_a_speedup_of_its_own(self) -> None:
+        self.assertEqual(self.cells("All-reduce | symheap in place"), ["symmetric", "1.50", "none"])
+        self.assertEqual(self.cells("All-reduce | **symheap** | symmetric"), ["2.00", "4.00"])
+        self.assertEqual(self.cells("Speed-up in place over all peers")[0], "2.00")
 
     def test_fused_calls_are_compared_at_whole_rows(self) -> None:
         cells = self.cells("Speed-up of kARResidualRMSNorm, H = 384 over FlashInfer")
