@@ -1,6 +1,9 @@
 //! What a group's collectives share.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -52,6 +55,7 @@ pub struct Communicator {
     /// A claim on the memory of those two, which every call touches.
     pub(super) token: Token,
     pub(super) multicast_rounding: Option<Rounding>,
+    pub(super) has_used_multicast_slices: AtomicBool,
     pub(super) is_watched: bool,
     /// For the calls that have no such option of their own.
     pub(super) pdl: bool,
@@ -107,6 +111,12 @@ impl Communicator {
     /// How the switch rounded 16-bit sums in its self-test; nothing without working hardware multicast.
     pub fn multicast_rounding(&self) -> Option<Rounding> {
         self.multicast_rounding
+    }
+
+    /// Whether an all-gather or a reduce-scatter has been queued that
+    /// [uses multicast](crate::CommunicatorBuilder::multicast_slices). An all-reduce's plan says so itself.
+    pub fn has_used_multicast_slices(&self) -> bool {
+        self.has_used_multicast_slices.load(Ordering::Relaxed)
     }
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.

@@ -1,6 +1,9 @@
 //! The one path from a plan's steps to a stream.
 
-use std::{fmt, sync::LazyLock};
+use std::{
+    fmt,
+    sync::{LazyLock, atomic::Ordering},
+};
 
 use symheap_kernels::{
     Delivery,
@@ -150,6 +153,9 @@ impl Communicator {
         self.write_call(&mut arguments, call, of, options, tamper)?;
         if let Some((DelayPoint::Launch, duration)) = options.delay {
             access.stream.sleep(duration)?;
+        }
+        if matches!(call.spec, Spec::Multicast(..)) {
+            self.has_used_multicast_slices.store(true, Ordering::Relaxed);
         }
         let shape = LaunchShape { pdl: options.pdl, ..call.grid.shape };
         self.launch(call.spec, shape, &arguments, access)

@@ -303,11 +303,22 @@ impl<'a> Context<'a> {
         self.report.methods_run.insert(plan.method());
         self.report.patterns_run.insert(plan.pattern());
         if plan.method().uses_multicast() {
-            let is_real = self.backend == Backend::Cuda;
-            let multicast =
-                if is_real { communicator.group().multicast() } else { Multicast::Emulated };
-            self.report.multicast = multicast.to_string();
+            self.record_multicast(communicator);
         }
+    }
+
+    /// Notes how the all-gathers and reduce-scatters so far have run, which give no plan.
+    pub fn record_slices(&mut self, communicator: &Communicator) {
+        if communicator.has_used_multicast_slices() {
+            self.record_multicast(communicator);
+        }
+    }
+
+    fn record_multicast(&mut self, communicator: &Communicator) {
+        let is_real = self.backend == Backend::Cuda;
+        let multicast =
+            if is_real { communicator.group().multicast() } else { Multicast::Emulated };
+        self.report.multicast = multicast.to_string();
     }
 
     /// What timings here are not, as a sentence to append.

@@ -104,9 +104,12 @@ fn a_reduce_scatter_leaves_rank_order_only_if_it_is_asked_to_use_multicast() {
     let input = TensorView::new(Dtype::F32, vec![3, 12], bytemuck::cast_slice(&terms)).unwrap();
     fs::write(folder.path("in"), safetensors::serialize([("input", input)], None).unwrap())
         .unwrap();
-    for (flags, sum) in [("", 0.0_f32), (" --multicast-slices true", 1.0)] {
+    for (flags, sum, multicast) in
+        [("", 0.0_f32, "unused"), (" --multicast-slices true", 1.0, "emulated")]
+    {
         let apply = "apply --input in --output out --collective reduce_scatter";
-        folder.stress(3, &format!("{apply}{flags}")).ends(0, "pass");
+        let run = folder.stress(3, &format!("{apply}{flags}"));
+        assert_eq!(run.ends(0, "pass")["multicast"], multicast);
         let file = fs::read(folder.path("out")).unwrap();
         let output = SafeTensors::deserialize(&file).unwrap().tensor("output").unwrap();
         assert_eq!(output.data(), bytemuck::cast_slice::<f32, u8>(&[sum; 12]), "{flags}");

@@ -22,11 +22,17 @@ fn all_gather_passes_with_its_defaults_in_one_domain_and_in_two() {
 fn tensors_larger_than_the_workspace_and_batches_larger_than_a_launch_pass() {
     let flags = "all-gather --no-bench --num-ops 12 --num-stress-iterations 1 --shape 301,400";
     stress(6, &format!("{flags} --domain-size 2")).ends(0, "pass");
-    stress(
-        3,
-        &format!("{flags} --num-max-inflight-agrs 12 --overlap-from 1G --multicast-slices true"),
-    )
-    .ends(0, "pass");
+    let batches = "--num-max-inflight-agrs 12 --overlap-from 1G --multicast-slices true";
+    assert_eq!(stress(3, &format!("{flags} {batches}")).ends(0, "pass")["multicast"], "emulated");
+}
+
+#[test]
+fn the_report_says_whether_a_gather_used_multicast() {
+    for (is_wanted, multicast) in [(false, "unused"), (true, "emulated")] {
+        let flags = format!("--collective all_gather --sizes 3K --multicast-slices {is_wanted}");
+        let run = stress(3, &format!("bench --iters 1 {flags}"));
+        assert_eq!(run.ends(0, "pass")["multicast"], multicast);
+    }
 }
 
 #[test]

@@ -165,13 +165,12 @@ fn valid_rows(report: &SavedReport) -> BTreeMap<Key<'_>, &Row> {
 
 /// What keeps the times of `report` from being compared with those of `baseline`.
 pub fn differences(report: &SavedReport, baseline: &SavedReport) -> Vec<String> {
-    // Earlier releases did not report the network, and their baselines still serve.
-    let networks = (report.network.clone().zip(baseline.network.clone()))
-        .map(|(new, old)| (("network", new), ("network", old)));
+    let if_both_tell = std::iter::zip(paths(report), paths(baseline))
+        .filter_map(|((name, new), (_, old))| Some(((name, new?), (name, old?))));
     let has_like_nodes = has_like_nodes(report, baseline);
     let follows_from_nodes = |name| has_like_nodes && ["world size", "domains"].contains(&name);
     std::iter::zip(hardware(report), hardware(baseline))
-        .chain(networks)
+        .chain(if_both_tell)
         .filter(|(new, old)| new != old && !follows_from_nodes(new.0))
         .map(|((name, new), (_, old))| format!("{name}: {new}, but {old} in the baseline"))
         .collect()
@@ -191,7 +190,7 @@ fn has_like_nodes(one: &SavedReport, other: &SavedReport) -> bool {
 }
 
 /// Host names may differ.
-fn hardware(report: &SavedReport) -> [(&'static str, String); 6] {
+fn hardware(report: &SavedReport) -> [(&'static str, String); 5] {
     fn stated(value: Option<impl ToString>) -> String {
         value.map_or_else(|| "unknown".into(), |value| value.to_string())
     }
@@ -202,8 +201,14 @@ fn hardware(report: &SavedReport) -> [(&'static str, String); 6] {
         ("world size", stated(report.world_size)),
         ("domains", stated(report.domains)),
         ("shared GPU", if report.shared_gpu { "yes" } else { "no" }.into()),
-        ("multicast", stated(report.multicast.as_ref())),
     ]
+}
+
+/// A run that used no multicast says nothing of its kind, and earlier releases did not report the
+/// network. Their baselines still serve.
+fn paths(report: &SavedReport) -> [(&'static str, Option<String>); 2] {
+    let multicast = report.multicast.clone().filter(|kind| kind != "unused");
+    [("multicast", multicast), ("network", report.network.clone())]
 }
 
 #[cfg(test)]
@@ -336,6 +341,8 @@ mod tests {
             assert_eq!(outcome(machine), expected);
         }
         let other_host = json!({"ranks": [{"host": "b", "device": {"name": "H100"}}]});
-        assert_eq!(outcome(other_host), "0 regressions in 1 row compared");
+        for alike in [other_host, json!({"multicast": "unused"})] {
+            assert_eq!(outcome(alike), "0 regressions in 1 row compared");
+        }
     }
 }
