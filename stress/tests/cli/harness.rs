@@ -6,6 +6,10 @@ use tempfile::TempDir;
 pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts");
 /// A job that outlives this has hung.
 const TIME_LIMIT_SECONDS: &str = "300";
+/// In the command of a job whose ranks are ended inside `MPI_Finalize`. It gets less time, since the
+/// launcher may hang then.
+const FINALIZE_TRAP: &str = "TRAP_AT=MPI_Finalize";
+const FINALIZE_TIME_LIMIT_SECONDS: &str = "45";
 
 /// A folder in which jobs run.
 pub struct Folder(TempDir);
@@ -63,7 +67,11 @@ impl Folder {
     pub fn launch(&self, launcher: &[&str], flags: &str) -> Run {
         let _ = std::fs::remove_file(self.path("report.json"));
         let mut command = Command::new("timeout");
-        command.args(["-k", "5", TIME_LIMIT_SECONDS]).current_dir(self.0.path());
+        let limit = match launcher.contains(&FINALIZE_TRAP) {
+            true => FINALIZE_TIME_LIMIT_SECONDS,
+            false => TIME_LIMIT_SECONDS,
+        };
+        command.args(["-k", "5", limit]).current_dir(self.0.path());
         // Keeps the user's own tuning table out.
         command.env("SYMHEAP_TUNING", self.path("no-tuning.toml"));
         command.args(launcher);
@@ -100,9 +108,21 @@ impl fmt::Display for Run {
 impl Run {
     #[track_caller]
     pub fn ends(&self, code: i32, status: &str) -> &Value {
-        let found = (self.code, self.report["status"].as_str());
-        assert_eq!(found, (code, Some(status)), "{self}");
+        assert_eq!(self.report["status"], status, "{self}");
+        if code != 0 && self.has_launcher_failed_in_finalize() {
+            eprintln!("NOT CHECKED: the exit code, since mpirun itself failed: {}", self.command);
+        } else {
+            assert_eq!(self.code, code, "{self}");
+        }
         &self.report
+    }
+
+    /// Open MPI 4.1 sometimes crashes or deadlocks in its own shutdown then: docs/cli.md. An mpirun
+    /// that merely waits for ranks yields to `timeout`'s SIGTERM, and so is not excused.
+    fn has_launcher_failed_in_finalize(&self) -> bool {
+        let has_crashed =
+            self.code == 128 + libc::SIGSEGV && self.stderr.contains("PMIx_server_finalize");
+        self.command.contains(FINALIZE_TRAP) && (has_crashed || self.code == 128 + libc::SIGKILL)
     }
 
     /// The report, the console and the exit code all tell of this verdict, and of no other.
