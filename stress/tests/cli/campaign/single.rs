@@ -21,6 +21,9 @@ const FAULTS: [(&str, &str, i32, &str); 10] = [
     ("slow", "pass", 0, ""),
 ];
 
+/// Of a slow rank. It stands out from the time slices of a machine that other tests keep busy.
+const DELAY_MS: u32 = 150;
+
 /// Two of each fault.
 #[test]
 fn planted_faults_are_blamed_on_the_right_rank() {
@@ -34,7 +37,7 @@ fn plant(n: u64, random: &mut ChaCha8Rng) {
     let (method, victim) = (any_method(random), any_victim(random, ranks));
     let (graph, call) = (maybe_graph(random), random.random_range(0..12u64));
     let flags = format!(
-        "--inject {fault}:rank={victim},call={call},ms=60 --method {method} --domain-size {domain} {graph} \
+        "--inject {fault}:rank={victim},call={call},ms={DELAY_MS} --method {method} --domain-size {domain} {graph} \
          --seed {n} --timeout {TIMEOUT_SECONDS} --iters 1 --verify-shapes 3 --verify-hang 20 --max-nbytes 32K"
     );
     let folder = Folder::new();
@@ -47,6 +50,7 @@ fn plant(n: u64, random: &mut ChaCha8Rng) {
     assert!(run.code == code || (fault == "kill" && run.code == 137), "{}: {context}", run.code);
     folder.assert_no_rank_is_left();
     if fault == "slow" {
+        let context = format!("waits {}: {context}", report["waits_us"]);
         return assert_eq!(report["stragglers"][0]["rank"], victim, "{context}");
     }
     let culprits = if fault == "mismatch" && ranks == 2 { json!([0, 1]) } else { json!([victim]) };
