@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from html import escape
 from math import ceil, floor, log10
 
-from results import OURS, PEERS, SUM, Line, Results, size_name
+from results import IN_PLACE, OURS, PEERS, SUM, Line, Results, size_name
 
 COLUMNS = 2
 PANEL_WIDTH, PANEL_HEIGHT, HEADER = 500, 250, 30
 # The axes inside a panel. Its legend is to their right.
 LEFT, RIGHT, TOP, BOTTOM = 50, 320, 30, 215
 PEER_COLOURS = ["#0072b2", "#009e73", "#e69f00", "#56b4e9", "#cc79a7", "#7b5aa6"]
-COLOURS = {OURS: "#d55e00", "in_place": "#802f00", **dict(zip(PEERS, PEER_COLOURS, strict=True))}
+COLOURS = {OURS: "#d55e00", IN_PLACE: "#802f00", **dict(zip(PEERS, PEER_COLOURS, strict=True))}
 # For a library's lines in one panel.
 DASHES = ["none", "6 3", "2 2"]
 

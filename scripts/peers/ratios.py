@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from results import BUFFERS, OURS, PEERS, SUM, Call, Line, Results, size_name
+from results import BUFFERS, IN_PLACE, OURS, PEERS, SUM, Call, Line, Results, size_name
 
 # Other ranks reach these without a copy.
 DIRECT = ("symmetric", "registered")
@@ -74,7 +74,7 @@ def plain_speedups(results: Results) -> Iterator[Ratio]:
         if buffers in ours and rivals:
             yield Ratio(f"Speed-up of {buffers} over {whom}", rivals, ours[buffers], results.sizes)
     for line in results.lines_of(SUM):
-        if line.method == "in_place" and (rivals := peers_in(results, SUM)):
+        if line.method == IN_PLACE and (rivals := peers_in(results, SUM)):
             yield Ratio("Speed-up in place over all peers", rivals, line, results.sizes)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 OURS = "symheap"
+IN_PLACE = "in_place"
 # By the method in a row. Any other method is one of ours.
 PEERS = {
     "flashinfer": "FlashInfer",
@@ -21,7 +22,7 @@ REFERENCES = {
     "copy": "copy floor",
     "unfused": "symheap unfused",
     "flat": "symheap flat",
-    "in_place": "symheap in place",
+    IN_PLACE: "symheap in place",
 }
 BUFFERS = ["symmetric", "pooled", "registered", "ordinary"]
 ELEMENT_BYTES = 2
@@ -151,7 +152,7 @@ class Results:
             if row["method"] == "nccl_window":
                 row |= {"method": "nccl", "buffers": "symmetric"}
             elif row.get("in_place"):
-                row["method"] = "in_place"
+                row["method"] = IN_PLACE
             elif row["method"] not in PEERS | REFERENCES:
                 row["method"] = OURS
             yield {"version": report["versions"].get(row["method"]), **row}

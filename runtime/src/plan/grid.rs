@@ -66,6 +66,14 @@ impl Grid {
         }
     }
 
+    /// The chunks whose steps overlap within a round.
+    pub fn pipeline_chunks(&self) -> u32 {
+        match self.ring {
+            Some(Ring::InDomain { chunks, .. }) => chunks,
+            Some(Ring::CutByRail) | None => self.rail.map_or(1, |rail| rail.chunks),
+        }
+    }
+
     /// For a fingerprint.
     pub fn word(&self) -> u64 {
         u64::from(self.shape.blocks) << 32 | u64::from(self.span)

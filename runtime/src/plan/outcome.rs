@@ -4,7 +4,7 @@ use std::fmt;
 
 use symheap_kernels::{EpilogueForm, KernelSpec};
 
-use super::{Fusion, Grid, Ring, Shared, Spec, Work, fingerprint};
+use super::{Fusion, Grid, Shared, Spec, Work, fingerprint};
 use crate::types::{LaunchShape, Method, Pattern, Reduction};
 
 /// How a call runs. It prints as one line.
@@ -120,10 +120,7 @@ impl fmt::Display for Plan {
         if let Some(rail) = self.grid.rail {
             write!(f, ", {}", rail.algorithm)?;
         }
-        let chunks = match self.grid.ring {
-            Some(Ring::InDomain { chunks, .. }) => chunks,
-            _ => self.grid.rail.map_or(1, |rail| rail.chunks),
-        };
+        let chunks = self.grid.pipeline_chunks();
         if chunks > 1 {
             write!(f, ", a pipeline of {chunks}")?;
         }

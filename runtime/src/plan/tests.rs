@@ -73,13 +73,14 @@ fn assert_rail_fits(grid: &Grid, vectors: u32, layout: &Layout, is_staged: bool)
 }
 
 fn assert_ring_fits(grid: &Grid, ranks: u64) {
-    let (chunks, share, stages) = match (grid.ring, grid.rail) {
-        (Some(Ring::InDomain { chunks, share }), None) => (chunks, share, 0),
+    let (share, stages) = match (grid.ring, grid.rail) {
+        (Some(Ring::InDomain { share, .. }), None) => (share, 0),
         (Some(Ring::CutByRail), Some(rail)) => {
-            (rail.chunks, rail.share * rail.profile.parts, rail.profile.stages)
+            (rail.share * rail.profile.parts, rail.profile.stages)
         }
         both => panic!("{both:?}"),
     };
+    let chunks = grid.pipeline_chunks();
     assert!(chunks >= 1 && u64::from(chunks) * u64::from(share) >= grid.shard.into());
     assert!(chunks == 1 || share.is_multiple_of(8));
     let ring = ring::ring_slots(stages) * ranks * u64::from(share);

@@ -6,9 +6,7 @@ use tempfile::TempDir;
 pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts");
 /// A job that outlives this has hung.
 const TIME_LIMIT_SECONDS: &str = "300";
-/// In the command of a job whose ranks are ended inside `MPI_Finalize`. It gets less time, since the
-/// launcher may hang then.
-const FINALIZE_TRAP: &str = "TRAP_AT=MPI_Finalize";
+/// The launcher may hang where ranks are ended inside `MPI_Finalize`, so those jobs get less time.
 const FINALIZE_TIME_LIMIT_SECONDS: &str = "45";
 
 /// A folder in which jobs run.
@@ -67,7 +65,8 @@ impl Folder {
     pub fn launch(&self, launcher: &[&str], flags: &str) -> Run {
         let _ = std::fs::remove_file(self.path("report.json"));
         let mut command = Command::new("timeout");
-        let limit = match launcher.contains(&FINALIZE_TRAP) {
+        let words = format!("{} stress {flags}", launcher.join(" "));
+        let limit = match traps_finalize(&words) {
             true => FINALIZE_TIME_LIMIT_SECONDS,
             false => TIME_LIMIT_SECONDS,
         };
@@ -79,7 +78,7 @@ impl Folder {
         let output = command.args(flags.split_whitespace()).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Run {
-            command: format!("{} stress {flags}", launcher.join(" ")),
+            command: words,
             // `timeout` passes on the signal of a launcher that crashes.
             code: output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap()),
             stdout: text(output.stdout),
@@ -87,6 +86,10 @@ impl Folder {
             report: self.report(),
         }
     }
+}
+
+fn traps_finalize(command: &str) -> bool {
+    command.contains("TRAP_AT=MPI_Finalize")
 }
 
 pub fn stress(ranks: usize, flags: &str) -> Run {
@@ -122,7 +125,7 @@ impl Run {
     fn has_launcher_failed_in_finalize(&self) -> bool {
         let has_crashed =
             self.code == 128 + libc::SIGSEGV && self.stderr.contains("PMIx_server_finalize");
-        self.command.contains(FINALIZE_TRAP) && (has_crashed || self.code == 128 + libc::SIGKILL)
+        traps_finalize(&self.command) && (has_crashed || self.code == 128 + libc::SIGKILL)
     }
 
     /// The report, the console and the exit code all tell of this verdict, and of no other.
