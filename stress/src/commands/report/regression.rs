@@ -345,4 +345,13 @@ mod tests {
             assert_eq!(outcome(alike), "0 regressions in 1 row compared");
         }
     }
+
+    #[test]
+    fn a_baseline_that_tells_of_no_multicast_serves_any() {
+        let new = report(json!({"multicast": "emulated"}), json!({}));
+        for multicast in [json!("unused"), json!(null)] {
+            let baseline = report(json!({"multicast": multicast}), json!({}));
+            assert!(Comparison::new(&new, &baseline).took_place(), "{multicast}");
+        }
+    }
 }
