@@ -260,7 +260,7 @@ impl CommunicatorBuilder {
                 < topology.ranks()[own].device.multiprocessors,
             kernels: Default::default(),
             last_plan: Default::default(),
-            has_used_multicast_slices: false.into(),
+            has_used_multicast: false.into(),
             registrar: Default::default(),
             tamper: Default::default(),
         })

@@ -55,7 +55,7 @@ pub struct Communicator {
     /// A claim on the memory of those two, which every call touches.
     pub(super) token: Token,
     pub(super) multicast_rounding: Option<Rounding>,
-    pub(super) has_used_multicast_slices: AtomicBool,
+    pub(super) has_used_multicast: AtomicBool,
     pub(super) is_watched: bool,
     /// For the calls that have no such option of their own.
     pub(super) pdl: bool,
@@ -113,10 +113,9 @@ impl Communicator {
         self.multicast_rounding
     }
 
-    /// Whether an all-gather or a reduce-scatter has been queued that
-    /// [uses multicast](crate::CommunicatorBuilder::multicast_slices). An all-reduce's plan says so itself.
-    pub fn has_used_multicast_slices(&self) -> bool {
-        self.has_used_multicast_slices.load(Ordering::Relaxed)
+    /// Whether any call has been queued whose kernel uses multicast, in hardware or emulated.
+    pub fn has_used_multicast(&self) -> bool {
+        self.has_used_multicast.load(Ordering::Relaxed)
     }
 
     /// Why `method` cannot run here, whatever the operands; nothing if it can.

@@ -154,8 +154,8 @@ impl Communicator {
         if let Some((DelayPoint::Launch, duration)) = options.delay {
             access.stream.sleep(duration)?;
         }
-        if matches!(call.spec, Spec::Multicast(..)) {
-            self.has_used_multicast_slices.store(true, Ordering::Relaxed);
+        if call.spec.uses_multicast() {
+            self.has_used_multicast.store(true, Ordering::Relaxed);
         }
         let shape = LaunchShape { pdl: options.pdl, ..call.grid.shape };
         self.launch(call.spec, shape, &arguments, access)

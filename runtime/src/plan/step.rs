@@ -165,6 +165,17 @@ impl Spec {
             _ => Self::AllReduce(kernel, Reduction::Sum),
         }
     }
+
+    pub fn uses_multicast(self) -> bool {
+        match self {
+            Self::AllReduce(KernelSpec { fabric, .. }, _)
+            | Self::Pooled(KernelSpec { fabric, .. }, _)
+            | Self::AfterExperts(KernelSpec { fabric, .. })
+            | Self::Sharded(KernelSpec { fabric, .. })
+            | Self::Multicast(_, fabric) => fabric != Fabric::Unicast,
+            Self::Rows(..) | Self::Collective(..) | Self::Delivery(_) => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

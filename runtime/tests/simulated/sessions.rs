@@ -1,6 +1,6 @@
-use symheap::{AllReduce, BarrierMode, Error, Method, Result, SessionBuffer};
+use symheap::{AllReduce, BarrierMode, CommunicatorBuilder, Error, Method, Result, SessionBuffer};
 
-use crate::harness::{Rank, integers, job, simulator, sum_of_integers};
+use crate::harness::{Rank, integers, job, job_with_options, simulator, sum_of_integers};
 
 fn gathered(seed: usize, ranks: usize, count: usize) -> Vec<f32> {
     (0..ranks).flat_map(|rank| integers(seed, rank, count)).collect()
@@ -131,4 +131,26 @@ fn misuse_is_refused_and_leaves_the_session_usable() {
             refusal(rank.communicator.all_gather(&odd, &large, &rank.stream)).starts_with("output")
         );
     });
+}
+
+#[test]
+fn a_communicator_tells_whether_a_gather_or_a_sum_has_used_multicast() {
+    for (by_multicast, method, expected) in [
+        (false, Method::TwoShot, [false, false, false]),
+        (false, Method::TwoShotMultimem, [false, false, true]),
+        (true, Method::TwoShot, [false, true, true]),
+    ] {
+        let options = |usual: CommunicatorBuilder| usual.multicast_slices(by_multicast);
+        let seen = job_with_options(2, simulator(), options, |rank| {
+            let Rank { communicator, stream, .. } = rank;
+            let (own, all) = (rank.world.alloc::<f32>(8).unwrap(), rank.world.alloc(16).unwrap());
+            let at_first = communicator.has_used_multicast();
+            stream.upload(own.as_slice(), &[1.0; 8]).unwrap();
+            communicator.all_gather(own.as_slice(), all.as_slice(), stream).unwrap();
+            let after_gather = communicator.has_used_multicast();
+            rank.sum(method, &[1.0; 8], own.as_slice(), own.as_slice());
+            [at_first, after_gather, communicator.has_used_multicast()]
+        });
+        assert_eq!(seen, [expected; 2], "{by_multicast}, {method}");
+    }
 }

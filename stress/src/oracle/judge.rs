@@ -52,7 +52,7 @@ pub fn judge(
     first_call: u64,
 ) -> Outcome {
     let communicator = &oracle.rank.communicator;
-    context.record_slices(communicator);
+    context.record_multicast(communicator);
     communicator.synchronize(&oracle.rank.stream)?;
     let by_rank = communicator.group().host_all_gather(oracle.verify(trials)?)?;
     for (at, trial) in trials.iter().enumerate() {

@@ -64,7 +64,7 @@ impl<'a> SliceOracle<'a> {
     /// Fails if any rank found a wrong result. Slot 0 was call `first_call`. Collective.
     pub fn judge(&self, context: &mut Context, what: &str, first_call: u64) -> Outcome {
         let Rank { communicator, stream, .. } = self.rank;
-        context.record_slices(communicator);
+        context.record_multicast(communicator);
         communicator.synchronize(stream)?;
         let own = stream
             .download(&self.findings)?

@@ -298,27 +298,25 @@ impl<'a> Context<'a> {
         format!("Multicast {place}{rounding}.")
     }
 
-    /// Notes that a call ran by `plan`.
+    /// Notes that a call runs by `plan`. Its multicast is noted now, in case the call hangs.
     pub fn record(&mut self, plan: &Plan, communicator: &Communicator) {
         self.report.methods_run.insert(plan.method());
         self.report.patterns_run.insert(plan.pattern());
         if plan.method().uses_multicast() {
-            self.record_multicast(communicator);
+            self.report.multicast = self.multicast_of(communicator).to_string();
         }
     }
 
-    /// Notes how the all-gathers and reduce-scatters so far have run, which give no plan.
-    pub fn record_slices(&mut self, communicator: &Communicator) {
-        if communicator.has_used_multicast_slices() {
-            self.record_multicast(communicator);
+    /// Notes the multicast of all calls so far, also of those that give no plan.
+    pub fn record_multicast(&mut self, communicator: &Communicator) {
+        if communicator.has_used_multicast() {
+            self.report.multicast = self.multicast_of(communicator).to_string();
         }
     }
 
-    fn record_multicast(&mut self, communicator: &Communicator) {
+    fn multicast_of(&self, communicator: &Communicator) -> Multicast {
         let is_real = self.backend == Backend::Cuda;
-        let multicast =
-            if is_real { communicator.group().multicast() } else { Multicast::Emulated };
-        self.report.multicast = multicast.to_string();
+        if is_real { communicator.group().multicast() } else { Multicast::Emulated }
     }
 
     /// What timings here are not, as a sentence to append.

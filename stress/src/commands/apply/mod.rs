@@ -166,7 +166,7 @@ pub fn run(args: &ApplyArgs, context: &mut Context) -> Outcome {
     };
     communicator.synchronize(stream)?;
     plan.iter().for_each(|plan| context.record(plan, communicator));
-    context.record_slices(communicator);
+    context.record_multicast(communicator);
 
     // A wrong output is written too: someone will want to look at it.
     let written = write_outputs(&rank, &trial, &shape, &args.output)?;
