@@ -65,5 +65,9 @@ pub use watch::{
     TransferWait, VerdictHandler, Wait, WaitMatrix,
 };
 
+// For the crates of this workspace, and outside the compatibility promise.
+#[doc(hidden)]
+pub use process::Moment;
+
 #[cfg(feature = "testing")]
 pub mod testing;

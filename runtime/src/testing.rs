@@ -9,7 +9,6 @@ pub use crate::{
     collective::Tamper,
     context::{Defects, Proneness},
     plan::rail::RailPreference,
-    process::Moment,
 };
 use crate::{
     backend::{

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use symheap::testing::Moment;
+use symheap::Moment;
 
 /// A `Moment` must be read often to measure rightly.
 const TICK: Duration = Duration::from_millis(20);

@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use symheap::{Bootstrap, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap, testing::Moment};
+use symheap::{Bootstrap, Moment, MpiBootstrap, Runtime, RuntimeBuilder, ThreadBootstrap};
 
 use super::{clock, failure::Failure, launcher::Launch, mpi_deadline::MpiDeadline};
 

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use symheap::testing::Moment;
+use symheap::Moment;
 
 use super::{
     failure::{Failure, Outcome},

@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::Map;
-use symheap::{BarrierMode, CommunicatorState, KernelArgs, LaunchShape, testing::Moment};
+use symheap::{BarrierMode, CommunicatorState, KernelArgs, LaunchShape, Moment};
 
 use crate::support::{
     context::{Context, Rank},

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use symheap::testing::Moment;
+use symheap::Moment;
 
 use super::error::{Result, SuiteError, cannot};
 use crate::support::signals;

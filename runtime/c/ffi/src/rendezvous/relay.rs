@@ -6,16 +6,16 @@ use std::{
     io::{self, ErrorKind},
     net::{TcpListener, TcpStream},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use symheap::{Error, Result};
+use symheap::{Error, Moment, Result};
 
 use super::wire::{self, Answer, Hello, Token};
 
 /// The longest that a connection which says nothing, a port scanner's for one, holds up the ranks.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-const ACCEPT_PERIOD: Duration = Duration::from_millis(2);
+const POLL_PERIOD: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 struct Relay {
@@ -43,11 +43,11 @@ impl Relay {
         self.seat(socket, &first, &first)?;
         listener.set_nonblocking(true).map_err(failed)?;
 
-        let start = Instant::now();
+        let start = Moment::now();
         while self.ranks.len() < first.ranks {
             match next_rank(&listener, token).map_err(failed)? {
                 Some((socket, hello)) => self.seat(socket, &hello, &first)?,
-                None if start.elapsed() < first.patience => thread::sleep(ACCEPT_PERIOD),
+                None if start.elapsed() < first.patience => thread::sleep(POLL_PERIOD),
                 None => {
                     let absent = (0..first.ranks).filter(|rank| !self.ranks.contains_key(rank));
                     return Err(missing(absent.collect(), first.patience));
@@ -79,11 +79,10 @@ impl Relay {
         let mut all = Vec::new();
         loop {
             self.tell_all(&Ok(all));
-            let deadline = Instant::now() + patience;
+            let start = Moment::now();
             let hear = |(&rank, socket): (&usize, &TcpStream)| {
-                let left = deadline.saturating_duration_since(Instant::now()).max(ACCEPT_PERIOD);
-                let timed = socket.set_read_timeout(Some(left));
-                let heard = timed.and_then(|()| wire::receive(socket, wire::MAX_REQUEST_BYTES));
+                let heard = await_request(socket, start, patience)
+                    .and_then(|()| wire::receive(socket, wire::MAX_REQUEST_BYTES));
                 heard.map_err(|cause| match cause.kind() {
                     ErrorKind::WouldBlock => missing(vec![rank], patience),
                     _ => Error::System(format!("rank {rank} left during start-up: {cause}")),
@@ -103,6 +102,19 @@ impl Relay {
             let _ = wire::send(socket, &frame);
         }
     }
+}
+
+/// Polls for the first byte, since a `Moment` must be read often. The rest may take `patience` again.
+fn await_request(socket: &TcpStream, start: Moment, patience: Duration) -> io::Result<()> {
+    socket.set_read_timeout(Some(POLL_PERIOD))?;
+    while let Err(error) = socket.peek(&mut [0]) {
+        match error.kind() {
+            ErrorKind::Interrupted => {}
+            ErrorKind::WouldBlock if start.elapsed() < patience => {}
+            _ => return Err(error),
+        }
+    }
+    socket.set_read_timeout(Some(patience))
 }
 
 /// None if nobody is waiting, or if whoever came lacks the token.

@@ -1,4 +1,4 @@
-use std::{io::Write, net::Ipv4Addr};
+use std::{io::Write, net::Ipv4Addr, process::Command, sync::Barrier};
 
 use super::*;
 
@@ -48,6 +48,47 @@ fn ranks_that_never_come_are_named() {
     let refusal = Meeting::join(new_id(), 1, 3, waited).err();
     let ranks = vec![0, 2];
     assert_eq!(refusal, Some(Error::RanksMissing { ranks, step: "start".into(), waited }));
+}
+
+#[test]
+fn a_rank_that_joins_and_then_stays_silent_is_named() {
+    let (id, waited, has_failed) = (new_id(), Duration::from_secs(2), Barrier::new(2));
+    let refusal = thread::scope(|scope| {
+        scope.spawn(|| (Meeting::join(id, 1, 2, waited), has_failed.wait()));
+        let outcome =
+            Meeting::join(id, 0, 2, waited).and_then(|mut own| own.all_gather::<u8>(&0u8));
+        has_failed.wait();
+        outcome.err()
+    });
+    assert_eq!(refusal, Some(Error::RanksMissing { ranks: vec![1], step: "start".into(), waited }));
+}
+
+#[test]
+fn a_suspension_does_not_use_up_the_patience() {
+    const PATIENCE: Duration = Duration::from_secs(3);
+    // The naps let the relay begin its wait before, and look at its clock after.
+    let nap = || thread::sleep(Duration::from_millis(100));
+    let suspend_this_process = || {
+        nap();
+        let script = "kill -STOP $PPID; sleep 4; kill -CONT $PPID";
+        assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
+        nap();
+    };
+    let (id, has_resumed) = (new_id(), Barrier::new(2));
+    let gathered = thread::scope(|scope| {
+        let first = scope.spawn(|| {
+            let meeting = Meeting::join(id, 0, 2, PATIENCE);
+            suspend_this_process();
+            has_resumed.wait();
+            meeting?.all_gather::<u8>(&0u8)
+        });
+        suspend_this_process();
+        let meeting = Meeting::join(id, 1, 2, PATIENCE);
+        has_resumed.wait();
+        nap();
+        [meeting.and_then(|mut own| own.all_gather::<u8>(&1u8)), first.join().unwrap()]
+    });
+    assert_eq!(gathered, [Ok(vec![0, 1]), Ok(vec![0, 1])]);
 }
 
 #[test]
