@@ -12,6 +12,7 @@ use symheap_kernels::{
 use crate::{
     group::Group,
     memory::DeviceSlice,
+    process::Moment,
     stream::KernelArgs,
     types::{Backend, Error, LaunchShape, Multicast, Result, Rounding},
 };
@@ -87,7 +88,8 @@ fn multicast(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Result<Roundi
     let arguments = KernelArgs::new().value(PATTERN).value(rank as u64).window(memory)?;
     // The struct's size is a multiple of a vector's.
     let arguments = if ranks % 2 == 1 { arguments.value(0u64) } else { arguments };
-    let found = run(group, &Program::multicast_test(ranks), &arguments, memory, &start)?;
+    let found =
+        run(group, &Program::multicast_test(ranks), memory, &start, |launch| launch(&arguments))?;
     let mut sums = in_all_types(&|index| (0..ranks).map(|rank| term(rank, index)).sum());
     let mut rounding = Rounding::Nearest;
     for (at, [below, _]) in ROUNDING_PROBES {
@@ -113,6 +115,8 @@ fn multicast(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Result<Roundi
 /// What went wrong with a put along the rail, on the first rank where something did. Collective.
 fn network(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>> {
     const BYTES: usize = 64 * VECTOR_BYTES;
+    const PROGRESS: usize = 3 * BYTES + size_of::<u64>();
+    const COPIED: u8 = 2;
     let rail = group.rail()?;
     let own = rail.iter().position(|&rank| rank == group.rank()).unwrap_or(0);
     let [next, previous] =
@@ -122,23 +126,34 @@ fn network(group: &Group, memory: DeviceSlice<'_, u8>) -> Result<Option<String>>
     let mut start = message(group.members()[group.rank()]);
     start.resize(3 * BYTES + VECTOR_BYTES, 0);
 
-    let limit_ns = PUT_TIME.min(group.context().timeout).as_nanos() as u64;
-    let pes = [next, previous].map(|rank| group.context().heap.pe_of(rank) as u64);
-    let arguments = KernelArgs::new().pointer(memory).value(pes).value(limit_ns);
-    let found = run(group, &Program::network_test(), &arguments, memory, &start)?;
-    let deed = if found[3 * BYTES] == 0 { "never arrived" } else { "arrived with wrong data" };
+    let (context, limit) = (group.context(), PUT_TIME.min(group.context().timeout));
+    let pes = [next, previous].map(|rank| context.heap.pe_of(rank) as u64);
+    // A kernel's clock runs on while the job is suspended, so the host's decides when the time is up.
+    let found = run(group, &Program::network_test(), memory, &start, |launch| {
+        let (began, mut progress) = (Moment::now(), [0]);
+        loop {
+            let left_ns = limit.saturating_sub(began.elapsed()).as_nanos() as u64;
+            launch(&KernelArgs::new().pointer(memory).value(pes).value(left_ns))?;
+            // SAFETY: the byte lies within `start`, which `memory` holds.
+            unsafe { context.service.download(&mut progress, memory.address() + PROGRESS as u64) }?;
+            if progress == [COPIED] || began.elapsed() >= limit {
+                return Ok(());
+            }
+        }
+    })?;
+    let deed = if found[PROGRESS] == COPIED { "arrived with wrong data" } else { "never arrived" };
     let is_wrong = found[2 * BYTES..3 * BYTES] != message(previous);
     first_failure(group, is_wrong.then(|| format!("a put from rank {previous} {deed}")))
 }
 
-/// Runs one warp on `memory`, which holds `start` on all ranks before any begins, and gives what it
-/// holds once all have ended.
+/// Lets `drive` run one warp on `memory`, as often as it likes. `memory` holds `start` on all ranks
+/// before any begins, and the result is what it holds once all have ended.
 fn run(
     group: &Group,
     program: &Program,
-    arguments: &KernelArgs,
     memory: DeviceSlice<'_, u8>,
     start: &[u8],
+    drive: impl FnOnce(&dyn Fn(&KernelArgs) -> Result<()>) -> Result<()>,
 ) -> Result<Vec<u8>> {
     let (context, address) = (group.context(), memory.slice(..start.len())?.address());
     let mut found = vec![0; start.len()];
@@ -149,10 +164,11 @@ fn run(
             .upload(address, start)
             .and_then(|()| context.load(program, &program.name));
         let function = group.vote("prepare a self-test", prepared)?;
-        let launch =
-            || context.service.launch(function, LaunchShape::new(1, WARP_LANES), arguments.words());
-        let ran = group
-            .watched("run a self-test", || launch().and_then(|()| context.service.synchronize()));
+        let launch = |arguments: &KernelArgs| {
+            context.service.launch(function, LaunchShape::new(1, WARP_LANES), arguments.words())?;
+            context.service.synchronize()
+        };
+        let ran = group.watched("run a self-test", || drive(&launch));
         group.vote("run a self-test", ran)?;
         group.vote("read a self-test", context.service.download(&mut found, address))?;
     }

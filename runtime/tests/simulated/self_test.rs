@@ -78,6 +78,22 @@ fn a_network_that_loses_or_shortens_puts_gives_no_communicator() {
 }
 
 #[test]
+fn a_suspension_does_not_fail_the_networks_self_test() {
+    // As a kernel sees one: an hour passes between its first two looks at the clock.
+    let leap = "static thread_local u64 looks;
+        return sim::lane->host->now_ns() + (looks++ == 0 ? 0 : 3'600'000'000'000);";
+    let device = broken("return sim::lane->host->now_ns();", leap);
+    on_threads(3, |_, bootstrap| {
+        let runtime = simulator().domain_size(1).simulated_device(device).init(bootstrap).unwrap();
+        let create = || runtime.world().communicator().create().map(drop);
+        let traffic = runtime.count_traffic(create).unwrap().unwrap();
+        // A second put could land after the test, in a workspace that is in use by then.
+        assert_eq!(traffic.network.messages, 1);
+        runtime.destroy().unwrap();
+    });
+}
+
+#[test]
 fn the_network_is_tried_once_in_a_job() {
     job(2, simulator().domain_size(1), |rank| {
         let create = || rank.world.communicator().create().map(drop);
