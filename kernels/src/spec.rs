@@ -109,7 +109,7 @@ impl KernelSpec {
 
     /// The same with `epilogue`, if there is such a kernel.
     pub fn fused(self, epilogue: EpilogueSpec) -> Option<Self> {
-        // Peers never write an epilogue's outputs.
+        // Peers never write the sums into an epilogue's outputs.
         let exists = self.protocol.takes_epilogue()
             && (self.staged || self.protocol.description().direct != DirectOperands::Output);
         exists.then_some(Self { epilogue: Some(epilogue), ..self })

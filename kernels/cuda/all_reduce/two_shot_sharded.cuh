@@ -1,11 +1,16 @@
 // Two-shot with a sharded residual, within one domain: a rank normalises only its own rows, and
-// sends them finished. In a round, a block takes the same few rows of every rank's shard.
+// sends them finished. In each turn, a block takes the same few rows of every rank's shard.
 //
 //   1. Publish the input and pass the entry barrier.
 //   2. Sum the own rows over all ranks, add the residual and normalise them, into the own slot of
 //      the staging area: here, or through a switch on all ranks. No other rank reads those terms.
 //   3. Pass the exit barrier. Its release covers step 2, so all slots are whole and the input free.
 //   4. Store every rank's rows, and quantise them. The slots are reused two epochs later.
+//
+// That is a round for each turn. Where peers reach the input and `norm_out`, and nothing is
+// quantised, step 2 stores to all ranks' `norm_out` instead, and one round takes all turns. The
+// entry barrier then also says that it may be overwritten. It may be the input: one thread reads
+// and then writes each vector, and no other rank touches it.
 #pragma once
 
 #include "all_reduce/operands.cuh"
@@ -16,7 +21,7 @@ namespace symheap {
 
 // In place of a quantiser: gives each normalised vector to a sink.
 template <class Sink>
-struct ToSlot {
+struct ToSink {
   static constexpr bool kScalesRows = false;
   Sink sink;
   u32 row_vectors;
@@ -25,6 +30,11 @@ struct ToSlot {
     if (at.exists) sink(at.row * row_vectors + at.column, y);
   }
 };
+
+template <class Quant>
+constexpr bool kQuantizes = true;
+template <class Access>
+constexpr bool kQuantizes<Unquantized<Access>> = false;
 
 // Whether finished rows go to the output as they are, in whole vectors.
 template <class Quant>
@@ -40,26 +50,28 @@ class ShardedRound {
 
   SYMHEAP_DEVICE bool run() const {
     if (!enter()) return false;
-    normalize_own_rows();
-    if (!barrier<Fabric>(round_, kExit)) return false;
-    if constexpr (kOnlyCopies<Quant>) {
-      copy_rows();
+    if (has_direct_output()) {
+      send_own_rows();
     } else {
-      const Quant quant(args_);
-      // Each rank starts with another, so that all links are in use.
-#pragma unroll 1
-      for (u32 step = 0; step < kRanks; ++step) deliver_rows_of((rank_ + step) % kRanks, quant);
-      if (round_.index == 0) quant.pad();
+      normalize(tokens_of(rank_), to_own_slot());
     }
+    if (!barrier<Fabric>(round_, kExit)) return false;
+    if (!has_direct_output()) deliver();
     return true;
   }
 
  private:
   using Passes = TwoPasses<Access, NoSharedRows, 2>;
 
-  SYMHEAP_DEVICE Range tokens_of(u32 owner) const {
+  SYMHEAP_DEVICE Range tokens_of(u32 owner, u32 turn) const {
     const Range shard = Range{0, args_.tokens}.part(owner, (args_.tokens + kRanks - 1) / kRanks);
-    return shard.part(round_.index * gridDim.x + blockIdx.x, args_.batch_rows);
+    return shard.part(turn * gridDim.x + blockIdx.x, args_.batch_rows);
+  }
+
+  SYMHEAP_DEVICE Range tokens_of(u32 owner) const { return tokens_of(owner, round_.index); }
+
+  SYMHEAP_DEVICE bool has_direct_output() const {
+    return !Operands::kStaged && !kQuantizes<Quant> && round_.args.outputs.peers[0] != nullptr;
   }
 
   SYMHEAP_DEVICE u64 first_byte(Range tokens) const {
@@ -89,14 +101,28 @@ class ShardedRound {
     }
   }
 
-  SYMHEAP_DEVICE void normalize_own_rows() const {
-    const Range tokens = tokens_of(rank_);
+  // `sink` indexes from the first of `tokens`.
+  template <class Sink>
+  SYMHEAP_DEVICE void normalize(Range tokens, Sink sink) const {
     const View terms =
         Operands::kStaged ? slot_of(rank_) : View{round_.args.inputs, first_byte(tokens)};
     const auto sums = Fabric::template load_reduce<T>(terms);
-    const ToSlot<decltype(to_own_slot())> slot = {to_own_slot(), args_.row_vectors};
-    const Run run(args_, tokens);
-    (void)Passes(args_, run, {}).apply(slot, ByPlace<decltype(sums)>{sums, args_.row_vectors, 0});
+    // This rank gets its own rows as all others do.
+    EpilogueArgs args = args_;
+    args.norm_out = nullptr;
+    const Run run(args, tokens);
+    (void)Passes(args, run, {})
+        .apply(ToSink<Sink>{sink, args.row_vectors},
+               ByPlace<decltype(sums)>{sums, args.row_vectors, 0});
+  }
+
+  SYMHEAP_DEVICE void send_own_rows() const {
+#pragma unroll 1
+    for (u32 turn = 0;; ++turn) {
+      const Range tokens = tokens_of(rank_, turn);
+      if (tokens.size() == 0) return;
+      normalize(tokens, Fabric::store(View{round_.args.outputs, first_byte(tokens)}));
+    }
   }
 
   SYMHEAP_DEVICE const Vec* rows_of(u32 owner) const {
@@ -125,6 +151,18 @@ class ShardedRound {
           if (has(first + k)) stream_vec(to + i * sizeof(Vec), fetched[k]);
         }
       }
+    }
+  }
+
+  SYMHEAP_DEVICE void deliver() const {
+    if constexpr (kOnlyCopies<Quant>) {
+      copy_rows();
+    } else {
+      const Quant quant(args_);
+      // Each rank starts with another, so that all links are in use.
+#pragma unroll 1
+      for (u32 step = 0; step < kRanks; ++step) deliver_rows_of((rank_ + step) % kRanks, quant);
+      if (round_.index == 0) quant.pad();
     }
   }
 

@@ -1,4 +1,4 @@
-//! The steps of an all-reduce. Its operands are the input, and then the output.
+//! The steps of an all-reduce. Its operands are the input, the output, and an epilogue's `norm_out`.
 
 use std::ops::Range;
 
@@ -14,6 +14,7 @@ use crate::types::{Dtype, LaunchShape, Method, Pattern, Reduction, Result};
 
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
+const NORM_OUT: usize = 2;
 
 /// A block of an epilogue alone takes as many short rows as make this many pieces.
 const ALONE_PIECES: u32 = 32;
@@ -31,9 +32,17 @@ pub(crate) struct Fusion {
     pub spec: EpilogueSpec,
 }
 
+impl Fusion {
+    /// Whether a rank that gets finished rows only stores them, so that their sender can do that.
+    pub(super) fn sends_only_norm(&self) -> bool {
+        self.is_sharded && self.spec.quantizer == Quantizer::Unquantized
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sharing {
     pub input: Option<Shared>,
+    /// With an epilogue, its `norm_out`.
     pub output: Option<Shared>,
     pub in_place: bool,
 }
@@ -81,7 +90,9 @@ impl Planner {
         let finalize = |fusion| self.whole_row_step(RowJob::Experts, fusion, dtype, count);
         let mut steps = Vec::from_iter(plan.fusion.filter(finalizes_first).map(finalize));
         let Some(fusion) = plan.fusion.filter(|_| plan.has_second_kernel()) else {
-            let places = [INPUT, OUTPUT].map(|own| Place::operand(own, 0..count * dtype.size()));
+            let sends_norm = plan.fusion.is_some() && plan.direct[1].is_some();
+            let output = if sends_norm { NORM_OUT } else { OUTPUT };
+            let places = [INPUT, output].map(|own| Place::operand(own, 0..count * dtype.size()));
             steps.push(sum(plan, request, places));
             return Ok(steps);
         };

@@ -28,7 +28,8 @@ impl Planner {
         }
         let is_sharded = fusion.is_some_and(|fusion| fusion.is_sharded);
         sharing.input = sharing.input.filter(|at| !(is_sharded && at.is_pooled()));
-        // Peers never write an epilogue's outputs, so only the input counts.
+        let norm_out = sharing.output.filter(|_| fusion.is_some_and(|own| own.sends_only_norm()));
+        // Peers need not write an epilogue's outputs, so only the input counts.
         if fusion.is_some() {
             sharing.output = sharing.input;
         }
@@ -38,8 +39,10 @@ impl Planner {
         };
         recipe.method.check(reduction, dtype)?;
         let blocks = request.blocks.or(blocks);
-        let direct = self.direct_operands(recipe, sharing);
-        let direct = [direct[0], direct[1].filter(|_| fusion.is_none())];
+        let mut direct = self.direct_operands(recipe, sharing);
+        if fusion.is_some() {
+            direct[1] = self.direct_operands(recipe, Sharing { output: norm_out, ..sharing })[1];
+        }
         let kernel = KernelSpec {
             stepwise: !request.fp32_acc
                 && recipe.ordered
@@ -61,7 +64,7 @@ impl Planner {
             Some(row) if row.is_multiple_of(VECTOR_BYTES) && kernel.protocol.takes_epilogue() => {
                 let rows = ((bytes / row) as u64, (row / VECTOR_BYTES) as u64);
                 match is_sharded {
-                    true => self.sharded_grid(&kernel, rows, blocks),
+                    true => self.sharded_grid(&kernel, rows, blocks, direct[1].is_some()),
                     false => self.row_grid(&kernel, rail, rows, blocks),
                 }
             }

@@ -24,12 +24,14 @@ pub(crate) fn own_tokens(tokens: usize, rank: usize, ranks: usize) -> Range<usiz
 }
 
 impl Planner {
-    /// For kernels/cuda/all_reduce/two_shot_sharded.cuh. None if that cannot run the call.
+    /// For kernels/cuda/all_reduce/two_shot_sharded.cuh. None if that cannot run the call. With a
+    /// direct output, turns so short that their rows stay in L2 gain little or lose elsewhere.
     pub(super) fn sharded_grid(
         &self,
         kernel: &KernelSpec,
         (tokens, row_vectors): (u64, u64),
         blocks: Option<u32>,
+        has_direct_output: bool,
     ) -> Option<Grid> {
         if kernel.protocol != Protocol::TwoShot || kernel.across_domains {
             return None;
@@ -39,16 +41,20 @@ impl Planner {
             (tokens.div_ceil(ranks), self.layout.staging.stride / VECTOR_BYTES as u64);
         let slot_of = |rows: u64| (rows * row_vectors).next_multiple_of(LINE_VECTORS);
         let asked = blocks.map_or(self.max_blocks, |own| own.clamp(1, self.max_blocks));
-        let blocks = own_rows.clamp(1, asked.into()).min(capacity / (ranks * slot_of(1)));
-        let longest_slot = capacity.checked_div(blocks)?.min(MAX_SCRATCH_VECTORS) / ranks;
-        let most_rows = (longest_slot / LINE_VECTORS * LINE_VECTORS / row_vectors)
-            .min(u64::from(MAX_RUN_PIECES) / row_pieces);
-        let rounds = own_rows.div_ceil(blocks * most_rows).max(1);
-        let rows = own_rows.div_ceil(rounds * blocks).max(1);
-        let blocks = own_rows.div_ceil(rounds * rows).max(1);
+        let mut blocks = own_rows.clamp(1, asked.into());
+        let mut most_rows = u64::from(MAX_RUN_PIECES) / row_pieces;
+        if !has_direct_output {
+            blocks = blocks.min(capacity / (ranks * slot_of(1)));
+            let longest_slot = capacity.checked_div(blocks)?.min(MAX_SCRATCH_VECTORS) / ranks;
+            most_rows = most_rows.min(longest_slot / LINE_VECTORS * LINE_VECTORS / row_vectors);
+        }
+        let turns = own_rows.div_ceil(blocks * most_rows).max(1);
+        let rows = own_rows.div_ceil(turns * blocks).max(1);
+        let blocks = own_rows.div_ceil(turns * rows).max(1);
         let threads = self.most_threads(kernel).min(rows * row_pieces * u64::from(WARP_LANES));
         let shape = LaunchShape::new(blocks as u32, threads as u32);
-        let [shard, span] = [1, ranks].map(|slots| (slots * slot_of(rows)) as u32);
+        let (rounds, slot) = if has_direct_output { (1, 0) } else { (turns, slot_of(rows)) };
+        let [shard, span] = [1, ranks].map(|slots| (slots * slot) as u32);
         Some(Grid {
             rounds: rounds as u32,
             span,

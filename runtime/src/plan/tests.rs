@@ -191,8 +191,15 @@ fn a_sharded_grid_covers_each_ranks_rows_and_fits_the_workspace() {
         for (ranks, scratch) in [(1, 1 << 20), (3, 1 << 20), (8, 96 << 20), (72, 96 << 20)] {
             let planner = planner(ranks, 132, scratch);
             let fusion = Some(Fusion { hidden, is_sharded: true, ..NORM });
-            let request = Request { fusion, ..request(Method::Auto, tokens * hidden, SYMMETRIC) };
-            let plan = planner.plan(&request).unwrap();
+            let [direct, plan] = [SYMMETRIC.output, None].map(|output| {
+                let plain = request(Method::Auto, tokens * hidden, Sharing { output, ..SYMMETRIC });
+                planner.plan(&Request { fusion, ..plain }).unwrap()
+            });
+            let fits_a_run = |rows: u32| rows * (hidden as u32).div_ceil(256) <= MAX_RUN_PIECES;
+            let Grid { shape, rounds, scratch, batch_rows, .. } = direct.grid;
+            assert_eq!((rounds, scratch, direct.has_second_kernel()), (1, 0, false), "{direct}");
+            assert!(fits_a_run(batch_rows) && shape.blocks <= 132, "{direct}");
+
             let (row, room) = (2 * hidden as u64, planner.layout.staging.stride);
             assert_eq!(plan.has_second_kernel(), ranks as u64 * row > room, "{plan}");
             if plan.has_second_kernel() {
@@ -201,9 +208,29 @@ fn a_sharded_grid_covers_each_ranks_rows_and_fits_the_workspace() {
             let Grid { shape, rounds, shard, scratch, batch_rows, .. } = plan.grid;
             assert!((rounds * shape.blocks * batch_rows) as usize >= tokens.div_ceil(ranks));
             assert!(u64::from(batch_rows) * row <= 16 * u64::from(shard));
-            assert!(u64::from(batch_rows) * row.div_ceil(512) <= MAX_RUN_PIECES.into());
+            assert!(fits_a_run(batch_rows));
             assert!(16 * u64::from(shape.blocks * scratch) <= room && shape.blocks <= 132);
         }
+    }
+}
+
+#[test]
+fn peers_write_norm_out_only_if_they_need_not_quantise_and_also_reach_the_input() {
+    let sharded = Fusion { is_sharded: true, ..NORM };
+    let spec = EpilogueSpec { quantizer: Quantizer::StaticFp8, ..NORM.spec };
+    let registered = Some(Shared { registration: Some(0), offset: 0 });
+    for (fusion, method, sharing, is_direct) in [
+        (sharded, Method::Auto, SYMMETRIC, true),
+        (sharded, Method::TwoShotMultimem, SYMMETRIC, true),
+        (sharded, Method::TwoShotMultimem, Sharing { output: registered, ..SYMMETRIC }, false),
+        (sharded, Method::TwoShot, Sharing { input: None, ..SYMMETRIC }, false),
+        (sharded, Method::TwoShot, Sharing { input: Some(Shared::POOLED), ..SYMMETRIC }, false),
+        (Fusion { spec, ..sharded }, Method::TwoShot, SYMMETRIC, false),
+        (NORM, Method::TwoShot, SYMMETRIC, false),
+    ] {
+        let request = Request { fusion: Some(fusion), ..request(method, 409_600, sharing) };
+        let plan = planner(8, 14, 1 << 20).plan(&request).unwrap();
+        assert_eq!(plan.direct[1].is_some(), is_direct, "{request:?}");
     }
 }
 

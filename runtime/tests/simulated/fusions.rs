@@ -1,7 +1,8 @@
 //! The epilogues that differ in what they read: no residual, a sharded one, and a MoE finalize.
 
 use symheap::{
-    AllReduce, DeviceBuffer, Epilogue, Error, Experts, Format, Method, Plan, ScaleLayout, bf16,
+    AllReduce, DeviceBuffer, DeviceSlice, Epilogue, Error, Experts, Format, Method, Plan,
+    ScaleLayout, bf16,
 };
 
 use crate::harness::{Rank, integers, job, simulator};
@@ -87,20 +88,76 @@ fn a_sharded_residual_gives_the_same_bits_and_leaves_other_ranks_rows_alone() {
 }
 
 #[test]
+fn peers_store_finished_rows_in_a_symmetric_norm_out() {
+    // The last rank has no row, and then a block takes two turns.
+    for tokens in [2, 130] {
+        job(3, simulator(), |rank| {
+            let count = tokens * HIDDEN;
+            let symmetric = rank.world.alloc::<bf16>(2 * count).unwrap();
+            let [input, apart] =
+                [0..count, count..2 * count].map(|own| symmetric.as_slice().slice(own).unwrap());
+            let outputs = |norm_out: DeviceSlice<bf16>, method, gamma_start: usize| {
+                let [data, residual, gamma] = operands(rank, tokens);
+                let room = rank.runtime.alloc::<bf16>(gamma_start + HIDDEN).unwrap();
+                let moved = room.as_slice().slice(gamma_start..).unwrap();
+                rank.stream.copy(moved, &gamma).unwrap();
+                rank.stream.copy(input, &data).unwrap();
+                let epilogue =
+                    Epilogue::new(&residual, moved).sharded_residual(true).norm_out(norm_out);
+                let call = AllReduce::new(input, &residual).epilogue(epilogue);
+                let rounds = run(rank, &call.method(method).blocks(1)).chunks();
+                let stored = [norm_out, residual.as_slice()];
+                (rounds, stored.map(|own| rank.stream.download(own).unwrap()))
+            };
+            let ordinary = rank.runtime.alloc::<bf16>(count).unwrap();
+            let (_, expected) = outputs(ordinary.as_slice(), Method::TwoShot, 0);
+            // Rank 1 takes the kernel for operands off a 16-byte boundary.
+            for (norm_out, method, gamma_start) in
+                [(apart, Method::Auto, 0), (input, Method::TwoShot, rank.number % 2)]
+            {
+                assert!(
+                    outputs(norm_out, method, gamma_start) == (1, expected.clone()),
+                    "{method}"
+                );
+            }
+        });
+    }
+}
+
+/// The field in which rank 1 differs from the others, by the verdict on `call`.
+fn field_of_rank_1(rank: &Rank, call: AllReduce) -> String {
+    let outcome = rank.communicator.all_reduce(&call.method(Method::TwoShot), &rank.stream);
+    let Err(Error::Verdict(verdict)) =
+        outcome.and_then(|_| rank.communicator.synchronize(&rank.stream))
+    else {
+        panic!("no verdict");
+    };
+    assert_eq!(verdict.culprits, [1]);
+    verdict.evidence.field.clone().unwrap()
+}
+
+#[test]
+fn a_rank_whose_norm_out_lies_elsewhere_is_named_before_anyone_writes_it() {
+    job(3, simulator(), |rank| {
+        let [data, residual, gamma] = operands(rank, 3);
+        let input = rank.world.alloc::<bf16>(3 * HIDDEN).unwrap();
+        rank.stream.copy(&input, &data).unwrap();
+        let norm_out = if rank.number == 1 { data.as_slice() } else { input.as_slice() };
+        let epilogue = Epilogue::new(&residual, &gamma).norm_out(norm_out).sharded_residual(true);
+        let call = AllReduce::new(&input, &residual).epilogue(epilogue);
+        assert_eq!(field_of_rank_1(rank, call), "buffers");
+        assert!(rank.stream.download(&input).unwrap() == values(1, rank.number, 3 * HIDDEN));
+    });
+}
+
+#[test]
 fn ranks_that_differ_in_sharding_are_named() {
     job(3, simulator(), |rank| {
         let [data, residual, gamma] = operands(rank, 3);
         let epilogue =
             Epilogue::new(&residual, &gamma).norm_out(&data).sharded_residual(rank.number == 1);
-        let call = AllReduce::new(&data, &residual).epilogue(epilogue).method(Method::TwoShot);
-        let outcome = rank.communicator.all_reduce(&call, &rank.stream);
-        let Err(Error::Verdict(verdict)) =
-            outcome.and_then(|_| rank.communicator.synchronize(&rank.stream))
-        else {
-            panic!("no verdict");
-        };
-        assert_eq!(verdict.culprits, [1]);
-        assert_eq!(verdict.evidence.field.as_deref(), Some("sharded_residual"));
+        let call = AllReduce::new(&data, &residual).epilogue(epilogue);
+        assert_eq!(field_of_rank_1(rank, call), "sharded_residual");
     });
 }
 

@@ -9,7 +9,7 @@ use crate::{
         options::{DelayPoint, LaunchOptions},
     },
     group::Group,
-    memory::Tensor,
+    memory::{DeviceSlice, Tensor},
     plan::Request,
     types::{Error, Method, Reduction, Result},
 };
@@ -128,6 +128,10 @@ impl<'a> AllReduce<'a> {
         Self { options: LaunchOptions { delay: Some((point, duration)), ..self.options }, ..self }
     }
 
+    pub(super) fn norm_out(&self) -> Option<DeviceSlice<'a, u8>> {
+        self.epilogue?.norm_out.map(|own| own.as_bytes())
+    }
+
     /// Checks the operands, and keeps what the plan depends on.
     pub(super) fn request(&self, group: &Group) -> Result<Request> {
         let Self { input, output, reduction, method, blocks, fp32_acc, .. } = *self;
@@ -142,9 +146,11 @@ impl<'a> AllReduce<'a> {
         }
         let check = |epilogue: &Epilogue<'_>| epilogue.check(group.context(), input, output);
         let fusion = self.epilogue.as_ref().map(check).transpose()?;
-        let norm_out = self.epilogue.and_then(|epilogue| epilogue.norm_out);
-        sharing.in_place |=
-            norm_out.is_some_and(|own| own.as_bytes().address() == input.as_bytes().address());
+        if self.epilogue.is_some() {
+            let (norm_out, start) = (self.norm_out(), input.as_bytes().address());
+            sharing.output = norm_out.and_then(|own| own.shared_in(group));
+            sharing.in_place |= norm_out.is_some_and(|own| own.address() == start);
+        }
         Ok(Request { method, blocks, reduction, dtype, count, sharing, fp32_acc, fusion })
     }
 }

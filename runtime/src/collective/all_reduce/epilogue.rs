@@ -43,7 +43,8 @@ impl<'a> From<DeviceSlice<'a, f32>> for Scale<'a> {
 /// y = z x rsqrt(mean(z^2) + eps) x (weight_bias + gamma).
 ///
 /// The call's output and [`norm_out`](Self::norm_out) may each be the input or the residual.
-/// Everything here is local to the rank, and may lie anywhere.
+/// Everything here is local to the rank and may lie anywhere, except with a
+/// [sharded residual](Self::sharded_residual).
 ///
 /// ```
 /// # use symheap::*;
@@ -132,7 +133,8 @@ impl<'a> Epilogue<'a> {
 
     /// If true, a rank reads only its own rows of the residual, and writes only those of the call's
     /// output: [`own_tokens`](crate::Communicator::own_tokens). It normalises them for all ranks, so
-    /// gamma and the norm's options must be the same on all.
+    /// gamma and the norm's options must be the same on all. Peers may write a symmetric
+    /// [`norm_out`](Self::norm_out) directly, so that must be the same range on all ranks.
     pub fn sharded_residual(self, is_sharded: bool) -> Self {
         Self { is_sharded, ..self }
     }

@@ -118,7 +118,8 @@ impl Communicator {
         steps: &[Step],
         stream: &Stream,
     ) -> Result<()> {
-        let operands = &[call.input.as_bytes(), call.output.as_bytes()];
+        let output = call.output.as_bytes();
+        let operands = &[call.input.as_bytes(), output, call.norm_out().unwrap_or(output)];
         let epilogue = call.epilogue.as_ref().map(|epilogue| (epilogue, call.output));
         let options =
             LaunchOptions { pdl: call.options.pdl && Step::are_kernels(steps), ..call.options };

@@ -268,12 +268,16 @@ fn epilogues() -> Vec<Scenario> {
 fn sharded_residuals() -> Vec<Scenario> {
     let of =
         |method, symmetric| Scenario { scale: 5, ..Scenario::of(Kind::Sharded(method), symmetric) };
+    let in_place = |method| Scenario::of(Kind::ShardedInPlace(method), true);
     vec![
         // Two rounds.
         Scenario { scale: 40, block_threads: 64, ..of(Method::TwoShot, true) },
         of(Method::TwoShot, false),
         Scenario { switch: true, ..of(Method::TwoShotMultimem, false) },
         of(Method::TwoShot, true).across(2, 2),
+        // Two turns in one round.
+        Scenario { scale: 390, block_threads: 64, blocks: Some(1), ..in_place(Method::TwoShot) },
+        Scenario { scale: 5, switch: true, ..in_place(Method::TwoShotMultimem) },
     ]
 }
 

@@ -24,6 +24,8 @@ pub enum Kind {
     Fused(Method),
     /// The same with a sharded residual.
     Sharded(Method),
+    /// A sharded residual with only the norm, which replaces the input.
+    ShardedInPlace(Method),
     /// A MoE finalize that only copies the input, and then the norm.
     AfterExperts(Method),
     Gather,
@@ -188,13 +190,14 @@ impl Scenario {
         stream.upload(&ones, &vec![1; self.ranks])?;
         stream.fill(&zeros, 0)?;
         stream.fill(flags.as_slice(), 0)?;
-        let sessions = rank.communicator.session_buffer(SessionBuffer::bytes_for(1, [4 * room]), 1);
+        let sessions = matches!(self.kind, Kind::Session { .. })
+            .then(|| rank.communicator.session_buffer(SessionBuffer::bytes_for(1, [4 * room]), 1));
         let extras = Extras {
             zeros: zeros.as_slice(),
             quant: quant.as_slice(),
             ones: ones.as_slice(),
             flags: flags.as_slice(),
-            sessions: matches!(self.kind, Kind::Session { .. }).then_some(sessions?),
+            sessions: sessions.transpose()?,
         };
         let mut calls = Vec::new();
         for (start, count) in (0..).step_by(room).zip(self.counts()) {
@@ -252,7 +255,7 @@ impl Scenario {
             Kind::Gather | Kind::Session { .. } => [count, self.ranks * count],
             Kind::Scatter => [self.ranks * count, count],
             Kind::AllToAll | Kind::AllToAllV => [self.ranks * count; 2],
-            Kind::Fused(_) | Kind::Sharded(_) | Kind::AfterExperts(_) => {
+            Kind::Fused(_) | Kind::Sharded(_) | Kind::ShardedInPlace(_) | Kind::AfterExperts(_) => {
                 [count.next_multiple_of(HIDDEN); 2]
             }
             Kind::SelfTest => [SELF_TEST_COUNT; 2],
@@ -262,7 +265,7 @@ impl Scenario {
 
     fn expected(self, key: usize, rank: usize, taken: usize) -> Vec<f32> {
         match self.kind {
-            Kind::Sharded(_) => {
+            Kind::Sharded(_) | Kind::ShardedInPlace(_) => {
                 let each = (taken / HIDDEN).div_ceil(self.ranks) * HIDDEN;
                 let sums = sum_of_integers(key, self.ranks, taken).into_iter().enumerate();
                 sums.map(|(at, sum)| if at / each == rank { sum } else { 0.0 }).collect()
@@ -295,7 +298,7 @@ impl Scenario {
         let sums = || sum_of_integers(key, self.ranks, count);
         match self.kind {
             Kind::Fused(_) | Kind::Sharded(_) => is_norm_of(norm, &sums()),
-            Kind::AfterExperts(_) => is_norm_of(&norm[..count], &sums()),
+            Kind::AfterExperts(_) | Kind::ShardedInPlace(_) => is_norm_of(&norm[..count], &sums()),
             _ => true,
         }
     }
@@ -335,6 +338,12 @@ impl Scenario {
                     .quant_out(Format::DynamicFp8, extras.quant.as_bytes())
                     .scale_out(norm.slice(input.len()..)?.as_bytes());
                 communicator.all_reduce(&sum(method).epilogue(epilogue), stream).map(drop)
+            }
+            Kind::ShardedInPlace(method) => {
+                stream.fill(output, 0)?;
+                let epilogue = plain_norm()?.sharded_residual(true).norm_out(input);
+                communicator.all_reduce(&sum(method).epilogue(epilogue), stream)?;
+                stream.copy(norm.slice(..input.len())?, input)
             }
             Kind::OwnKernel => return own_sum(rank, operands, extras.flags),
             Kind::SelfTest => return self.self_test(rank, operands),

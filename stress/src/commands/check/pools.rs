@@ -99,6 +99,8 @@ impl Pools {
             Fused::new(own.setting, input.typed(dtype)?, |operand, bytes| match operand {
                 Operand::Residual if own.updates_residual && case.output.is_some() => Ok(output),
                 Operand::NormOut if own.overwrites_input && case.output.is_some() => Ok(input),
+                // Peers write it, if it is symmetric.
+                Operand::NormOut if own.setting.is_sharded => take(case.input, bytes, dtype.size()),
                 Operand::Notes | Operand::RowOf | Operand::ExpertWeight => take(place(0), bytes, 1),
                 Operand::QuantOut | Operand::ScaleOut => take(place(own.skew), bytes, 1),
                 _ => take(place(own.skew), bytes, dtype.size()),
