@@ -202,6 +202,7 @@ impl CommunicatorBuilder {
         };
         let (rules, prices, rule_source) =
             tuned::rules(group, &machine, sm, self.tuning_file.as_deref())?;
+        let sure = group.members().iter().map(|&rank| topology.sure_multiprocessors(rank));
         let planner = Planner {
             ranks: group.domain().size(),
             domains: machine.domains,
@@ -209,6 +210,7 @@ impl CommunicatorBuilder {
             multicast: group.multicast(),
             multicast_failure: None,
             max_blocks: machine.max_blocks,
+            sure_blocks: sure.fold(machine.max_blocks, u32::min),
             leaves_sms_idle: topology.halves_grids(),
             max_threads: devices().map(|device| device.block_threads).min().unwrap_or(1),
             layout,

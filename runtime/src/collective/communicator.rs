@@ -78,7 +78,8 @@ impl Communicator {
         &self.group
     }
 
-    /// The largest grid that is sure to be resident at once, on every member.
+    /// The largest grid that is sure to be resident at once, on every member. Where ranks share a
+    /// GPU under MPS, the second half of it may start only as blocks of the first half end.
     pub fn max_blocks(&self) -> u32 {
         self.first.planner.max_blocks
     }

@@ -61,7 +61,9 @@ pub(crate) struct Planner {
     /// What its self-test found.
     pub multicast_failure: Option<String>,
     pub max_blocks: u32,
-    /// Whether a kernel that waits for no peer could use more SMs than that.
+    /// The first so many blocks of a grid start at once. Each later one may wait until one has ended.
+    pub sure_blocks: u32,
+    /// Whether a kernel that waits for no peer could use more SMs than `max_blocks`.
     pub leaves_sms_idle: bool,
     pub max_threads: u32,
     pub layout: Layout,

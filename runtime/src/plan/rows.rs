@@ -108,6 +108,14 @@ impl Planner {
         let longest_run = (room.longest_span / PIECE).min(MAX_RUN_PIECES.into());
         let cut = Cut::new(rows, (room.blocks * longest_run).min(slots) / rows.pieces)?;
         let run = cut.even_run(room.blocks);
+        // A block cannot end before the others that have a part of its rows have begun. Over several
+        // rounds they wait for their neighbours in turn, and so all do.
+        let together =
+            if cut.rounds == 1 { (rows.pieces - 1).div_ceil(run) + 1 } else { room.blocks };
+        let sure = u64::from(self.sure_blocks);
+        if together.min(room.blocks) > sure {
+            return self.shared_rows(kernel, Room { blocks: sure, ..room }, rows);
+        }
         Some(
             self.fast_path(kernel, room, cut)
                 .unwrap_or_else(|| self.grid_of_runs(kernel, room, cut, run, 1)),

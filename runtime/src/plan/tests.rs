@@ -18,6 +18,7 @@ pub(super) fn planner(ranks: usize, max_blocks: u32, scratch_bytes: usize) -> Pl
         multicast: Multicast::Emulated,
         multicast_failure: None,
         max_blocks,
+        sure_blocks: max_blocks,
         leaves_sms_idle: false,
         max_threads: 512,
         layout,
@@ -182,6 +183,38 @@ proptest! {
             assert_rail_fits(&plan.grid, plan.grid.shard, &layout, uses_staging(&plan));
         }
     }
+}
+
+#[test]
+fn blocks_that_share_rows_never_wait_for_more_of_their_grid_than_is_sure_to_start() {
+    let planner = Planner { sure_blocks: 9, ..planner(7, 18, 96 << 20) };
+    let grid_of = |method, tokens: u32, hidden: u32| {
+        let fusion = Some(Fusion { hidden: hidden as usize, ..NORM });
+        let plain = request(method, (tokens * hidden) as usize, Sharing::default());
+        planner.plan(&Request { fusion, ..plain }).unwrap().grid
+    };
+    for method in [Method::OneShotLl, Method::TwoShotLl, Method::OneShot, Method::TwoShot] {
+        for tokens in [1, 2, 3, 9, 129, 2000] {
+            for hidden in [2880, 4096, 7168, 32_768, 65_536] {
+                let Grid { rounds, batch_rows, block_pieces, .. } = grid_of(method, tokens, hidden);
+                let row_pieces = hidden.div_ceil(256);
+                let blocks = (batch_rows * row_pieces).div_ceil(block_pieces);
+                let last_awaited = |block: u32| {
+                    let end = ((block + 1) * block_pieces).next_multiple_of(row_pieces);
+                    ((end - 1) / block_pieces).min(blocks - 1)
+                };
+                for block in 0..blocks {
+                    let last = (0..rounds).fold(block, |last, _| last_awaited(last));
+                    assert!(
+                        last - block < 9,
+                        "{method}, {tokens} x {hidden}: {block} needs {last}"
+                    );
+                }
+            }
+        }
+    }
+    // Where rows are short beside the grid, it keeps all of its SMs.
+    assert_eq!(grid_of(Method::TwoShotLl, 9, 4096).shape.blocks, 18);
 }
 
 #[test]

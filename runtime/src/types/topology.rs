@@ -81,11 +81,22 @@ impl Topology {
         share.min(device.multiprocessors / parts).clamp(1, MAX_BLOCKS)
     }
 
-    /// MPS reserves nothing, and other ranks' full grids can fill most of a rank's part. A rail needs
-    /// its whole grid resident, so there all take only half: docs/software-nic.md.
-    pub(crate) fn halves_grids(&self) -> bool {
+    /// Those of them that it has even while other ranks' blocks stay where they are.
+    pub(crate) fn sure_multiprocessors(&self, rank: usize) -> u32 {
+        let parts = if self.has_mps_shares() { 2 } else { 1 };
+        (self.ranks[rank].device.multiprocessors / parts)
+            .clamp(1, self.usable_multiprocessors(rank))
+    }
+
+    /// MPS reserves nothing, and other ranks' blocks can fill some of a rank's share: docs/hangs.md.
+    fn has_mps_shares(&self) -> bool {
         let is_limited = |rank: &RankInfo| rank.device.mps_percent.is_some_and(|own| own < 100);
-        self.domains() > 1 && self.ranks.iter().any(is_limited) && self.shares_gpu()
+        self.ranks.iter().any(is_limited) && self.shares_gpu()
+    }
+
+    /// A rail needs its whole grid resident, so there all take only half of such a share.
+    pub(crate) fn halves_grids(&self) -> bool {
+        self.domains() > 1 && self.has_mps_shares()
     }
 
     /// The multicast that a group of `members` gets.
@@ -219,6 +230,13 @@ mod tests {
         assert_eq!(gpus(&[0; 8], 14, Some(12), &[]).usable_multiprocessors(0), 14);
         assert_eq!(gpus(&[0; 8], 132, None, &[]).usable_multiprocessors(0), 16);
         assert_eq!(gpus(&[0; 4], 66, Some(50), &[]).usable_multiprocessors(0), 33);
+    }
+
+    #[test]
+    fn only_half_of_a_share_under_mps_is_sure() {
+        assert_eq!(gpus(&[0; 7], 18, Some(14), &[]).sure_multiprocessors(0), 9);
+        assert_eq!(gpus(&[0; 8], 132, None, &[]).sure_multiprocessors(0), 16);
+        assert_eq!(gpus(&[0, 1], 66, Some(50), &[]).sure_multiprocessors(0), 66);
     }
 
     #[test]
