@@ -45,7 +45,8 @@ class Epilogue:
     `scale` is a number, by default 1, or a float32 tensor of one element that the kernel reads.
 
     If `residual` is None, z is the sum. With `sharded_residual`, a rank reads and writes only the
-    rows of z that `Communicator.own_tokens` gives.
+    rows of z that `Communicator.own_tokens` gives. Peers may then write a symmetric `norm_out`, so
+    that must be the same range on all ranks.
     """
 
     def __init__(
