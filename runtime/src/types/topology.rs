@@ -72,20 +72,22 @@ impl Topology {
     /// The SMs that `rank` can count on. Kernels wait for each other, so all of a GPU's ranks must
     /// fit on it together.
     pub(crate) fn usable_multiprocessors(&self, rank: usize) -> u32 {
+        self.multiprocessors_of(rank, self.halves_grids())
+    }
+
+    /// Those of them that it has even while other ranks' blocks stay where they are.
+    pub(crate) fn sure_multiprocessors(&self, rank: usize) -> u32 {
+        self.multiprocessors_of(rank, self.has_mps_shares())
+    }
+
+    fn multiprocessors_of(&self, rank: usize, is_halved: bool) -> u32 {
         let device = &self.ranks[rank].device;
         let sharers = self.ranks.iter().filter(|other| other.device.uuid == device.uuid).count();
         // Under MPS a rank sees only its part, but the parts may add up to more than the GPU.
         let percent = device.mps_percent.unwrap_or(100).clamp(1, 100);
         let share = device.multiprocessors * 100 / (sharers as u32 * percent).max(100);
-        let parts = if self.halves_grids() { 2 } else { 1 };
+        let parts = if is_halved { 2 } else { 1 };
         share.min(device.multiprocessors / parts).clamp(1, MAX_BLOCKS)
-    }
-
-    /// Those of them that it has even while other ranks' blocks stay where they are.
-    pub(crate) fn sure_multiprocessors(&self, rank: usize) -> u32 {
-        let parts = if self.has_mps_shares() { 2 } else { 1 };
-        (self.ranks[rank].device.multiprocessors / parts)
-            .clamp(1, self.usable_multiprocessors(rank))
     }
 
     /// MPS reserves nothing, and other ranks' blocks can fill some of a rank's share: docs/hangs.md.
